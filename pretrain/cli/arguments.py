@@ -1,0 +1,92 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pretrain import __version__
+from pretrain.errors import InputError
+
+_EPILOG = (
+    "Exit status: 0 done, 2 bad config or input, 1 anything else. "
+    "First run: pretrain install-horovod && pretrain train quickstart -np 2"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See: {self.prog} --help")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got '{text}'")
+    return int(text)
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="pretrain",
+        description="Pretrain BERT and ELECTRA. One config trains one model on any worker count.",
+        epilog=_EPILOG,
+    )
+    parser.add_argument("--version", action="version", version=f"horovod-pretrain {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, takes_config: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        if takes_config:
+            command.add_argument("config", metavar="CONFIG", help="a YAML file or a shipped name")
+            command.add_argument(
+                "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="e.g. train.steps=100"
+            )
+        return command
+
+    train = add("train", "prepare data, train and export; run it again to resume")
+    add("prepare", "tokenize and fetch hub files ahead of time")
+    inspect = add("inspect", "show a step's examples as the model sees them")
+    inspect.add_argument("--step", type=_count, default=1, help="counted from 1 (default: 1)")
+    inspect.add_argument("--rows", type=_count, default=8, help="how many to print (default: 8)")
+    inspect.add_argument("--save", type=Path, metavar="F.npz", help="write the whole global batch")
+    evaluate = add("evaluate", "held-out metrics of the newest checkpoint or init_from, as JSON")
+    for command in (train, evaluate):
+        command.add_argument(
+            "-np", type=_count, metavar="N", help="launch N workers with horovodrun"
+        )
+        command.add_argument("-H", dest="hosts", metavar="HOSTS", help="host:slots,host:slots")
+
+    export = add("export", "write a checkpoint as a transformers folder", takes_config=False)
+    export.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="or an output folder, for its newest"
+    )
+    export.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+
+    install = add("install-horovod", "build Horovod for the installed torch", takes_config=False)
+    install.add_argument(
+        "--nccl",
+        action=argparse.BooleanOptionalAction,
+        help="sum GPU tensors with NCCL (default: if there is a GPU)",
+    )
+    install.add_argument("--cuda-arch", metavar="CC", help="compute capabilities, such as 80,90")
+    install.add_argument(
+        "--source", type=Path, metavar="FILE", help="horovod-0.28.1.tar.gz, if you have it already"
+    )
+    add("doctor", "report versions, and sum a tensor on 2 workers", takes_config=False)
+    return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _build_parser()
+    # argparse leaves over the overrides that follow a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:
+        if "overrides" not in arguments or any(word.startswith("-") for word in rest):
+            raise InputError(
+                f"unrecognized arguments: {' '.join(rest)}. Set config keys as dotted.key=value. "
+                f"See: pretrain {arguments.command} --help"
+            )
+        arguments.overrides = [*arguments.overrides, *rest]
+    return arguments

@@ -1,0 +1,79 @@
+"""What the commands that take a config share."""
+
+from __future__ import annotations
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pretrain.config.loader import read_config
+from pretrain.config.schema import Config
+from pretrain.data.files import cache_dir, find_files
+from pretrain.distributed.launch import Placement, horovod_is_installed, launch
+from pretrain.errors import InputError, SettingError
+from pretrain.storage import check_writable
+
+
+@contextmanager
+def checked_config(
+    arguments: Namespace, splits: Sequence[str] = ("train", "eval")
+) -> Iterator[Config]:
+    """The config, after the checks that need no torch. Errors in the block get a file and line."""
+    source = read_config(arguments.config, arguments.overrides)
+    config = source.validate()
+    with source.locating_errors():
+        if not cache_dir(config.data).is_dir():  # One that is prepared may well be read-only.
+            check_writable(cache_dir(config.data), "data.cache_dir")
+        for split in splits:
+            find_files(config.data, split)
+        if not Path(config.output_dir, "checkpoints").is_dir():  # A resume needs neither.
+            _check_exists("tokenizer.source", config.tokenizer.source)
+            _check_exists("model.init_from", config.model.init_from)
+        yield config
+
+
+def _check_exists(key: str, name: str | None) -> None:
+    if name is None or os.path.exists(name):
+        return
+    if os.path.isabs(name) or name.count("/") > 1 or name.endswith((".txt", ".json")):
+        raise SettingError(
+            key, f"there is no '{name}'. Paths are relative to the working directory."
+        )
+
+
+def requested_placement(arguments: Namespace) -> Placement | None:
+    if arguments.np is None:
+        if arguments.hosts:
+            raise InputError("-H needs the worker count too. Add -np N.")
+        return None
+    placement = Placement(arguments.np, arguments.hosts)
+    if placement == Placement(1) and not horovod_is_installed():
+        return None
+    placement.check()
+    return placement
+
+
+def relaunch(arguments: Namespace, placement: Placement) -> int:
+    """Run this command, less its placement, on every worker."""
+    words = [arguments.command, arguments.config, *arguments.overrides]
+    return launch(placement, ["-m", "pretrain", *words])
+
+
+@contextmanager
+def warnings_left_to_workers() -> Iterator[None]:
+    """The launcher checks what the workers will check again, and a warning should come once."""
+
+    def is_not_warning(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING
+
+    handlers = logging.getLogger("pretrain").handlers
+    for handler in handlers:
+        handler.addFilter(is_not_warning)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_not_warning)

@@ -1,0 +1,64 @@
+"""pretrain evaluate"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from pretrain.cli.common import (
+    checked_config,
+    relaunch,
+    requested_placement,
+    warnings_left_to_workers,
+)
+from pretrain.config.schema import Config
+from pretrain.distributed.group import Group, SingleWorker
+from pretrain.distributed.joining import join_group
+from pretrain.errors import SettingError
+from pretrain.training.checkpoints import Checkpoints
+
+if TYPE_CHECKING:
+    from pretrain.training.preparation import Materials
+
+
+def run(arguments: Namespace) -> int:
+    with checked_config(arguments, ["eval"]) as config:
+        if not config.data.eval:
+            raise SettingError("data.eval", "there is nothing to evaluate on. Name held-out text.")
+        if not (Checkpoints(config.output_dir).steps() or config.model.init_from):
+            raise SettingError(
+                "output_dir",
+                f"{config.output_dir} has no checkpoint. Train first, or set model.init_from.",
+            )
+        if placement := requested_placement(arguments):
+            with warnings_left_to_workers():
+                _load(config, SingleWorker())[0].examples("eval")
+            return relaunch(arguments, placement)
+        _evaluate(config, join_group())
+    return 0
+
+
+def _load(config: Config, group: Group) -> tuple[Materials, int]:
+    from pretrain.training.agreement import agree_on_checkpoint
+    from pretrain.training.preparation import gather_materials
+
+    checkpoint = agree_on_checkpoint(config, group)
+    if checkpoint and (trained := checkpoint.config.objective.name) != config.objective.name:
+        raise SettingError(
+            "objective.name", f"{checkpoint.folder} was trained with '{trained}'. Set it to that."
+        )
+    return gather_materials(config, checkpoint), checkpoint.step if checkpoint else 0
+
+
+def _evaluate(config: Config, group: Group) -> None:
+    from pretrain.training.evaluation import evaluate
+    from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
+    from pretrain.training.metrics import as_json
+
+    materials, step = _load(config, group)
+    hardware = claim_hardware(config.execution, group)
+    with explaining_out_of_memory(config.execution):
+        objective = materials.build_objective().to(hardware.device)
+        metrics = evaluate(config, objective, materials.examples("eval"), hardware, group)
+    if group.rank == 0:
+        print(as_json({"step": step, **metrics}))

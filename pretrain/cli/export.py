@@ -1,0 +1,39 @@
+"""pretrain export"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from pretrain.errors import InputError
+from pretrain.training.checkpoints import (
+    STATE_FILE,
+    Checkpoint,
+    Checkpoints,
+    DamagedCheckpointError,
+)
+
+
+def run(arguments: Namespace) -> int:
+    target: Path = arguments.folder.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
+    checkpoint = _find(arguments.checkpoint)
+    checkpoint.export(target)
+    print(f"Exported step {checkpoint.step} to {target}")
+    return 0
+
+
+def _find(path: Path) -> Checkpoint:
+    if (path / STATE_FILE).exists():
+        try:
+            return Checkpoint.open(path)
+        except DamagedCheckpointError as error:
+            raise InputError(f"{error}. Restore it, or export another checkpoint.") from error
+    checkpoint = Checkpoints(path.parent if path.name == "checkpoints" else path).newest()
+    if checkpoint is None:
+        raise InputError(
+            f"{path} is no checkpoint. Name a folder like OUTPUT_DIR/checkpoints/step-00000100, "
+            "or OUTPUT_DIR for its newest."
+        )
+    return checkpoint

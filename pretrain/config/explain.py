@@ -1,0 +1,100 @@
+"""pydantic's findings, put as a cause and a remedy."""
+
+from __future__ import annotations
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from pretrain.config.keys import all_keys, kinds_of
+from pretrain.config.values import describe
+from pretrain.errors import did_you_mean, nearest
+
+MAX_PROBLEMS = 10
+
+# What other trainers call our keys, where spelling alone would not lead to them.
+_OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "epsilon": "optimizer.eps",
+    "max_steps": "train.steps",
+    "num_train_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "max_norm": "train.max_grad_norm",
+    "max_seq_length": "data.max_length",
+    "mlm_probability": "objective.mask_prob",
+    "gradient_accumulation_steps": "execution.micro_batch_size",
+    "per_device_train_batch_size": "execution.micro_batch_size",
+    "logging_steps": "execution.log_every",
+    "save_steps": "execution.checkpoint_every",
+    "scheduler": "schedule",
+    "hidden_size": "model.config.hidden_size",
+    "num_hidden_layers": "model.config.num_hidden_layers",
+    "num_attention_heads": "model.config.num_attention_heads",
+    "intermediate_size": "model.config.intermediate_size",
+}
+_EXPECTED = {
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "string_too_short": "some text",
+    "list_type": "a name or a list of names",
+    "tuple_type": "a list, such as [0.9, 0.999]",
+    "too_short": "a longer list",
+    "too_long": "a shorter list",
+    "finite_number": "a finite number",
+    "dict_type": "a mapping of keys and values",
+    "model_type": "a mapping of keys and values",
+    "model_attributes_type": "a mapping, such as {{name: ...}}",
+    "greater_than": "a number above {gt}",
+    "greater_than_equal": "a number of at least {ge}",
+    "less_than": "a number below {lt}",
+    "less_than_equal": "a number of at most {le}",
+    "literal_error": "{expected}",
+}
+
+
+def explain(error: ValidationError) -> list[tuple[str, str]]:
+    """Each faulty key with its message. Unknown keys come first: they often cause the rest."""
+    findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    return list(dict.fromkeys(map(_explain_one, findings)))[:MAX_PROBLEMS]
+
+
+def _explain_one(finding: ErrorDetails) -> tuple[str, str]:
+    path = [part for part in finding["loc"] if isinstance(part, str)]
+    # pydantic names the kind of a section as if it were a key: optimizer.adamw.lr.
+    kind = path.pop(1) if len(path) > 1 and kinds_of(path[0]) else None
+    key, context = ".".join(path), finding.get("ctx", {})
+    if finding["type"] == "extra_forbidden":
+        return key, f"unknown key '{key}'.{_remedy_for_unknown(path, kind)}"
+    if finding["type"] == "missing":
+        if isinstance(finding["loc"][-1], int):
+            return key, f"{key}: the list is too short. Give every entry."
+        return key, f"the key '{key}' is required. Add it."
+    if finding["type"] == "union_tag_invalid":
+        names, tag = context["expected_tags"], context["tag"]
+        hint = did_you_mean(tag, kinds_of(key))
+        return f"{key}.name", f"{key}.name: expected one of {names}, got '{tag}'.{hint}"
+    if finding["type"] in _EXPECTED:
+        expected = _EXPECTED[finding["type"]].format(**context)
+        return key, f"{key}: expected {expected}, got {describe(finding['input'])}."
+    return key, f"{key}: {context.get('error', finding['msg'])}"
+
+
+def _remedy_for_unknown(path: list[str], kind: str | None) -> str:
+    key, name, parent = ".".join(path), path[-1], ".".join(path[:-1])
+    known = list(dict.fromkeys(all_keys()))
+    if kind and key in known:
+        owners = [n for n, section in kinds_of(parent).items() if name in section.model_fields]
+        return f" It is an option of {' and '.join(owners)}, and {parent}.name is {kind}."
+    if "." in name:
+        return f" In a file, nest the parts: '{name.replace('.', ': {', 1)}: ...}}'."
+    if name in _OTHER_NAMES:
+        return f" Did you mean '{_OTHER_NAMES[name]}'?"
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    if elsewhere:
+        return f" Did you mean {' or '.join(map(repr, elsewhere))}? Check the indentation."
+    siblings = {o.rpartition(".")[2]: o for o in known if o.rpartition(".")[0] == parent}
+    everything = {other.rpartition(".")[2]: other for other in known}
+    for candidates in (siblings, everything):
+        if match := nearest(name, candidates):
+            return f" Did you mean '{candidates[match]}'?"
+    return f" The keys here are {', '.join(siblings)}."

@@ -1,0 +1,135 @@
+"""A config file, the files it extends and the overrides, merged and checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pretrain.config.explain import explain
+from pretrain.config.keys import kinds_of
+from pretrain.config.schema import ALTERNATIVES, DEFAULT_KINDS, Config
+from pretrain.config.yaml_reader import MAX_DEPTH, Settings, read_file, read_override
+from pretrain.errors import InputError, SettingError, did_you_mean
+
+# Left empty, these mean "every default" rather than "no value".
+_MAPPINGS = {*Config.model_fields, "model.config"} - {"output_dir", "seed"}
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """Merged settings, and the file and line that each came from."""
+
+    name: str
+    settings: Settings
+
+    def place_of(self, key: str) -> str:
+        while key and key not in self.settings.places:
+            key = key.rpartition(".")[0]
+        return self.settings.places.get(key, self.name)
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Put its file and line before any complaint about a key."""
+        try:
+            yield
+        except SettingError as error:
+            raise InputError(f"{self.place_of(error.key)}: {error}") from error
+
+    def validate(self) -> Config:
+        try:
+            with self.locating_errors():
+                return Config.model_validate(self.settings.values)
+        except ValidationError as error:
+            lines = [f"{self.place_of(key)}: {problem}" for key, problem in explain(error)]
+            raise InputError("\n".join(lines)) from error
+
+
+def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """The config in a YAML file, or a shipped one, with `dotted.key=value` overrides."""
+    return read_config(name, overrides).validate()
+
+
+def read_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> ConfigSource:
+    settings = _read_with_bases(_find(os.fspath(name), Path(), ""), ())
+    for override in overrides:
+        _lay_over(settings, read_override(override))
+    return ConfigSource(os.fspath(name), settings)
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parent.parent
+    installed = package / "configs"
+    folder = installed if installed.is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find(name: str, folder: Path, place: str) -> Path:
+    path = folder / os.path.expanduser(name)
+    shipped = shipped_configs()
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    if name in shipped:
+        return shipped[name]
+    raise InputError(
+        f"{place}there is no config file '{path}'.{did_you_mean(name, shipped)} Give a YAML file "
+        f"or a shipped config: {', '.join(shipped)}."
+    )
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Settings:
+    own = read_file(path, str(path))
+    base_name = own.values.pop("extends", None)
+    settings = Settings()
+    if base_name is not None:
+        place = f"{own.places['extends']}: extends: "
+        if not isinstance(base_name, str):
+            raise InputError(f"{place}expected the name of one file or shipped config.")
+        base = _find(base_name, path.parent, place)
+        children = (*children, path.resolve())
+        if base.resolve() in children or len(children) > MAX_DEPTH:
+            raise InputError(
+                f"{place}'{base_name}' leads in a circle, or through over {MAX_DEPTH} files. "
+                "Remove one 'extends'."
+            )
+        settings = _read_with_bases(base, children)
+    _lay_over(settings, own)
+    return settings
+
+
+def _lay_over(base: Settings, layer: Settings) -> None:
+    for section, new in layer.values.items():
+        old = base.values.get(section)
+        if isinstance(old, dict) and isinstance(new, dict):
+            for key in _displaced_keys(section, old, new):
+                old.pop(key, None)
+    _merge(base.values, layer.values, "")
+    base.places |= layer.places
+
+
+def _displaced_keys(section: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Inherited keys that the new ones rule out: the other of a pair, or another kind's options."""
+    pair = ALTERNATIVES.get(section, ())
+    displaced = list(pair) if any(new.get(key) is not None for key in pair) else []
+    displaced = [key for key in displaced if key not in new]
+    kinds = kinds_of(section)
+    old_kind = kinds.get(str(old.get("name", DEFAULT_KINDS.get(section))))
+    new_kind = kinds.get(str(new.get("name")))
+    if old_kind and new_kind:
+        displaced += [key for key in old_kind.model_fields if key not in new_kind.model_fields]
+    return displaced
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any], prefix: str) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict):
+            if not isinstance(base.get(key), dict):
+                base[key] = {}
+            _merge(base[key], value, f"{prefix}{key}.")
+        else:
+            base[key] = {} if value is None and prefix + key in _MAPPINGS else value

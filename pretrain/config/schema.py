@@ -1,0 +1,267 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from here."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pretrain.config.objectives import MlmOptions, ObjectiveOptions, RtdOptions
+from pretrain.config.values import (
+    Count,
+    CountOrZero,
+    Decay,
+    FilePatterns,
+    ForeignFields,
+    HubNameOrPath,
+    Integer,
+    LocalPath,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+)
+from pretrain.errors import SettingError
+
+# At most one key of each pair may be set, and setting one replaces an inherited other.
+ALTERNATIVES = {
+    "tokenizer": ("source", "train"),
+    "schedule": ("warmup_steps", "warmup_ratio"),
+    "train": ("steps", "epochs"),
+}
+# The sections whose `name` decides which other keys they take, and the name they have by default.
+DEFAULT_KINDS = {"objective": "mlm", "optimizer": "adamw"}
+
+
+class ModelConfig(Section):
+    architecture: Literal["bert", "electra"] | None = Field(
+        default=None,
+        description="A transformers model type. By default that of `init_from`, else `electra` "
+        "for `rtd` and `bert` otherwise.",
+    )
+    init_from: HubNameOrPath | None = Field(
+        default=None,
+        description="Hub name or folder of weights to start from, with a new optimizer and "
+        "schedule. It supplies the architecture, its config and the default tokenizer.",
+    )
+    config: ForeignFields = Field(
+        default={},
+        description="Fields of the transformers config, by its own names. The vocabulary size and "
+        "special ids default to the tokenizer's. In a new model `hidden_size` also sets the "
+        "defaults of `num_attention_heads` (one per 64) and `intermediate_size` (4 times).",
+    )
+
+
+class TokenizerTraining(Section):
+    vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = Field(
+        default=30522, description="Entries at most, special tokens included."
+    )
+    sample_megabytes: Positive = Field(
+        default=100.0, description="A larger corpus is sampled evenly down to about this size."
+    )
+
+
+class TokenizerConfig(Section):
+    source: HubNameOrPath | None = Field(
+        default=None, description="Hub name, folder or `vocab.txt`."
+    )
+    train: TokenizerTraining | None = Field(
+        default=None, description="Train a WordPiece vocabulary on `data.train` instead."
+    )
+    lowercase: bool | None = Field(
+        default=None,
+        description="For `train` (default true) and `vocab.txt` (default: if it has no capitals).",
+    )
+    strip_accents: bool | None = Field(
+        default=None,
+        description="For `train` (default false) and `vocab.txt` (default: if it has neither "
+        "capitals nor accents).",
+    )
+
+
+class DataConfig(Section):
+    train: FilePatterns = Field(description="Text to train on: a file, folder, glob, or a list.")
+    eval: FilePatterns | None = Field(default=None, description="Held-out text, likewise.")
+    eval_max_examples: Count | None = Field(
+        default=None, description="Evaluate on at most this many examples, evenly spaced."
+    )
+    cache_dir: LocalPath | None = Field(
+        default=None,
+        description="Prepared data, shared between runs. By default `~/.cache/horovod-pretrain`.",
+    )
+    max_length: Annotated[Integer, Field(ge=3)] = Field(
+        default=128, description="Tokens in a row at most, special tokens included."
+    )
+    layout: Literal["blocks", "lines"] = Field(
+        default="blocks",
+        description="`blocks`: full rows, with a separator between documents. `lines`: a row for "
+        "each line, and several for a long one.",
+    )
+
+
+class OptimizerBase(Section):
+    name: str
+    lr: NonNegative = Field(default=5e-4, description="Peak learning rate.")
+
+
+class AdamWConfig(OptimizerBase):
+    """Adam with decoupled weight decay."""
+
+    name: Literal["adamw"] = "adamw"
+    weight_decay: NonNegative = Field(default=0.01, description="Not applied to biases and norms.")
+    betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="Decay of the moments.")
+    eps: Positive = Field(default=1e-6, description="Added to the second moment's root.")
+
+
+class SgdConfig(OptimizerBase):
+    """Stochastic gradient descent."""
+
+    name: Literal["sgd"] = "sgd"
+    weight_decay: NonNegative = Field(default=0.0, description="Not applied to biases and norms.")
+    momentum: Decay = Field(default=0.0, description="Heavy-ball momentum.")
+
+
+OptimizerConfig = AdamWConfig | SgdConfig
+
+
+class ScheduleConfig(Section):
+    name: Literal["linear", "constant"] = Field(
+        default="linear", description="After warm-up, fall to zero at `total_steps`, or stay."
+    )
+    warmup_steps: CountOrZero | None = Field(
+        default=None, description="Steps of linear rise from zero. None by default."
+    )
+    warmup_ratio: Share | None = Field(
+        default=None, description="The warm-up as a share of `total_steps` instead."
+    )
+    total_steps: Count | None = Field(
+        default=None, description="By default the run's length at its first launch."
+    )
+
+
+class TrainConfig(Section):
+    steps: Count | None = Field(default=None, description="The run's length in updates.")
+    epochs: Positive | None = Field(
+        default=None, description="The length in passes over the data, rounded up to whole steps."
+    )
+    batch_size: Count = Field(
+        default=128, description="Examples in a step, over all workers and micro-batches."
+    )
+    max_grad_norm: Positive | None = Field(
+        default=1.0, description="Limit on the mean gradient's norm. `null`: no clipping."
+    )
+    loss_normalization: Literal["global", "local"] = Field(
+        default="global",
+        description="`global`: the token mean of the batch. `local`: the mean of the "
+        "micro-batches' means, to reproduce GluonNLP runs.",
+    )
+
+
+def _auto_or_count(value: object) -> object:
+    if value == "auto":
+        return value
+    if re.fullmatch(r"[1-9]\d{0,3}", str(value)):
+        return int(str(value))
+    raise ValueError(f"expected 'auto' or a number of threads, got '{value}'.")
+
+
+class ExecutionConfig(Section):
+    """How the run executes. These keys may change between resumes."""
+
+    micro_batch_size: Count = Field(
+        default=16,
+        description="Examples in one forward pass. It need not divide the batch. Changing it "
+        "changes dropout's draws, and under `local` it may not change.",
+    )
+    precision: Literal["fp32", "bf16", "fp16", "fp64"] = Field(
+        default="fp32",
+        description="`bf16` and `fp16` compute in that type and keep fp32 weights. `fp64` is for "
+        "checking.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="`auto`: a GPU per worker where there are any."
+    )
+    threads: Annotated[Literal["auto"] | int, BeforeValidator(_auto_or_count)] = Field(
+        default="auto", description="Per worker. `auto` shares out the usable cores."
+    )
+    log_every: Count = Field(default=10, description="Steps between lines of metrics.")
+    eval_every: Count | None = Field(
+        default=500, description="Steps between evaluations, besides those at the start and end."
+    )
+    checkpoint_every: Count | None = Field(
+        default=500, description="Steps between checkpoints, besides the one at the end."
+    )
+    keep_last_checkpoints: Count | None = Field(
+        default=3, description="How many of the newest checkpoints to keep. `null`: all."
+    )
+    keep_checkpoints_every: Count | None = Field(
+        default=None, description="Also write, and keep for good, one at each multiple of this."
+    )
+
+
+class Config(Section):
+    output_dir: LocalPath = Field(description="Where logs, checkpoints and the export go.")
+    seed: CountOrZero = Field(
+        default=0, description="Decides the initial weights, data order, masks and dropout."
+    )
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig
+    objective: ObjectiveOptions = Field(default=MlmOptions(), discriminator="name")
+    optimizer: OptimizerConfig = Field(default=AdamWConfig(), discriminator="name")
+    schedule: ScheduleConfig = ScheduleConfig()
+    train: TrainConfig = TrainConfig()
+    execution: ExecutionConfig = ExecutionConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_sections(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = {"data": {}, **values}
+        for section, name in DEFAULT_KINDS.items():
+            if isinstance(values.get(section), dict):
+                values[section] = {"name": name, **values[section]}
+        return values
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Config:
+        for section, keys in ALTERNATIVES.items():
+            if all(getattr(getattr(self, section), key) is not None for key in keys):
+                raise SettingError(
+                    f"{section}.{keys[1]}", f"'{section}.{keys[0]}' is set too. Keep one of them."
+                )
+        if not (self.tokenizer.source or self.tokenizer.train or self.model.init_from):
+            raise SettingError(
+                "tokenizer", "none is given. Set tokenizer.source or tokenizer.train.vocab_size."
+            )
+        if isinstance(self.objective, RtdOptions):
+            if self.model.architecture not in (None, "electra"):
+                raise SettingError(
+                    "model.architecture",
+                    f"the rtd objective needs 'electra', not '{self.model.architecture}'. "
+                    "Change it, or set objective.name to mlm.",
+                )
+            if not (self.objective.mlm_weight or self.objective.rtd_weight):
+                raise SettingError(
+                    "objective.rtd_weight", "both loss weights are zero. Raise one of them."
+                )
+        total_steps = self.schedule.total_steps
+        if total_steps and self.train.steps and self.schedule.name != "constant":
+            check_schedule_covers_run(total_steps, self.train.steps)
+        return self
+
+    def require_length(self) -> None:
+        """Training needs a length; preparing, inspecting and evaluating do not."""
+        if self.train.steps is None and self.train.epochs is None:
+            raise SettingError("train", "the run has no length. Set train.steps or train.epochs.")
+
+
+def check_schedule_covers_run(total_steps: int, run_steps: int) -> None:
+    if total_steps < run_steps:
+        raise SettingError(
+            "schedule.total_steps",
+            f"the rate reaches zero after step {total_steps}, but the run has {run_steps} steps. "
+            "Raise it, remove it, or shorten the run.",
+        )

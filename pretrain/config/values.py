@@ -1,0 +1,105 @@
+"""The value types of the schema.
+
+The YAML reader hands over scalars as the text that was typed, and the key's type decides what
+the text means. So `5e-4` is a number for a rate, and `no` or `1.10` is text for a folder name.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+BUILTIN_PREFIX = "builtin:"
+_DIGITS = r"\d+(?:_\d+)*"
+_NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{{1,3}})?")
+
+
+class Section(BaseModel):
+    """A mapping in the config, in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _decimal(value: object, expected: str) -> Decimal:
+    text = str(value).strip()
+    if _NUMBER.fullmatch(text):
+        return Decimal(text)
+    if re.fullmatch(r"[-+]?[\d.]+(,[\d.]+)+([eE][-+]?\d+)?", text):
+        raise ValueError(
+            f"expected {expected}, got '{text}'. Write decimals with a point (0.15), "
+            "and thousands with nothing or an underscore (10_000)."
+        )
+    raise ValueError(f"expected {expected}, got {describe(value)}.")
+
+
+def describe(value: object) -> str:
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list"
+    return "no value" if value is None else f"'{str(value)[:60]}'"
+
+
+def _whole_number(value: object) -> int:
+    number = _decimal(value, "a whole number")
+    if number != number.to_integral_value():
+        raise ValueError(f"expected a whole number, got '{value}'.")
+    if abs(number) >= 2**63:
+        raise ValueError(f"{value} is too large. Use a number below 2^63.")
+    return int(number)
+
+
+def guess_types(value: Any) -> Any:
+    """Read booleans and numbers out of text, for keys whose types another library defines."""
+    if isinstance(value, dict):
+        return {key: guess_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [guess_types(item) for item in value]
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return float(value) if re.search("[.eE]", value) else int(value)
+    return value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(os.path.expanduser(path)).absolute())
+
+
+def _absolute_if_local(name: str) -> str:
+    """A name that is no path here stays as it is, to be looked up on the hub."""
+    is_local = os.path.exists(name) or name.startswith((".", "~"))
+    return _absolute(name) if is_local else name
+
+
+def _absolute_pattern(pattern: str) -> str:
+    if pattern.startswith(BUILTIN_PREFIX):
+        return pattern
+    if os.path.exists(_absolute(pattern)) or not glob.has_magic(pattern):
+        return _absolute(pattern)
+    return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern))
+
+
+Integer = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[Integer, Field(ge=1)]
+CountOrZero = Annotated[Integer, Field(ge=0)]
+Number = Annotated[float, BeforeValidator(lambda value: float(_decimal(value, "a number")))]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+LocalPath = Annotated[Text, AfterValidator(_absolute)]
+HubNameOrPath = Annotated[Text, AfterValidator(_absolute_if_local)]
+FilePatterns = Annotated[
+    list[Annotated[Text, AfterValidator(_absolute_pattern)]],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+ForeignFields = Annotated[dict[str, Any], BeforeValidator(guess_types)]

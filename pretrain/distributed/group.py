@@ -1,0 +1,35 @@
+"""The small interface through which workers talk, and the group of one that needs no Horovod."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Group(Protocol):
+    """The workers of a run. Every worker must make the same calls, in the same order."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replace each contiguous tensor by its sum over the workers. The keys name the calls."""
+
+    def gather_values(self, name: str, value: Any) -> list[Any]:
+        """Every worker's `value`, by rank. It travels as JSON."""
+
+
+class SingleWorker:
+    rank = local_rank = 0
+    size = local_size = 1
+
+    def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
+        """The sum over one worker is the tensor itself."""
+
+    def gather_values(self, name: str, value: Any) -> list[Any]:
+        return [value]

@@ -1,0 +1,37 @@
+"""horovodrun as `-np` runs it: on loopback for a local job, and with the worker's exit status."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def _listen_on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
+    server = make_server(("127.0.0.1", 0))
+    return server, server.server_address[1]
+
+
+def main() -> int:
+    from horovod.runner import launch
+    from horovod.runner.common.util.hosts import parse_hosts_and_slots
+    from horovod.runner.http import http_server
+    from horovod.runner.util.network import filter_local_addresses
+
+    hosts, _ = parse_hosts_and_slots(launch.parse_args().hosts)
+    if not filter_local_addresses(hosts):
+        # The rendezvous server has no authentication, and would listen on every interface.
+        http_server.find_port = _listen_on_loopback
+    try:
+        launch.run_commandline()
+    except (RuntimeError, ValueError) as error:
+        if worker_status := re.search(r"Exit code: (\d+)", str(error)):
+            return int(worker_status[1])
+        print(f"error: horovodrun: {error}\nCheck Horovod with: pretrain doctor", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

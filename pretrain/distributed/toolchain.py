@@ -1,0 +1,84 @@
+"""Finding what a Horovod build needs from the machine, and naming what is missing."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from pretrain.errors import InputError
+
+
+def check_compilers() -> None:
+    """Refuse now what would otherwise fail minutes into the build."""
+    remedy = "Install gcc 10 or later (Debian, Ubuntu: apt install g++; RHEL: dnf install gcc-c++)"
+    compiler = _find_compiler("CXX", ("c++", "g++", "clang++"))
+    if compiler is None:
+        raise InputError(f"Horovod needs a C++ compiler, and none was found. {remedy}, or set CXX.")
+    if _find_compiler("CC", ("cc", "gcc", "clang")) is None:
+        raise InputError(f"Horovod needs a C compiler, and none was found. {remedy}, or set CC.")
+    trial = subprocess.run(
+        [*compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"],
+        input=b"#include <concepts>\n",
+        capture_output=True,
+        check=False,
+    )
+    if trial.returncode:
+        raise InputError(f"The compiler {compiler[0]} cannot compile C++20. {remedy}, or set CXX.")
+    headers = Path(sysconfig.get_paths()["include"])
+    if not (headers / "Python.h").exists():
+        raise InputError(
+            f"Python's headers are missing from {headers}. Install them "
+            "(Debian, Ubuntu: apt install python3-dev; RHEL: dnf install python3-devel)."
+        )
+
+
+def _find_compiler(variable: str, names: tuple[str, ...]) -> list[str] | None:
+    chosen = shlex.split(os.environ.get(variable, ""))
+    commands = [chosen] if chosen else [[name] for name in names]
+    return next((command for command in commands if shutil.which(command[0])), None)
+
+
+def find_cuda_toolkit(torch_cuda_version: str) -> Path:
+    """The toolkit's own folder: an nvcc on the path may be a wrapper that lies outside it."""
+    major = torch_cuda_version.split(".", maxsplit=1)[0]
+    named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
+    candidates = [Path(named)] if named else _usual_toolkit_folders(torch_cuda_version)
+    other_versions = ""
+    for home in candidates:
+        nvcc = home / "bin" / "nvcc"
+        if nvcc.exists() and (home / "include" / "cuda_runtime.h").exists():
+            banner = subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
+            if re.search(rf"release {major}\.", banner.decode()):
+                return home
+            other_versions += f" {home} is another version."
+    raise InputError(
+        f"The NCCL build needs the CUDA {major} toolkit, to match torch, and it is not in "
+        f"{', '.join(map(str, candidates))}.{other_versions} Install it or load its module, and "
+        "set CUDA_HOME. Or build without NCCL: pretrain install-horovod --no-nccl"
+    )
+
+
+def _usual_toolkit_folders(version: str) -> list[Path]:
+    nvcc = shutil.which("nvcc")
+    on_path = [Path(nvcc).resolve().parent.parent] if nvcc else []
+    return [*on_path, Path(f"/usr/local/cuda-{version}"), Path("/usr/local/cuda")]
+
+
+def find_nccl() -> tuple[Path, Path]:
+    """NCCL's header folder and library. torch's own copy comes first, as torch will load it."""
+    named = os.environ.get("HOROVOD_NCCL_HOME")
+    wheels = [Path(entry) / "nvidia" / "nccl" for entry in sys.path]
+    for home in [Path(named)] if named else [*wheels, Path("/usr")]:
+        libraries = [*home.glob("lib*/libnccl.so.2"), *home.glob("lib/*/libnccl.so.2")]
+        if libraries and (home / "include" / "nccl.h").exists():
+            return home / "include", libraries[0]
+    raise InputError(
+        "NCCL's header and library were not found. A CUDA build of torch installed by pip brings "
+        "them; otherwise set HOROVOD_NCCL_HOME to the folder that holds include/nccl.h."
+    )

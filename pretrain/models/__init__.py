@@ -1,0 +1,1 @@
+"""transformers' own model classes: choosing, configuring, loading and exporting them."""

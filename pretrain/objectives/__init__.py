@@ -1,0 +1,1 @@
+"""What is learned: examples to model inputs, counts, and summed loss terms."""

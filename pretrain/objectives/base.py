@@ -1,0 +1,86 @@
+"""What the trainer asks of an objective. An objective never divides, and never sees the workers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrain.data.examples import Rows
+from pretrain.data.tokenizer import Vocabulary
+from pretrain.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some examples, ready for the model, and each loss term's count in them."""
+
+    inputs: dict[str, Tensor]  # As transformers takes them, one example a row.
+    counts: dict[str, int]
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> Batch:
+        return Batch(
+            {name: tensor.to(device) for name, tensor in self.inputs.items()},
+            self.counts,
+            {name: tensor.to(device) for name, tensor in self.extras.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each term's loss, summed over the batch, and whatever evaluation needs besides."""
+
+    summed_losses: dict[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Objective(torch.nn.Module, ABC):
+    """Owns the networks, as submodules, and defines their losses."""
+
+    default_architecture = "bert"
+    term_weights: dict[str, float]
+
+    def __init__(self, options: Any, source: ModelSource, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.options = options
+        self.vocabulary = vocabulary
+
+    @classmethod
+    def check(cls, options: Any, source: ModelSource) -> None:
+        """Raise `SettingError` for a model that cannot serve. Runs before any worker starts."""
+
+    @abstractmethod
+    def networks(self) -> dict[str, Any]:
+        """The transformers models, by their subfolder in an export. The main one's is ""."""
+
+    @abstractmethod
+    def make_batch(self, rows: Rows) -> Batch:
+        """Anything random must derive from `rows.keys`, each row from its own."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Outcome: ...
+
+    def statistic_sizes(self) -> dict[str, int]:
+        """The length of each vector that `statistics` returns."""
+        return {}
+
+    def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
+        """Sums that evaluation adds up over all batches and workers."""
+        return {}
+
+    def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
+        """Held-out figures other than the losses, from the summed statistics."""
+        return {}
+
+
+def at_least_float32(logits: Tensor) -> Tensor:
+    """Losses are summed over thousands of tokens, which 16 bits cannot do."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def share(part: float | Tensor, whole: float | Tensor) -> float:
+    return float(part) / float(whole) if whole else 0.0

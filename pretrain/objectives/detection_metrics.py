@@ -1,0 +1,38 @@
+"""A binary classifier's figures, from histograms that add up over batches and workers."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from pretrain.objectives.base import share
+
+BINS = 1 << 16
+HISTOGRAM_SIZE = 2 * BINS
+# Bins widen with the logit's size: a new model's logits all lie within about 0.05 of each other.
+_STRETCH = 1000.0
+_RANGE = math.asinh(50 * _STRETCH)
+
+
+def histogram(logits: Tensor, is_positive: Tensor) -> Tensor:
+    """Counts by logit: the negatives' bins, then the positives'. The upper half is logit > 0."""
+    scaled = torch.asinh(logits.double().nan_to_num() * _STRETCH) / _RANGE
+    bins = (torch.ceil(scaled * (BINS // 2)) + (BINS // 2 - 1)).clamp(0, BINS - 1).long()
+    return torch.bincount(bins + BINS * is_positive.long(), minlength=HISTOGRAM_SIZE)
+
+
+def detection_metrics(counts: Tensor) -> dict[str, float]:
+    negatives, positives = counts.double().view(2, BINS)
+    hits, false_alarms = positives[BINS // 2 :].sum(), negatives[BINS // 2 :].sum()
+    pair_count = positives.sum() * negatives.sum()
+    # Pairs in which the positive scores higher, with a tie as half.
+    ordered_pairs = (positives * (negatives.cumsum(0) - negatives / 2)).sum()
+    return {
+        "replaced_share": share(positives.sum(), counts.sum()),
+        "discriminator_accuracy": share(hits + negatives.sum() - false_alarms, counts.sum()),
+        "discriminator_precision": share(hits, hits + false_alarms),
+        "discriminator_recall": share(hits, positives.sum()),
+        "discriminator_auc": share(ordered_pairs, pair_count) if pair_count else 0.5,
+    }

@@ -1,0 +1,95 @@
+"""ELECTRA's replaced token detection (Clark et al., 2020).
+
+A small generator fills in masked tokens by sampling, and the discriminator says of every token
+whether it is the original. The two terms have different counts: masked tokens, and real tokens.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
+
+from pretrain.config.objectives import RtdOptions
+from pretrain.data.examples import Rows
+from pretrain.data.tokenizer import Vocabulary
+from pretrain.errors import SettingError
+from pretrain.models.generator import GENERATOR_FOLDER, generator_source, share_embeddings
+from pretrain.models.source import ModelSource
+from pretrain.objectives.base import Batch, Objective, Outcome, at_least_float32, share
+from pretrain.objectives.detection_metrics import HISTOGRAM_SIZE, detection_metrics, histogram
+from pretrain.objectives.masking import choose_positions, masked_batch, position_keys
+from pretrain.objectives.mlm import count_correct, encoder_inputs, predict_masked
+from pretrain.objectives.sampling import gumbel_noise, sample_tokens
+
+
+class ReplacedTokenDetection(Objective):
+    default_architecture = "electra"
+
+    def __init__(self, options: RtdOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
+        super().__init__(options, source, vocabulary)
+        self.term_weights = {"mlm": options.mlm_weight, "rtd": options.rtd_weight}
+        self.discriminator = source.build(AutoModelForPreTraining)
+        self.generator = generator_source(source, options).build(AutoModelForMaskedLM)
+        share_embeddings(self.generator, self.discriminator)
+
+    @classmethod
+    def check(cls, options: RtdOptions, source: ModelSource) -> None:
+        if source.config.model_type != "electra":
+            raise SettingError(
+                "model.init_from",
+                f"the rtd objective needs an electra model, and this is a "
+                f"{source.config.model_type}. Name another, or set objective.name to mlm.",
+            )
+
+    def networks(self) -> dict[str, Any]:
+        return {"": self.discriminator, GENERATOR_FOLDER: self.generator}
+
+    def make_batch(self, rows: Rows) -> Batch:
+        chosen = choose_positions(rows, self.vocabulary, self.options.mask_prob)
+        batch = masked_batch(rows, chosen, self.vocabulary, mask_share=0.85, random_share=0.0)
+        batch.counts["rtd"] = int(rows.attention_mask.sum())
+        keys = position_keys(rows, "sample")[chosen]
+        batch.extras["noise"] = gumbel_noise(keys, self.generator.config.vocab_size)
+        return batch
+
+    def forward(self, batch: Batch) -> Outcome:
+        generator_loss, log_probabilities = predict_masked(self.generator, batch)
+        samples = sample_tokens(log_probabilities, batch.extras["noise"])
+
+        inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
+        original_ids = inputs["input_ids"].put(positions, batch.extras["masked_ids"])
+        corrupted_ids = inputs["input_ids"].put(positions, samples)
+        replaced = corrupted_ids != original_ids  # A correctly sampled token is an original.
+
+        logits = at_least_float32(
+            self.discriminator(**inputs | {"input_ids": corrupted_ids}).logits
+        )
+        losses = F.binary_cross_entropy_with_logits(logits, replaced.to(logits), reduction="none")
+        return Outcome(
+            {"mlm": generator_loss, "rtd": (losses * inputs["attention_mask"]).sum()},
+            {
+                "log_probabilities": log_probabilities,
+                "corrupted_ids": corrupted_ids,
+                "replaced": replaced,
+                "logits": logits.detach(),
+            },
+        )
+
+    def statistic_sizes(self) -> dict[str, int]:
+        return {"correct": 1, "detection": HISTOGRAM_SIZE}
+
+    def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
+        real = batch.inputs["attention_mask"].bool()
+        return {
+            "correct": count_correct(batch, outcome),
+            "detection": histogram(
+                outcome.outputs["logits"][real], outcome.outputs["replaced"][real]
+            ),
+        }
+
+    def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
+        accuracy = share(totals["correct"], counts["mlm"])
+        return {"masked_accuracy": accuracy, **detection_metrics(totals["detection"])}

@@ -1,0 +1,45 @@
+"""Sampling tokens by Gumbel-max, from noise that belongs to the example.
+
+An inverse CDF has a boundary for each vocabulary entry, and a rounding difference that crosses any
+of them changes the sample. Gumbel-max changes only when the two best scores nearly tie. Done in two
+stages, a group of entries by its total probability and then an entry of that group, it draws from
+the same distribution with 2 * sqrt(V) random numbers in place of V.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.randomness import Keys, derive, uniform
+
+
+def _group_size(vocab_size: int) -> int:
+    return math.isqrt(vocab_size - 1) + 1
+
+
+def gumbel_noise(keys: Keys, vocab_size: int) -> Tensor:
+    """The noise for one sample per key."""
+    uniforms = uniform(derive(keys[:, None], np.arange(2 * _group_size(vocab_size))))
+    return torch.from_numpy(-np.log(-np.log(uniforms))).float()
+
+
+def sample_tokens(log_probabilities: Tensor, noise: Tensor) -> Tensor:
+    vocab_size = log_probabilities.shape[1]
+    size = _group_size(vocab_size)
+    whole_groups = vocab_size // size
+    probabilities = log_probabilities.exp()
+    masses = [probabilities[:, : whole_groups * size].unflatten(1, (whole_groups, size)).sum(dim=2)]
+    if vocab_size % size:
+        masses.append(probabilities[:, whole_groups * size :].sum(dim=1, keepdim=True))
+    group_scores = torch.cat(masses, dim=1).log()
+    groups = (group_scores + noise[:, : group_scores.shape[1]]).argmax(dim=1, keepdim=True)
+
+    members = groups * size + torch.arange(size, device=groups.device)
+    valid_members = members.clamp(max=vocab_size - 1)
+    scores = log_probabilities.gather(1, valid_members) + noise[:, size:]
+    best = scores.masked_fill(members >= vocab_size, -math.inf).argmax(dim=1, keepdim=True)
+    return valid_members.gather(1, best).squeeze(1)

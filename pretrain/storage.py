@@ -1,0 +1,99 @@
+"""Files and folders that appear whole or not at all, and the digests that name them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from pretrain.errors import SettingError
+
+
+def user_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "horovod-pretrain"
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """`folder` need not exist yet. `key` is the setting that names it."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise SettingError(key, f"{existing} is not a folder that you can write to. Name another.")
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def value_digest(value: object) -> str:
+    """A short name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `target` if the block succeeds.
+
+    The scratch name is fixed, so the next attempt clears what a killed one left. The caller must
+    therefore be the only writer of `target`.
+    """
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            flush_to_disk(path)
+        remove_folder(target)
+        partial.rename(target)
+        flush_to_disk(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(target: Path) -> None:
+    """Rename, then delete, so that a kill never leaves half a folder under the real name."""
+    doomed = target.with_name(f".{target.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if target.exists():
+        target.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def build_once(target: Path, build: Callable[[Path], object]) -> Path:
+    """Have `build` fill the folder `target`, unless any process already has or is about to."""
+    if not target.is_dir():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            if not target.is_dir():
+                with atomic_folder(target) as partial:
+                    build(partial)
+    return target

@@ -1,0 +1,1 @@
+"""The loop, optimizers and schedules, evaluation, checkpoints and metrics."""

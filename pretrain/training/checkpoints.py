@@ -1,0 +1,134 @@
+"""Checkpoints on disk: writing, finding, checking and pruning them. docs/runs.md has the format."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain.config.schema import Config, ExecutionConfig
+from pretrain.errors import InputError
+from pretrain.storage import atomic_folder, file_digest, remove_folder, value_digest
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+MODEL_FOLDER = "model"
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path, check_files: bool = True) -> Checkpoint:
+        try:
+            state = json.loads((folder / STATE_FILE).read_bytes())
+            if state["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has checkpoint format {state['format_version']}, and this release "
+                    f"reads up to {FORMAT_VERSION}. Upgrade horovod-pretrain."
+                )
+            is_whole = state.pop("state_digest") == value_digest(state)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpointError(
+                f"{folder / STATE_FILE} is missing or unreadable"
+            ) from error
+        if not is_whole:
+            raise DamagedCheckpointError(f"{folder / STATE_FILE} does not match its checksum")
+        for name, digest in state["files"].items() if check_files else ():
+            if not (folder / name).is_file() or file_digest(folder / name) != digest:
+                raise DamagedCheckpointError(f"{folder / name} is missing, truncated or altered")
+        return cls(folder, state)
+
+    @property
+    def step(self) -> int:
+        return int(self.state["step"])
+
+    @property
+    def config(self) -> Config:
+        return Config.model_validate(self.state["config"])
+
+    @property
+    def model_folder(self) -> Path:
+        return self.folder / MODEL_FOLDER
+
+    def export(self, target: Path) -> None:
+        with atomic_folder(target) as partial:
+            shutil.copytree(self.model_folder, partial, dirs_exist_ok=True)
+
+
+class Checkpoints:
+    """The checkpoints of one output folder."""
+
+    def __init__(self, output_dir: str | Path) -> None:
+        self.folder = Path(output_dir) / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def newest(self) -> Checkpoint | None:
+        """The newest intact one. None only if there are none at all."""
+        problems = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.open(self.path(step))
+            except DamagedCheckpointError as error:
+                problems.append(str(error))
+                continue
+            for problem in problems:
+                log.warning("%s. Using the checkpoint of step %d.", problem, step)
+            return checkpoint
+        if problems:
+            raise InputError(
+                f"no checkpoint is intact: {'; '.join(problems)}. Restore one, or start again "
+                "with another output_dir."
+            )
+        return None
+
+    def write(self, state: dict[str, Any], write_files: Callable[[Path], None]) -> Checkpoint:
+        target = self.path(state["step"])
+        with atomic_folder(target) as partial:
+            write_files(partial)
+            paths = sorted(path for path in partial.rglob("*") if path.is_file())
+            files = {str(path.relative_to(partial)): file_digest(path) for path in paths}
+            state = {"format_version": FORMAT_VERSION, **state, "files": files}
+            sealed = state | {"state_digest": value_digest(state)}
+            (partial / STATE_FILE).write_text(json.dumps(sealed, indent=1))
+        return Checkpoint(target, state)
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged ones that a resume passed over, and clear what a kill left."""
+        for later in (s for s in self.steps() if s > step):
+            damaged = self.path(later).with_suffix(".damaged")
+            remove_folder(damaged)
+            self.path(later).rename(damaged)
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def prune(self, execution: ExecutionConfig) -> None:
+        if execution.keep_last_checkpoints is None:
+            return
+        for step in self.steps()[: -execution.keep_last_checkpoints]:
+            if not is_due(step, execution.keep_checkpoints_every):
+                remove_folder(self.path(step))
+
+
+def is_due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

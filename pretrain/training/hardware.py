@@ -1,0 +1,76 @@
+"""Where and in what precision a worker computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from pretrain.config.schema import ExecutionConfig
+from pretrain.distributed.cores import usable_core_count
+from pretrain.distributed.group import Group
+from pretrain.errors import PretrainError, SettingError
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    threads: int
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = _AUTOCAST_TYPES.get(self.precision)
+        return torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None)
+
+    def seed_dropout(self, seed: int) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+
+
+def uses_gpus(execution: ExecutionConfig, local_worker_count: int) -> bool:
+    gpu_count = 0 if execution.device == "cpu" else torch.cuda.device_count()
+    if (gpu_count or execution.device == "cuda") and gpu_count < local_worker_count:
+        raise SettingError(
+            "execution.device",
+            f"each worker needs a GPU, and this host has {gpu_count} for {local_worker_count}. "
+            "Use fewer workers here, or set it to cpu.",
+        )
+    return gpu_count > 0
+
+
+def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
+    device = torch.device("cpu")
+    if uses_gpus(execution, group.local_size):
+        device = torch.device("cuda", group.local_rank)
+        torch.cuda.set_device(device)
+    threads = execution.threads
+    if threads == "auto":
+        threads = max(1, usable_core_count() // group.local_size)
+    torch.set_num_threads(threads)
+    return Hardware(device, execution.precision, threads)
+
+
+@contextmanager
+def explaining_out_of_memory(execution: ExecutionConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # On the CPU torch raises a plain RuntimeError.
+        is_known_type = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+        if not (is_known_type or "allocate memory" in str(error) or "bad_alloc" in str(error)):
+            raise
+        size = execution.micro_batch_size
+        remedy = (
+            f"Lower execution.micro_batch_size from {size}; the batch of a step stays the same."
+        )
+        if size == 1:
+            remedy = (
+                "execution.micro_batch_size is 1, so lower data.max_length or the model's size."
+            )
+        raise PretrainError(f"out of memory. {remedy}") from error

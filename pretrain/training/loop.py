@@ -1,0 +1,129 @@
+"""A run from start to export, on one worker of a group."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from contextlib import ExitStack, closing
+
+from pretrain.config.schema import Config
+from pretrain.distributed.group import Group
+from pretrain.errors import PretrainError
+from pretrain.training import reports
+from pretrain.training.agreement import agree_on_checkpoint, check_replicas
+from pretrain.training.checkpoints import is_due
+from pretrain.training.evaluation import evaluate
+from pretrain.training.hardware import explaining_out_of_memory
+from pretrain.training.output_folder import claim_output_folder
+from pretrain.training.preparation import plan_run
+from pretrain.training.recorder import Recorder
+from pretrain.training.trainer import Trainer
+from pretrain.update.step import StepResult
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+def train(config: Config, group: Group) -> Trainer:
+    """Train, or resume, to the end. Every worker of `group` calls this with the same config."""
+    config.require_length()
+    with ExitStack() as stack:
+        stack.enter_context(explaining_out_of_memory(config.execution))
+        if group.rank == 0:
+            stack.enter_context(claim_output_folder(config))
+        trainer = Trainer(plan_run(config, agree_on_checkpoint(config, group)), group)
+        check_replicas(trainer)
+        recorder = None
+        if group.rank == 0:
+            reports.opening(trainer)
+            recorder = stack.enter_context(closing(Recorder(trainer)))
+        held_out = _take_steps(trainer, recorder)
+        if recorder:
+            recorder.export()
+            recorder.progress.close()
+            reports.closing(trainer, held_out)
+        # A worker that exits takes the group down, so none may before worker 0 has finished.
+        group.gather_values("finished", None)
+    return trainer
+
+
+def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]:
+    """Returns the last held-out metrics."""
+    execution, last_step = trainer.plan.config.execution, trainer.plan.step_count
+    held_out = _evaluate(trainer) if trainer.step == 0 else {}
+    if recorder and held_out:
+        recorder.record(held_out)
+    throughput = _Throughput(trainer.token_count)
+    skipped_in_a_row = 0
+    while trainer.step < last_step:
+        result = trainer.take_step()
+        step, is_last = trainer.step, trainer.step == last_step
+        skipped_in_a_row = 0 if result.is_finite else skipped_in_a_row + 1
+        if skipped_in_a_row:
+            _report_skipped(trainer, result, skipped_in_a_row)
+
+        evaluates = trainer.plan.eval_examples and (is_last or is_due(step, execution.eval_every))
+        metrics = {}
+        if step == 1 or is_last or evaluates or is_due(step, execution.log_every):
+            metrics = _step_metrics(trainer, result, throughput)
+        if evaluates:
+            metrics |= (held_out := _evaluate(trainer))
+        intervals = (execution.checkpoint_every, execution.keep_checkpoints_every)
+        # Weights that give no finite loss must not push the good checkpoints out.
+        saves = is_last or (result.is_finite and any(is_due(step, n) for n in intervals))
+        if saves:
+            check_replicas(trainer)
+        if recorder:
+            recorder.record(metrics)
+            if saves:
+                recorder.save()
+    return held_out
+
+
+def _evaluate(trainer: Trainer) -> dict[str, float]:
+    plan = trainer.plan
+    if plan.eval_examples is None:
+        return {}
+    return evaluate(
+        plan.config, trainer.objective, plan.eval_examples, trainer.hardware, trainer.group
+    )
+
+
+class _Throughput:
+    def __init__(self, token_count: int) -> None:
+        self.token_count, self.time = token_count, time.perf_counter()
+
+    def tokens_per_second_since_last(self, token_count: int) -> float:
+        now = time.perf_counter()
+        rate = (token_count - self.token_count) / (now - self.time)
+        self.token_count, self.time = token_count, now
+        return rate
+
+
+def _step_metrics(
+    trainer: Trainer, result: StepResult, throughput: _Throughput
+) -> dict[str, float]:
+    plan, loss_scale = trainer.plan, trainer.update.loss_scale
+    return {
+        "epoch": trainer.step * plan.config.train.batch_size / len(plan.train_examples),
+        "loss": result.loss,
+        **{f"loss/{term}": loss for term, loss in result.term_losses.items()},
+        "grad_norm": result.grad_norm,
+        "lr": trainer.learning_rate,
+        "tokens": trainer.token_count,
+        "tokens_per_second": throughput.tokens_per_second_since_last(trainer.token_count),
+        **({"loss_scale": loss_scale.scale} if loss_scale else {}),
+    }
+
+
+def _report_skipped(trainer: Trainer, result: StepResult, skipped_in_a_row: int) -> None:
+    terms = [f"loss/{term}" for term, loss in result.term_losses.items() if not math.isfinite(loss)]
+    cause = f"step {trainer.step}: {' and '.join(terms) or 'the gradient'} is not finite"
+    if skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        raise PretrainError(
+            f"{cause}, for {skipped_in_a_row} steps in a row. Earlier checkpoints are kept. "
+            "Try execution.precision=fp32, or a new phase from one with a lower optimizer.lr."
+        )
+    log.warning("%s, so the step is skipped.", cause)

@@ -1,0 +1,48 @@
+"""Building the optimizer, and its state as named tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrain.config.schema import OptimizerConfig, SgdConfig
+
+
+def build_optimizer(config: OptimizerConfig, module: torch.nn.Module) -> torch.optim.Optimizer:
+    # Biases and the norms' gains are exactly the parameters with fewer than two dimensions.
+    groups: list[dict[str, Any]] = [
+        {
+            "params": [p for p in module.parameters() if p.ndim >= 2],
+            "weight_decay": config.weight_decay,
+        },
+        {"params": [p for p in module.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    if isinstance(config, SgdConfig):
+        return torch.optim.SGD(groups, lr=config.lr, momentum=config.momentum)
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+
+
+def optimizer_tensors(
+    optimizer: torch.optim.Optimizer, module: torch.nn.Module
+) -> dict[str, Tensor]:
+    """Keyed `parameter name/slot`, so that the order of the parameters does not matter."""
+    return {
+        f"{name}/{slot}": tensor.detach().cpu()
+        for name, parameter in module.named_parameters()
+        for slot, tensor in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def restore_optimizer(
+    optimizer: torch.optim.Optimizer, module: torch.nn.Module, tensors: dict[str, Tensor]
+) -> None:
+    parameters = dict(module.named_parameters())
+    ordered = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbers = {parameter: number for number, parameter in enumerate(ordered)}
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        name, _, slot = key.rpartition("/")
+        state.setdefault(numbers[parameters[name]], {})[slot] = tensor.clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -1,0 +1,74 @@
+"""Progress for people: a bar on a terminal, and whole lines through a pipe such as horovodrun's."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+MIN_SECONDS_BETWEEN_LINES = 5.0
+
+
+class Progress:
+    def __init__(self, steps_done: int, step_count: int) -> None:
+        self.steps_done_before = steps_done
+        self.step_count = step_count
+        self.started = time.monotonic()
+        self.last_line_time = -math.inf
+        self.on_terminal = sys.stdout.isatty()
+        self.bar = tqdm(
+            total=step_count,
+            initial=steps_done,
+            file=sys.stdout,
+            disable=not self.on_terminal,
+            dynamic_ncols=True,
+            leave=False,
+            bar_format="step {n}/{total} |{bar}| ETA {remaining}",
+        )
+
+    def advance(self) -> None:
+        self.bar.update()
+
+    def show(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        held_out = format_held_out(metrics)
+        is_time = now - self.last_line_time >= MIN_SECONDS_BETWEEN_LINES
+        if "loss" in metrics and (is_time or held_out or step == self.step_count):
+            self.last_line_time = now
+            seconds_per_step = (now - self.started) / (step - self.steps_done_before)
+            eta = format_duration(seconds_per_step * (self.step_count - step))
+            self._print(step, f"{_format_training(metrics)}  ETA {eta}")
+        if held_out:
+            self._print(step, f"held out: {held_out}")
+
+    def _print(self, step: int, text: str) -> None:
+        tqdm.write(
+            f"step {step:>{len(str(self.step_count))}}/{self.step_count}  {text}", sys.stdout
+        )
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def _format_training(metrics: Mapping[str, float]) -> str:
+    terms = [f"{name[5:]} {value:.4f}" for name, value in metrics.items() if name[:5] == "loss/"]
+    parts = f" ({', '.join(terms)})" if len(terms) > 1 else ""
+    return (
+        f"loss {metrics['loss']:.4f}{parts}  norm {metrics['grad_norm']:.3g}  "
+        f"lr {metrics['lr']:.2e}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    )
+
+
+def format_held_out(metrics: Mapping[str, float]) -> str:
+    """The few figures that show whether the run is learning."""
+    shown = ("eval/loss", "_accuracy", "_auc")
+    return "  ".join(f"{n[5:]} {v:.4f}" for n, v in metrics.items() if n.endswith(shown))
+
+
+def format_duration(seconds: float) -> str:
+    days, rest = divmod(round(seconds), 86400)
+    return (f"{days} d " if days else "") + str(tqdm.format_interval(rest))

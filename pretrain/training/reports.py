@@ -1,0 +1,149 @@
+"""What a run says in words: about its data, at its start, and at its end."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pretrain.data.examples import Examples
+from pretrain.data.order import evaluation_draws
+from pretrain.training.evaluation import evaluating
+from pretrain.training.resuming import note_execution_changes
+from pretrain.training.schedules import warmup_length
+from pretrain.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+HIGH_UNKNOWN_SHARE = 0.05
+_EXCEPTIONS = {
+    "blank_lines": "blank lines skipped",
+    "lines_without_tokens": "lines without tokens skipped",
+    "byte_order_marks": "byte-order marks removed",
+    "cuts_inside_words": "cuts inside overlong words",
+    "unknown_tokens": "unknown tokens",
+}
+
+
+def describe_examples(split: str, examples: Examples) -> None:
+    counts = examples.corpus.counts
+    kept = ", ".join(_counted(counts[n], n) for n in ("files", "documents", "lines", "tokens"))
+    others = {text: counts[name] for name, text in _EXCEPTIONS.items()}
+    others["long lines split"] = examples.layout.split_line_count
+    notes = "".join(f"; {text}: {count:,}" for text, count in others.items() if count)
+    log.info("data.%s: %s from %s%s", split, _counted(len(examples), "examples"), kept, notes)
+    unknown_share = counts["unknown_tokens"] / counts["tokens"]
+    if unknown_share > HIGH_UNKNOWN_SHARE:
+        log.warning(
+            "%.0f%% of data.%s is the unknown token. Use a tokenizer made for this text.",
+            100 * unknown_share,
+            split,
+        )
+
+
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural[:-1] if count == 1 else plural}"
+
+
+def opening(trainer: Trainer) -> None:
+    plan, config, hardware = trainer.plan, trainer.plan.config, trainer.hardware
+    describe_examples("train", plan.train_examples)
+    if plan.eval_examples:
+        describe_examples("eval", plan.eval_examples)
+    parameters = _counted(sum(p.numel() for p in trainer.objective.parameters()), "parameters")
+    log.info("model: %s for %s, %s", config.model.architecture, config.objective.name, parameters)
+    log.info(
+        "run: %s of %s (%.3g epochs) on %s (%s, %s, %s each)",
+        _counted(plan.step_count, "steps"),
+        _counted(config.train.batch_size, "examples"),
+        plan.step_count * config.train.batch_size / len(plan.train_examples),
+        _counted(trainer.group.size, "workers"),
+        hardware.device.type,
+        hardware.precision,
+        _counted(hardware.threads, "threads"),
+    )
+    _warn_of_idle_workers(
+        config.train.batch_size, config.execution.micro_batch_size, trainer.group.size
+    )
+    if warmup_length(config.schedule) > plan.step_count:
+        log.warning("The run ends before its warm-up of %d steps.", warmup_length(config.schedule))
+    if plan.checkpoint and trainer.step == plan.step_count:
+        log.info("All %s are done already.", _counted(plan.step_count, "steps"))
+    elif plan.checkpoint:
+        log.info("Resuming from %s.", plan.checkpoint.folder)
+        note_execution_changes(config, plan.checkpoint)
+
+
+def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: int) -> None:
+    micro_batch_count = math.ceil(batch_size / micro_batch_size)
+    rounds = math.ceil(micro_batch_count / worker_count)
+    idle_count = rounds * worker_count - micro_batch_count
+    if idle_count < 0.2 * rounds * worker_count and (rounds > 1 or not idle_count):
+        return
+    better = [
+        size
+        for size in range(micro_batch_size - 1, 0, -1)
+        if math.ceil(batch_size / size) % worker_count == 0
+    ]
+    log.warning(
+        "A step has %d micro-batches for %d workers, so %d will sit idle for %s of it. %s",
+        micro_batch_count,
+        worker_count,
+        idle_count,
+        "all" if rounds == 1 else f"1/{rounds}",
+        f"execution.micro_batch_size={better[0]} would share them evenly."
+        if better
+        else "Lower execution.micro_batch_size, or use fewer workers.",
+    )
+
+
+def closing(trainer: Trainer, held_out: Mapping[str, float]) -> None:
+    output_dir = Path(trainer.plan.config.output_dir)
+    lines = []
+    if held_out:
+        lines += ["", f"Held-out metrics after step {trainer.step}:"]
+        lines += [f"  {name:<30}{round(value, 4)}" for name, value in held_out.items()]
+        if filled := list(_filled_in_masks(trainer)):
+            lines += ["", "Filled-in masks, as [guess|original]:", *filled]
+    tensorboard = Path(sys.executable).with_name("tensorboard")
+    command = str(tensorboard) if tensorboard.exists() else "tensorboard"
+    export, model_class = (
+        str(output_dir / "export"),
+        type(trainer.objective.networks()[""]).__name__,
+    )
+    lines += [
+        "",
+        "Curves:",
+        f"  {shlex.join([command, '--logdir', str(output_dir / 'tensorboard')])}",
+        "The trained model:",
+        f"  from transformers import AutoTokenizer, {model_class}",
+        f"  tokenizer = AutoTokenizer.from_pretrained({export!r})",
+        f"  model = {model_class}.from_pretrained({export!r})",
+    ]
+    log.info("\n".join(lines))
+
+
+def _filled_in_masks(trainer: Trainer, row_count: int = 4, context: int = 8) -> Iterator[str]:
+    """The text around the middle mask of a few evenly spaced held-out rows."""
+    examples, tokenizer = trainer.plan.eval_examples, trainer.plan.materials.tokenizer.stock
+    assert examples is not None
+    draws = evaluation_draws(trainer.plan.config.seed, len(examples), row_count)
+    for index in range(len(draws)):
+        batch = trainer.objective.make_batch(examples.rows(draws[index : index + 1]))
+        with evaluating(trainer.objective, trainer.hardware):
+            outputs = trainer.objective.forward(batch.to(trainer.hardware.device)).outputs
+        if "log_probabilities" not in outputs or not len(outputs["log_probabilities"]):
+            continue
+        positions = batch.extras["masked_positions"].tolist()
+        guess_ids = outputs["log_probabilities"][:, : len(tokenizer)].argmax(dim=-1).tolist()
+        original_ids = batch.extras["masked_ids"].tolist()
+        tokens = tokenizer.convert_ids_to_tokens(batch.inputs["input_ids"][0].tolist())
+        for position, pair in zip(
+            positions, zip(guess_ids, original_ids, strict=True), strict=True
+        ):
+            tokens[position] = f"[{'|'.join(tokenizer.convert_ids_to_tokens(list(pair)))}]"
+        middle = positions[len(positions) // 2]
+        yield "  " + " ".join(tokens[max(1, middle - context) : middle + context + 1])

@@ -1,0 +1,94 @@
+"""One worker's replica of the run: the networks and the optimizer, and a step on them."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pretrain import __version__
+from pretrain.distributed.group import Group
+from pretrain.models.export import save_networks
+from pretrain.training.batches import MicroBatch, StepBatches
+from pretrain.training.checkpoints import MODEL_FOLDER, OPTIMIZER_FILE, Checkpoint, Checkpoints
+from pretrain.training.hardware import claim_hardware
+from pretrain.training.optimizers import build_optimizer, optimizer_tensors, restore_optimizer
+from pretrain.training.preparation import Plan
+from pretrain.training.schedules import rate_factor
+from pretrain.update.loss_scale import LossScale
+from pretrain.update.step import StepResult, Update
+
+
+class Trainer:
+    def __init__(self, plan: Plan, group: Group) -> None:
+        config = plan.config
+        self.plan = plan
+        self.group = group
+        self.hardware = claim_hardware(config.execution, group)
+        self.objective = plan.materials.build_objective().to(self.hardware.device).train()
+        self.batches = StepBatches(config, plan.train_examples, self.objective, group)
+        self.optimizer = build_optimizer(config.optimizer, self.objective)
+        self.update = Update(
+            self.objective.parameters(),
+            group,
+            self.objective.term_weights,
+            max_norm=config.train.max_grad_norm,
+            normalization=config.train.loss_normalization,
+            loss_scale=LossScale() if config.execution.precision == "fp16" else None,
+        )
+        self.step = 0  # The last one taken.
+        self.token_count = 0
+        if plan.checkpoint:
+            self._restore(plan.checkpoint)
+
+    @property
+    def learning_rate(self) -> float:
+        return self.plan.config.optimizer.lr * rate_factor(self.plan.config.schedule, self.step)
+
+    def take_step(self) -> StepResult:
+        self.step += 1
+        micro_batches, token_count = self.batches.own_share(self.step)
+        self.token_count += token_count
+        result = self.update.compute(micro_batches, self._summed_losses)
+        if result.is_finite:
+            for parameter_group in self.optimizer.param_groups:
+                parameter_group["lr"] = self.learning_rate
+            self.optimizer.step()
+        return result
+
+    def _summed_losses(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
+        self.hardware.seed_dropout(micro_batch.dropout_seed)
+        with self.hardware.autocast():
+            return self.objective.forward(micro_batch.batch.to(self.hardware.device)).summed_losses
+
+    def save(self, checkpoints: Checkpoints) -> Checkpoint:
+        def write_files(folder: Path) -> None:
+            tokenizer = self.plan.materials.tokenizer.stock
+            save_networks(self.objective.networks(), tokenizer, folder / MODEL_FOLDER)
+            save_file(optimizer_tensors(self.optimizer, self.objective), folder / OPTIMIZER_FILE)
+            # safetensors writes files that only their owner can read, whatever the umask.
+            for tensor_file in folder.rglob("*.safetensors"):
+                shutil.copymode(folder / MODEL_FOLDER / "config.json", tensor_file)
+
+        loss_scale = self.update.loss_scale
+        state = {
+            "written_by": __version__,
+            "step": self.step,
+            "tokens": self.token_count,
+            "loss_scale": asdict(loss_scale) if loss_scale else None,
+            "digests": self.plan.digests,
+            "config": self.plan.config.model_dump(mode="json"),
+        }
+        return checkpoints.write(state, write_files)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """The weights have come from the checkpoint already, through the plan's model source."""
+        self.step = checkpoint.step
+        self.token_count = checkpoint.state["tokens"]
+        tensors = load_file(checkpoint.folder / OPTIMIZER_FILE)
+        restore_optimizer(self.optimizer, self.objective, tensors)
+        if self.update.loss_scale and checkpoint.state["loss_scale"]:
+            self.update.loss_scale = LossScale(**checkpoint.state["loss_scale"])

@@ -1,0 +1,56 @@
+"""All gradients in one flat buffer, summed over micro-batches and then over workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from pretrain.distributed.group import Group
+
+
+class GradientSum:
+    def __init__(self, parameters: Iterable[Parameter], group: Group) -> None:
+        self.group = group
+        # Tensors hash by identity, so a tied weight appears once: in the sum and in the norm.
+        self.parameters = list(dict.fromkeys(p for p in parameters if p.requires_grad))
+        if len({(p.dtype, p.device) for p in self.parameters}) != 1:
+            raise ValueError("The update needs trainable parameters, of one dtype on one device.")
+        sizes = [parameter.numel() for parameter in self.parameters]
+        self.flat = self.parameters[0].new_zeros(sum(sizes))
+        parts = zip(self.flat.split(sizes), self.parameters, strict=True)
+        self.views = [part.view_as(parameter) for part, parameter in parts]
+        self._used = [0] * len(sizes)
+        for index, parameter in enumerate(self.parameters):
+            parameter.register_post_accumulate_grad_hook(partial(_mark, self._used, index))
+
+    def clear(self) -> None:
+        self.flat.zero_()
+        self._used[:] = [0] * len(self._used)
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            parameter.grad = view
+
+    def add(self, terms: Sequence[Tensor], scale: float) -> None:
+        """Add the gradient of one micro-batch's loss, which is the sum of `terms`."""
+        if live_terms := [term * scale for term in terms if term.requires_grad]:
+            torch.autograd.backward(live_terms)
+
+    def reduce(self, scale: float, alongside: Mapping[str, Tensor]) -> Tensor:
+        """The sum over workers, unscaled. `alongside` is summed in the same round trip."""
+        users = torch.tensor(self._used, dtype=torch.int32)
+        self.group.sum_in_place({"gradient": self.flat, "users": users, **alongside})
+        for parameter, user_count in zip(self.parameters, users.tolist(), strict=True):
+            if not user_count:
+                parameter.grad = None  # As on one device: not even weight decay will move it.
+        return self.flat if scale == 1 else self.flat.div_(scale)
+
+    def discard(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def _mark(used: list[int], index: int, _: Tensor) -> None:
+    used[index] = 1

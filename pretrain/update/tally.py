@@ -1,0 +1,59 @@
+"""A step's token counts and logged losses, over all workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pretrain.distributed.group import Group
+
+
+class Tally:
+    def __init__(
+        self, terms: Iterable[str], own_counts: Sequence[Mapping[str, int]], group: Group
+    ) -> None:
+        self.terms = list(terms)
+        self.own_counts = own_counts
+        # One message carries each term's count, then each worker's number of micro-batches.
+        message = [sum(int(counts[term]) for counts in own_counts) for term in self.terms]
+        message += [len(own_counts) * (rank == group.rank) for rank in range(group.size)]
+        totals = torch.tensor(message, dtype=torch.int64)
+        group.sum_in_place({"counts": totals})
+        self.counts = dict(zip(self.terms, totals.tolist(), strict=False))
+        hand_sizes = totals[len(self.terms) :].tolist()
+        self.micro_batch_count: int = sum(hand_sizes)
+        self._first_row: int = sum(hand_sizes[: group.rank])
+        self._shares: dict[tuple[int, int], Tensor] = {}
+        self._table = torch.zeros(
+            max(1, self.micro_batch_count), len(self.terms), dtype=torch.float64
+        )
+
+    def divisors(self, index: int, normalization: str) -> dict[str, int]:
+        """What one device would divide each summed loss of our micro-batch `index` by."""
+        if normalization == "local":
+            own = self.own_counts[index]
+            divisors = {term: self.micro_batch_count * int(own[term]) for term in self.terms}
+        else:
+            divisors = self.counts
+        return {term: divisor for term, divisor in divisors.items() if divisor}
+
+    def record(self, index: int, sums: Mapping[str, Tensor], divisors: Mapping[str, int]) -> None:
+        for term, divisor in divisors.items():
+            cell = self._first_row + index, self.terms.index(term)
+            self._shares[cell] = sums[term].detach().double() / divisor
+
+    def losses(self) -> Tensor:
+        """A row per micro-batch, zero in other workers' rows, so that summing it rounds nothing."""
+        for cell, share in self._shares.items():
+            self._table[cell] = share.item()
+        return self._table
+
+    def term_losses(self) -> dict[str, float]:
+        """Once `losses()` has been summed. `fsum` is exact, so the rows' order does not matter."""
+        return {
+            term: math.fsum(column) if all(map(math.isfinite, column)) else math.nan
+            for term, column in zip(self.terms, self._table.T.tolist(), strict=True)
+        }

@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+
+setup(
+    name="horovod-pretrain",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "pretrain/__init__.py").read_text())[0],
+    description="BERT and ELECTRA pretraining whose update does not depend on the worker count",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["pretrain", "pretrain.*"]), "pretrain.configs"],
+    package_dir={"pretrain": "pretrain", "pretrain.configs": "configs"},
+    package_data={"pretrain": ["py.typed"], "pretrain.configs": ["*.yaml"]},
+    # Horovod is missing on purpose: pip's own build of it fails. See `pretrain install-horovod`.
+    install_requires=[
+        "torch>=2.11",
+        "transformers>=5.27,<6",
+        "tokenizers>=0.22",
+        "huggingface_hub>=1.0",
+        "safetensors>=0.6",
+        "tensorboard>=2.20",
+        "PyYAML>=6.0",
+        "pydantic>=2.10,<3",
+        "numpy>=2.0",
+        "filelock>=3.15",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "test": ["pytest", "pytest-timeout", "scipy", "ruff", "mypy", "types-PyYAML", "types-tqdm"]
+    },
+    entry_points={"console_scripts": ["pretrain = pretrain.cli.main:main"]},
+)
