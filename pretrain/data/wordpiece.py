@@ -38,6 +38,8 @@ def read_vocabulary(path: Path) -> dict[str, int]:
         vocabulary[token] = token_id
     if missing := [token for token in SPECIAL_TOKENS if token not in vocabulary]:
         raise InputError(f"{path}: {', '.join(missing)} missing. Add each on a line of its own.")
+    if len(vocabulary) == len(SPECIAL_TOKENS):
+        raise InputError(f"{path}: there is no token but the special ones. Add the vocabulary.")
     return vocabulary
 
 

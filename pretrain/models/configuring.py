@@ -9,6 +9,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from pretrain.config.keys import all_keys
 from pretrain.config.schema import ModelConfig
 from pretrain.errors import SettingError, did_you_mean, first_line
 from pretrain.models.architectures import ARCHITECTURES
@@ -82,7 +83,9 @@ def _set_fields(config: Any, fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         key = f"model.config.{name}"
         if name not in known:
-            hint = did_you_mean(name, known) or f" Its fields are {', '.join(known)}."
+            ours = [other for other in all_keys() if other.endswith(f".{name}")]
+            hint = f" Did you mean '{ours[0]}'?" if ours else did_you_mean(name, known)
+            hint = hint or f" Its fields are {', '.join(known)}."
             raise SettingError(key, f"{type(config).__name__} has no such field.{hint}")
         default = getattr(config, name)
         if type(default) is float and type(value) is int:

@@ -1,0 +1,105 @@
+import random
+
+import pytest
+from transformers import AutoTokenizer, RobertaTokenizer
+
+from pretrain.data.wordpiece import train_vocabulary
+from pretrain.training.preparation import gather_materials
+from support.workspace import SPECIALS, VOCABULARY, assert_refused
+
+GERMAN = "Über die Brücke fährt ein schöner Käfer. Schon ist er da.\n" * 20
+
+
+def tokenizer_of(workspace, *overrides):
+    return gather_materials(workspace.config(*overrides)).tokenizer
+
+
+@pytest.mark.parametrize("vocab_size", [30, 300])
+def test_one_corpus_gives_one_vocabulary(vocab_size):
+    rng = random.Random(0)  # Few words over many letters, so that ties are everywhere.
+    texts = [" ".join("".join(rng.sample("abcdefghijklmnopqrstuvwxyz", 6)) for _ in range(200))]
+    first, *others = (train_vocabulary(texts, vocab_size, True, False) for _ in range(5))
+    assert others == [first] * 4
+    assert sorted(first.values()) == list(range(vocab_size))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], "über die brücke"),
+        (["tokenizer.strip_accents=true"], "uber die brucke"),
+        (["tokenizer.lowercase=false"], "Über die Brücke"),
+    ],
+)
+def test_umlauts_survive_unless_stripping_is_asked_for(workspace, options, expected):
+    corpus = workspace.write("de.txt", GERMAN)
+    out = workspace.train("out", f"data.train={corpus}", "tokenizer.train.vocab_size=200", *options)
+    assert (
+        AutoTokenizer.from_pretrained(out / "export").tokenize("Über die Brücke")
+        == expected.split()
+    )
+
+
+def test_megabyte_word_does_not_stall_training(workspace):
+    corpus = workspace.write("a.txt", GERMAN + "".join(random.Random(0).choices("acgt", k=10**6)))
+    result = workspace.run("prepare", f"data.train={corpus}", "tokenizer.train.vocab_size=200")
+    assert "cuts inside overlong words: 61" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [(["cafe"], "cafe"), (["cafe", "café"], "café"), (["cafe", "café", "Café"], "Café")],
+)
+def test_vocabulary_file_shows_its_own_normalization(workspace, entries, expected):
+    path = workspace.write("v.txt", "\n".join(SPECIALS + entries))
+    assert tokenizer_of(workspace, f"tokenizer.source={path}").stock.tokenize("Café") == [expected]
+
+
+def test_vocabulary_file_saved_on_windows_has_the_same_ids(workspace):
+    path = workspace.write("win/vocab.txt", "\ufeff" + "\r\n".join(VOCABULARY) + "\r\n\r\n")
+    for source in (path, path.parent):
+        token_ids = tokenizer_of(workspace, f"tokenizer.source={source}").token_ids
+        assert token_ids == {token: index for index, token in enumerate(VOCABULARY)}
+
+
+@pytest.mark.parametrize(
+    ("entries", "fragment"),
+    [
+        ([*SPECIALS, "a", "a"], "v.txt:7: 'a' is already on line 6"),
+        ([*SPECIALS, "", "a"], "v.txt:6: expected one token"),
+        ([*SPECIALS[:4], "a"], "[MASK] missing"),
+        (SPECIALS, "no token but"),
+    ],
+)
+def test_faulty_vocabulary_file_is_refused(workspace, entries, fragment):
+    path = workspace.write("v.txt", "\n".join(entries))
+    assert_refused(workspace.run("prepare", f"tokenizer.source={path}"), fragment)
+
+
+def test_folder_without_a_tokenizer_is_refused(workspace):
+    folder = workspace.write("model/config.json", '{"model_type": "bert"}').parent
+    assert_refused(workspace.run("prepare", f"tokenizer.source={folder}"), "holds no tokenizer")
+
+
+def test_ids_beyond_16_bits_are_stored_whole(workspace):
+    path = workspace.write("v.txt", "\n".join([*SPECIALS, *(f"w{n}" for n in range(70_000))]))
+    corpus = workspace.write("a.txt", "w69999 w0")
+    config = workspace.config(f"tokenizer.source={path}", f"data.train={corpus}")
+    assert gather_materials(config).examples("train").corpus.read(0, 2).tokens.tolist() == [
+        70_004,
+        5,
+    ]
+
+
+def test_byte_level_words_do_not_fuse_across_a_line_break(workspace):
+    entries = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
+    stock = RobertaTokenizer(vocab={token: i for i, token in enumerate(entries)}, merges=[])
+    stock.save_pretrained(workspace.root / "bpe")
+    corpus = workspace.write("a.txt", "a\nb\n\nb")
+    options = [
+        f"tokenizer.source={workspace.root}/bpe",
+        f"data.train={corpus}",
+        "data.layout=blocks",
+    ]
+    corpus = gather_materials(workspace.config(*options)).examples("train").corpus
+    assert stock.decode(corpus.read(0, corpus.length).tokens) == "a b</s>b</s>"
