@@ -1,12 +1,15 @@
 # A small ELECTRA on the English that ships with Python. Nothing is downloaded.
+# With objective.name=mlm it trains a BERT instead.
 output_dir: runs/quickstart
 model:
-  architecture: electra
   config:
-    embedding_size: 64
     hidden_size: 128
     num_hidden_layers: 2
+    num_attention_heads: 4
+    intermediate_size: 256
     max_position_embeddings: 128
+    initializer_range: 0.06   # The usual 0.02 suits a width of 768, and starts slowly here.
+    attention_probs_dropout_prob: 0.0
 tokenizer:
   train: {vocab_size: 2000}
 data:
@@ -16,7 +19,7 @@ data:
 objective:
   name: rtd
   generator_width: 0.5
-optimizer: {name: adamw, lr: 2e-3}
+optimizer: {name: adamw, lr: 1e-3}
 schedule: {name: linear, warmup_ratio: 0.1}
 train:
   steps: 1500

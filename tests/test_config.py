@@ -126,6 +126,12 @@ def test_setting_one_alternative_replaces_the_inherited_other():
     assert config.train.epochs == 2
 
 
+def test_null_removes_an_inherited_model_field():
+    fields = load_config("quickstart", ["model.config.hidden_size=null"]).model.config
+    assert "hidden_size" not in fields
+    assert fields["num_hidden_layers"] == 2
+
+
 def test_changing_a_name_drops_only_the_old_kinds_options(write):
     path = write(BASE + "optimizer: {lr: 0.5, betas: [0.8, 0.9]}")
     optimizer = load_config(path, ["optimizer.name=sgd"]).optimizer

@@ -47,7 +47,8 @@ class ModelConfig(Section):
     )
     config: ForeignFields = Field(
         default={},
-        description="Fields of the transformers config, by its own names. The vocabulary size and "
+        description="Fields of the transformers config, by its own names; `null` removes an "
+        "inherited one. The vocabulary size and "
         "special ids default to the tokenizer's. In a new model `hidden_size` also sets the "
         "defaults of `num_attention_heads` (one per 64) and `intermediate_size` (4 times).",
     )

@@ -102,4 +102,8 @@ FilePatterns = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-ForeignFields = Annotated[dict[str, Any], BeforeValidator(guess_types)]
+ForeignFields = Annotated[
+    dict[str, Any],
+    BeforeValidator(guess_types),
+    AfterValidator(lambda fields: {key: v for key, v in fields.items() if v is not None}),
+]

@@ -111,7 +111,7 @@ def _problem_with(name: str, value: Any) -> str | None:
     is_number = type(value) in (int, float)
     if name in _SIZES and not (type(value) is int and value > 0):
         return "a whole number above 0"
-    if "dropout" in name and value is not None and not (is_number and 0 <= value < 1):
+    if "dropout" in name and not (is_number and 0 <= value < 1):
         return "a probability below 1"
     if name.endswith(("_eps", "_range")) and not (is_number and value > 0):
         return "a number above 0"
