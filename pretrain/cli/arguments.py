@@ -27,6 +27,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(_count(part.strip()) for part in text.split(",")))
+
+
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="pretrain",
@@ -56,6 +60,11 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "-np", type=_count, metavar="N", help="launch N workers with horovodrun"
         )
+    verify = add("verify", "prove that these worker counts take the single-device step")
+    verify.add_argument("-np", type=_counts, metavar="N,N", help="worker counts (default: 2,3)")
+    verify.add_argument("--steps", type=_count, default=3, help="steps to compare (default: 3)")
+    verify.add_argument("--json", action="store_true", help="print the findings as JSON")
+    for command in (train, evaluate, verify):
         command.add_argument("-H", dest="hosts", metavar="HOSTS", help="host:slots,host:slots")
 
     export = add("export", "write a checkpoint as a transformers folder", takes_config=False)

@@ -15,6 +15,7 @@ from pretrain.data.files import cache_dir, find_files
 from pretrain.distributed.launch import Placement, horovod_is_installed, launch
 from pretrain.errors import InputError, SettingError
 from pretrain.storage import check_writable
+from pretrain.training.checkpoints import Checkpoint
 
 
 @contextmanager
@@ -54,6 +55,16 @@ def requested_placement(arguments: Namespace) -> Placement | None:
         return None
     placement.check()
     return placement
+
+
+def check_and_prepare(config: Config, placement: Placement, checkpoint: Checkpoint | None) -> None:
+    """Meet every error that can be met before a worker starts, and prepare the data once."""
+    from pretrain.training.hardware import uses_gpus
+    from pretrain.training.preparation import plan_run
+
+    if placement.hosts is None:
+        uses_gpus(config.execution, placement.worker_count)
+    plan_run(config, checkpoint)
 
 
 def relaunch(arguments: Namespace, placement: Placement) -> int:

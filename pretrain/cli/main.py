@@ -17,7 +17,7 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(argv)
-        set_up_console(stdout_is_data=arguments.command == "evaluate")
+        set_up_console(stdout_is_data=arguments.command in ("evaluate", "verify"))
         command = importlib.import_module(f"pretrain.cli.{arguments.command.replace('-', '_')}")
         return int(command.run(arguments))
     except PretrainError as error:

@@ -184,7 +184,12 @@ class ExecutionConfig(Section):
         default="auto", description="`auto`: a GPU per worker where there are any."
     )
     threads: Annotated[Literal["auto"] | int, BeforeValidator(_auto_or_count)] = Field(
-        default="auto", description="Per worker. `auto` shares out the usable cores."
+        default="auto",
+        description="Per worker. `auto` shares out the usable cores, and is 1 under `bitwise`.",
+    )
+    bitwise: bool = Field(
+        default=False,
+        description="Sum gradients as integers, so that every worker count gives the same bits.",
     )
     log_every: Count = Field(default=10, description="Steps between lines of metrics.")
     eval_every: Count | None = Field(

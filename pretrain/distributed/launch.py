@@ -61,7 +61,9 @@ class Placement:
         return ",".join(chosen)
 
 
-def launch(placement: Placement, python_arguments: Sequence[str]) -> int:
+def launch(
+    placement: Placement, python_arguments: Sequence[str], stdout: TextIO | None = None
+) -> int:
     """Run `python ARGUMENTS` on every worker, and return the status of the first to fail."""
     placement.check()
     command = [
@@ -77,7 +79,7 @@ def launch(placement: Placement, python_arguments: Sequence[str]) -> int:
     ) as process:
         relays = [
             threading.Thread(target=_relay, args=pair)
-            for pair in ((process.stdout, sys.stdout), (process.stderr, sys.stderr))
+            for pair in ((process.stdout, stdout or sys.stdout), (process.stderr, sys.stderr))
         ]
         previous = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         try:

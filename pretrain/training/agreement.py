@@ -10,6 +10,7 @@ from pretrain.errors import PretrainError, SettingError
 from pretrain.models.export import weights_digest
 from pretrain.storage import value_digest
 from pretrain.training.checkpoints import Checkpoint, Checkpoints
+from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.trainer import Trainer
 
 
@@ -38,6 +39,8 @@ def check_replicas(trainer: Trainer) -> None:
         **plan.digests,
         "weights": weights_digest(trainer.objective),
     }
+    if plan.config.execution.bitwise:
+        own |= describe_arithmetic(plan.config.execution, trainer.hardware)
     replicas = trainer.group.gather_values("replicas", [socket.gethostname(), own])
     for rank, (host, digests) in enumerate(replicas):
         if differing := [name for name in own if digests[name] != replicas[0][1][name]]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pretrain.config.schema import Config
 from pretrain.data.examples import Examples
 from pretrain.data.micro_batches import cut, deal
@@ -17,6 +20,7 @@ from pretrain.randomness import torch_seed
 class MicroBatch:
     batch: Batch
     dropout_seed: int
+    rows: NDArray[np.int64]  # Its examples' places in the global batch.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -49,6 +53,7 @@ class StepBatches:
             MicroBatch(
                 self.objective.make_batch(self.examples.rows(draws[parts[index]])),
                 self.dropout_seed(step, index),
+                parts[index],
             )
             for index in deal(padded_sizes, self.group.size)[self.group.rank]
         ]

@@ -65,6 +65,12 @@ class Checkpoint:
     def model_folder(self) -> Path:
         return self.folder / MODEL_FOLDER
 
+    @property
+    def weights_digests(self) -> dict[str, str]:
+        prefix, files = f"{MODEL_FOLDER}/", self.state["files"]
+        names = [n for n in files if n.startswith(prefix) and n.endswith(".safetensors")]
+        return {name.removeprefix(prefix): files[name] for name in sorted(names, key=len)}
+
     def export(self, target: Path) -> None:
         with atomic_folder(target) as partial:
             shutil.copytree(self.model_folder, partial, dirs_exist_ok=True)

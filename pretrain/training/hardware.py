@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
+from pretrain import __version__
 from pretrain.config.schema import ExecutionConfig
 from pretrain.distributed.cores import usable_core_count
 from pretrain.distributed.group import Group
@@ -49,11 +55,31 @@ def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
     if uses_gpus(execution, group.local_size):
         device = torch.device("cuda", group.local_rank)
         torch.cuda.set_device(device)
+        if execution.bitwise:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
     threads = execution.threads
     if threads == "auto":
-        threads = max(1, usable_core_count() // group.local_size)
+        # The thread count changes rounding, so in bitwise mode it must not follow the workers.
+        threads = 1 if execution.bitwise else max(1, usable_core_count() // group.local_size)
     torch.set_num_threads(threads)
     return Hardware(device, execution.precision, threads)
+
+
+def describe_arithmetic(execution: ExecutionConfig, hardware: Hardware) -> dict[str, str]:
+    """What the bits of a bitwise run depend on, besides the settings that define what it learns."""
+    cpu_names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    cpu = f"{next(iter(cpu_names), platform.machine())}, {torch.backends.cpu.get_cpu_capability()}"
+    is_gpu = hardware.device.type == "cuda"
+    return {
+        "execution.micro_batch_size": str(execution.micro_batch_size),
+        "execution.precision": execution.precision,
+        "execution.threads": str(hardware.threads),
+        "CPU": cpu,
+        "GPU": torch.cuda.get_device_name(hardware.device) if is_gpu else "none",
+        **{package: version(package) for package in ("torch", "transformers", "numpy")},
+        "horovod-pretrain": __version__,
+    }
 
 
 @contextmanager

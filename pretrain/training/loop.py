@@ -41,9 +41,9 @@ def train(config: Config, group: Group) -> Trainer:
             recorder = stack.enter_context(closing(Recorder(trainer)))
         held_out = _take_steps(trainer, recorder)
         if recorder:
-            recorder.export()
+            digests = recorder.export()
             recorder.progress.close()
-            reports.closing(trainer, held_out)
+            reports.closing(trainer, held_out, digests)
         # A worker that exits takes the group down, so none may before worker 0 has finished.
         group.gather_values("finished", None)
     return trainer
@@ -67,7 +67,8 @@ def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]
         evaluates = trainer.plan.eval_examples and (is_last or is_due(step, execution.eval_every))
         metrics = {}
         if step == 1 or is_last or evaluates or is_due(step, execution.log_every):
-            metrics = _step_metrics(trainer, result, throughput)
+            rate = throughput.tokens_per_second_since_last(trainer.token_count)
+            metrics = trainer.step_metrics(result) | {"tokens_per_second": rate}
         if evaluates:
             metrics |= (held_out := _evaluate(trainer))
         intervals = (execution.checkpoint_every, execution.keep_checkpoints_every)
@@ -100,22 +101,6 @@ class _Throughput:
         rate = (token_count - self.token_count) / (now - self.time)
         self.token_count, self.time = token_count, now
         return rate
-
-
-def _step_metrics(
-    trainer: Trainer, result: StepResult, throughput: _Throughput
-) -> dict[str, float]:
-    plan, loss_scale = trainer.plan, trainer.update.loss_scale
-    return {
-        "epoch": trainer.step * plan.config.train.batch_size / len(plan.train_examples),
-        "loss": result.loss,
-        **{f"loss/{term}": loss for term, loss in result.term_losses.items()},
-        "grad_norm": result.grad_norm,
-        "lr": trainer.learning_rate,
-        "tokens": trainer.token_count,
-        "tokens_per_second": throughput.tokens_per_second_since_last(trainer.token_count),
-        **({"loss_scale": loss_scale.scale} if loss_scale else {}),
-    }
 
 
 def _report_skipped(trainer: Trainer, result: StepResult, skipped_in_a_row: int) -> None:

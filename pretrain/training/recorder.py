@@ -37,9 +37,11 @@ class Recorder:
         self.newest_checkpoint = self.trainer.save(self.checkpoints)
         self.checkpoints.prune(self.config.execution)
 
-    def export(self) -> None:
+    def export(self) -> dict[str, str]:
+        """Returns the SHA-256 of each file of weights, by its name in the export."""
         assert self.newest_checkpoint is not None
         self.newest_checkpoint.export(self.output_dir / "export")
+        return self.newest_checkpoint.weights_digests
 
     def close(self) -> None:
         self.progress.close()

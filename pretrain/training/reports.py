@@ -12,6 +12,7 @@ from pathlib import Path
 from pretrain.data.examples import Examples
 from pretrain.data.order import evaluation_draws
 from pretrain.training.evaluation import evaluating
+from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.resuming import note_execution_changes
 from pretrain.training.schedules import warmup_length
 from pretrain.training.trainer import Trainer
@@ -68,13 +69,16 @@ def opening(trainer: Trainer) -> None:
     _warn_of_idle_workers(
         config.train.batch_size, config.execution.micro_batch_size, trainer.group.size
     )
+    arithmetic = describe_arithmetic(config.execution, hardware)
+    if config.execution.bitwise:
+        log.info("bitwise, given: %s", "; ".join(f"{k} {v}" for k, v in arithmetic.items()))
     if warmup_length(config.schedule) > plan.step_count:
         log.warning("The run ends before its warm-up of %d steps.", warmup_length(config.schedule))
     if plan.checkpoint and trainer.step == plan.step_count:
         log.info("All %s are done already.", _counted(plan.step_count, "steps"))
     elif plan.checkpoint:
         log.info("Resuming from %s.", plan.checkpoint.folder)
-        note_execution_changes(config, plan.checkpoint)
+        note_execution_changes(config, plan.checkpoint, arithmetic)
 
 
 def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: int) -> None:
@@ -100,7 +104,7 @@ def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: 
     )
 
 
-def closing(trainer: Trainer, held_out: Mapping[str, float]) -> None:
+def closing(trainer: Trainer, held_out: Mapping[str, float], digests: Mapping[str, str]) -> None:
     output_dir = Path(trainer.plan.config.output_dir)
     lines = []
     if held_out:
@@ -122,6 +126,8 @@ def closing(trainer: Trainer, held_out: Mapping[str, float]) -> None:
         f"  from transformers import AutoTokenizer, {model_class}",
         f"  tokenizer = AutoTokenizer.from_pretrained({export!r})",
         f"  model = {model_class}.from_pretrained({export!r})",
+        "SHA-256 of the weights:",
+        *(f"  {digest}  {export}/{name}" for name, digest in digests.items()),
     ]
     log.info("\n".join(lines))
 

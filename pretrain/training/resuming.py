@@ -76,18 +76,35 @@ def settle_schedule(
     return schedule
 
 
-def note_execution_changes(config: Config, checkpoint: Checkpoint) -> None:
+def note_execution_changes(
+    config: Config, checkpoint: Checkpoint, arithmetic: dict[str, str]
+) -> None:
+    """`arithmetic` is what this launch's bits depend on."""
     effects = {
         "micro_batch_size": "dropout's draws and rounding",
         "precision": "rounding",
         "device": "dropout's draws and rounding",
+        "bitwise": "rounding",
     }
+    earlier = checkpoint.config.execution
     for key, effect in effects.items():
-        old, new = getattr(checkpoint.config.execution, key), getattr(config.execution, key)
+        old, new = getattr(earlier, key), getattr(config.execution, key)
         if old != new:
             log.warning(
                 "execution.%s was %s and is now %s, which changes %s.", key, old, new, effect
             )
+    if earlier.bitwise and config.execution.bitwise:
+        recorded = checkpoint.state["bits_depend_on"]
+        if changes := _differences(recorded, arithmetic):
+            log.warning(
+                "This run will not end on the bits of an unbroken one, because this resume changes "
+                "%s. The update is still the same, up to rounding and dropout's draws.",
+                changes,
+            )
+
+
+def _differences(old: dict[str, str], new: dict[str, str]) -> str:
+    return "; ".join(f"{k} from {old[k]} to {new[k]}" for k in old if new.get(k, old[k]) != old[k])
 
 
 def _refusal(key: str, cause: str, checkpoint: Checkpoint) -> SettingError:

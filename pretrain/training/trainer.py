@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from torch import Tensor
 from pretrain import __version__
 from pretrain.distributed.group import Group
 from pretrain.models.export import save_networks
+from pretrain.objectives.base import Outcome
 from pretrain.training.batches import MicroBatch, StepBatches
 from pretrain.training.checkpoints import MODEL_FOLDER, OPTIMIZER_FILE, Checkpoint, Checkpoints
-from pretrain.training.hardware import claim_hardware
+from pretrain.training.hardware import claim_hardware, describe_arithmetic
 from pretrain.training.optimizers import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.preparation import Plan
 from pretrain.training.schedules import rate_factor
@@ -38,7 +40,9 @@ class Trainer:
             max_norm=config.train.max_grad_norm,
             normalization=config.train.loss_normalization,
             loss_scale=LossScale() if config.execution.precision == "fp16" else None,
+            bitwise=config.execution.bitwise,
         )
+        self.after_forward: Callable[[MicroBatch, Outcome], None] | None = None
         self.step = 0  # The last one taken.
         self.token_count = 0
         if plan.checkpoint:
@@ -48,11 +52,15 @@ class Trainer:
     def learning_rate(self) -> float:
         return self.plan.config.optimizer.lr * rate_factor(self.plan.config.schedule, self.step)
 
+    def compute_update(self, step: int) -> tuple[StepResult, int]:
+        """Leave the update of `step` in `.grad`. Also returns the real tokens in its batch."""
+        micro_batches, token_count = self.batches.own_share(step)
+        return self.update.compute(micro_batches, self._summed_losses), token_count
+
     def take_step(self) -> StepResult:
         self.step += 1
-        micro_batches, token_count = self.batches.own_share(self.step)
+        result, token_count = self.compute_update(self.step)
         self.token_count += token_count
-        result = self.update.compute(micro_batches, self._summed_losses)
         if result.is_finite:
             for parameter_group in self.optimizer.param_groups:
                 parameter_group["lr"] = self.learning_rate
@@ -62,7 +70,23 @@ class Trainer:
     def _summed_losses(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         self.hardware.seed_dropout(micro_batch.dropout_seed)
         with self.hardware.autocast():
-            return self.objective.forward(micro_batch.batch.to(self.hardware.device)).summed_losses
+            outcome = self.objective.forward(micro_batch.batch.to(self.hardware.device))
+        if self.after_forward:
+            self.after_forward(micro_batch, outcome)
+        return outcome.summed_losses
+
+    def step_metrics(self, result: StepResult) -> dict[str, float]:
+        """What is logged of the step just taken."""
+        loss_scale = self.update.loss_scale
+        return {
+            "epoch": self.step * self.plan.config.train.batch_size / len(self.plan.train_examples),
+            "loss": result.loss,
+            **{f"loss/{term}": loss for term, loss in result.term_losses.items()},
+            "grad_norm": result.grad_norm,
+            "lr": self.learning_rate,
+            **({"loss_scale": loss_scale.scale} if loss_scale else {}),
+            "tokens": self.token_count,
+        }
 
     def save(self, checkpoints: Checkpoints) -> Checkpoint:
         def write_files(folder: Path) -> None:
@@ -79,6 +103,7 @@ class Trainer:
             "step": self.step,
             "tokens": self.token_count,
             "loss_scale": asdict(loss_scale) if loss_scale else None,
+            "bits_depend_on": describe_arithmetic(self.plan.config.execution, self.hardware),
             "digests": self.plan.digests,
             "config": self.plan.config.model_dump(mode="json"),
         }

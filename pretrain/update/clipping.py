@@ -7,11 +7,12 @@ import math
 import torch
 from torch import Tensor
 
+from pretrain.update.gradients import chunk_size
+
 
 def gradient_norm(flat: Tensor) -> float:
     """In float64, where millions of squares neither overflow nor lose their small terms."""
-    chunk_size = 1 << 16 if flat.is_cpu else 1 << 24  # On the CPU, a chunk stays in the cache.
-    squares = [(wide := chunk.double()).dot(wide) for chunk in flat.split(chunk_size)]
+    squares = [(wide := chunk.double()).dot(wide) for chunk in flat.split(chunk_size(flat))]
     return math.sqrt(torch.stack(squares).sum().item())
 
 

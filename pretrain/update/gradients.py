@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -27,11 +27,17 @@ class GradientSum:
         for index, parameter in enumerate(self.parameters):
             parameter.register_post_accumulate_grad_hook(partial(_mark, self._used, index))
 
-    def clear(self) -> None:
+    def tries(self) -> Iterator[None]:
+        """Yields each time that the step must be computed: for floats, once."""
+        yield
+
+    def begin(self, micro_batch_count: int) -> int:
+        """Start a step from zero, and return k: the number of parts that its sum will have."""
         self.flat.zero_()
         self._used[:] = [0] * len(self._used)
         for parameter, view in zip(self.parameters, self.views, strict=True):
             parameter.grad = view
+        return self.group.size
 
     def add(self, terms: Sequence[Tensor], scale: float) -> None:
         """Add the gradient of one micro-batch's loss, which is the sum of `terms`."""
@@ -41,15 +47,25 @@ class GradientSum:
     def reduce(self, scale: float, alongside: Mapping[str, Tensor]) -> Tensor:
         """The sum over workers, unscaled. `alongside` is summed in the same round trip."""
         users = torch.tensor(self._used, dtype=torch.int32)
-        self.group.sum_in_place({"gradient": self.flat, "users": users, **alongside})
+        self._sum_over_workers(scale, {"users": users, **alongside})
         for parameter, user_count in zip(self.parameters, users.tolist(), strict=True):
             if not user_count:
                 parameter.grad = None  # As on one device: not even weight decay will move it.
-        return self.flat if scale == 1 else self.flat.div_(scale)
+        return self.flat
+
+    def _sum_over_workers(self, scale: float, alongside: Mapping[str, Tensor]) -> None:
+        self.group.sum_in_place({"gradient": self.flat, **alongside})
+        if scale != 1:
+            self.flat /= scale
 
     def discard(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def chunk_size(flat: Tensor) -> int:
+    """Entries to take at a time in a pass of several operations. On the CPU they stay in cache."""
+    return 1 << 16 if flat.is_cpu else 1 << 24
 
 
 def _mark(used: list[int], index: int, _: Tensor) -> None:

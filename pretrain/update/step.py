@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from pretrain.distributed.group import Group
 from pretrain.update.clipping import clip_factor, gradient_norm
+from pretrain.update.fixed_point import FixedPointSum
 from pretrain.update.gradients import GradientSum
 from pretrain.update.loss_scale import LossScale
 from pretrain.update.tally import Tally
@@ -49,13 +50,15 @@ class Update:
         max_norm: float | None = 1.0,
         normalization: Literal["global", "local"] = "global",
         loss_scale: LossScale | None = None,
+        bitwise: bool = False,
     ) -> None:
         self.group = group
         self.term_weights = dict(term_weights)
         self.max_norm = max_norm
         self.normalization = normalization
         self.loss_scale = loss_scale
-        self.gradients = GradientSum(parameters, group)
+        self.gradients = (FixedPointSum if bitwise else GradientSum)(parameters, group)
+        self.after_reduce: Callable[[], None] | None = None  # To look at `.grad` before the clip.
 
     def compute(
         self,
@@ -67,16 +70,15 @@ class Update:
         `micro_batches` is this worker's share of the step, and may be empty. If the result is not
         finite, every `.grad` is None.
         """
-        if self.loss_scale is None:
-            return self._attempt(micro_batches, summed_losses, 1.0)
         # Whether fp16 overflows depends on the worker count, so skipping would drop different
         # batches on different clusters. The step is replayed instead.
-        for scale in self.loss_scale.halvings():
-            result = self._attempt(micro_batches, summed_losses, scale)
-            if result.is_finite:
-                self.loss_scale.record_success(scale)
-            if result.is_finite or not math.isfinite(result.loss):
+        for scale in self.loss_scale.halvings() if self.loss_scale else [1.0]:
+            for _ in self.gradients.tries():
+                result = self._attempt(micro_batches, summed_losses, scale)
+            if result.is_finite or not math.isfinite(result.loss):  # No scale cures the loss.
                 break
+        if self.loss_scale and result.is_finite:
+            self.loss_scale.record_success(scale)
         return result
 
     def _attempt(
@@ -85,13 +87,11 @@ class Update:
         summed_losses: Callable[[MicroBatch], Mapping[str, Tensor]],
         scale: float,
     ) -> StepResult:
-        k = self.group.size
-
         # 1. Count each term's tokens in the whole global batch, before any backward pass.
         tally = Tally(self.term_weights, [m.counts for m in micro_batches], self.group)
 
         # 2. Divide each summed loss by the tokens per worker, N / k.
-        self.gradients.clear()
+        k = self.gradients.begin(tally.micro_batch_count)  # In bitwise mode, virtual workers.
         for index, micro_batch in enumerate(micro_batches):
             sums = summed_losses(micro_batch)
             divisors = tally.divisors(index, self.normalization)  # Omits terms without tokens.
@@ -101,6 +101,8 @@ class Update:
 
         # 3. Sum over the workers, once. The result is k times the mean gradient.
         summed_gradient = self.gradients.reduce(scale, alongside={"losses": tally.losses()})
+        if self.after_reduce:
+            self.after_reduce()
 
         # 4. The sum is k times the mean, so the limit is too.
         summed_norm = gradient_norm(summed_gradient)

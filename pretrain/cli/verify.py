@@ -1,0 +1,69 @@
+"""pretrain verify"""
+
+from __future__ import annotations
+
+import io
+import json
+from argparse import Namespace
+from typing import Any
+
+from pretrain.cli.common import check_and_prepare, checked_config
+from pretrain.config.schema import Config
+from pretrain.distributed.joining import join_group, launched_rank
+from pretrain.distributed.launch import Placement, launch
+from pretrain.errors import PretrainError
+from pretrain.verify.report import render_table, render_verdict
+
+DEFAULT_WORKER_COUNTS = (2, 3)
+
+
+def run(arguments: Namespace) -> int:
+    with checked_config(arguments) as config:
+        if launched_rank() is not None and arguments.np is None:
+            return _verify_as_worker(arguments, config)
+        placements = [Placement(n, arguments.hosts) for n in arguments.np or DEFAULT_WORKER_COUNTS]
+        for placement in placements:
+            placement.check()
+        check_and_prepare(config, max(placements, key=lambda p: p.worker_count), checkpoint=None)
+    results = []
+    for placement in placements:
+        results.append(_launch(arguments, placement))
+        _print_table(arguments, results[-1])
+    return _conclude(arguments, results)
+
+
+def _verify_as_worker(arguments: Namespace, config: Config) -> int:
+    group = join_group()
+
+    from pretrain.verify.comparisons import verify
+
+    result = verify(config, group, arguments.steps)
+    if group.rank:
+        return 0  # Had it failed, horovodrun might end worker 0 before that has reported.
+    _print_table(arguments, result)
+    return _conclude(arguments, [result])
+
+
+def _launch(arguments: Namespace, placement: Placement) -> dict[str, Any]:
+    words = [arguments.config, *arguments.overrides, "--steps", str(arguments.steps), "--json"]
+    output = io.StringIO()
+    launch(placement, ["-m", "pretrain", "verify", *words], stdout=output)
+    for line in output.getvalue().splitlines():
+        if line.startswith('{"passed"'):
+            return dict(json.loads(line)["results"][0])
+    raise PretrainError(
+        f"the {placement.worker_count} workers stopped before they had compared anything. "
+        "Their error is above."
+    )
+
+
+def _print_table(arguments: Namespace, result: dict[str, Any]) -> None:
+    if not arguments.json:
+        print(f"\n{render_table(result)}\n", flush=True)
+
+
+def _conclude(arguments: Namespace, results: list[dict[str, Any]]) -> int:
+    passed = all(result["passed"] for result in results)
+    report = {"passed": passed, "results": results}
+    print(json.dumps(report) if arguments.json else render_verdict(results), flush=True)
+    return 0 if passed else 1

@@ -1,0 +1,144 @@
+"""The two comparisons, run by the workers themselves.
+
+Worker 0 computes each expected step beside the real one, so no tensor is written to disk and the
+hosts need share nothing. Both sides start every step from the same weights: rounding does not
+build up, and one tolerance serves any number of steps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pretrain.config.schema import Config
+from pretrain.distributed.group import Group, SingleWorker
+from pretrain.models.export import weights_digest
+from pretrain.training.hardware import explaining_out_of_memory
+from pretrain.training.preparation import Plan, plan_run
+from pretrain.training.trainer import Trainer
+from pretrain.verify.comparing import Judge, usual_factors
+from pretrain.verify.observing import (
+    Observation,
+    ReferenceRun,
+    SampleWatcher,
+    Tensors,
+    copy_weights,
+    load_weights,
+    micro_batch_count,
+    observe_step,
+)
+from pretrain.verify.report import summarize
+
+log = logging.getLogger(__name__)
+
+
+def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
+    """The findings for the first `step_count` steps on this group, the same on every worker."""
+    plan = plan_run(config)
+    notes: list[str] = []
+    with explaining_out_of_memory(config.execution):
+        log.info("%d workers: comparing with the reference.", group.size)
+        with_reference = _against_reference(Trainer(plan, group), step_count, notes)
+        gc.collect()  # A trainer and its hooks refer to each other.
+        log.info("%d workers: comparing with 1 worker.", group.size)
+        with_one_worker = _against_one_worker(Trainer(plan, group), step_count)
+    result = {
+        "workers": group.size,
+        "passed": with_reference["passed"] and with_one_worker["passed"],
+        "steps": step_count,
+        "precision": config.execution.precision,
+        "bitwise": config.execution.bitwise,
+        "reference": with_reference,
+        "one_worker": with_one_worker,
+        "notes": notes,
+    }
+    return dict(group.gather_values("verdict", result)[0])
+
+
+def _against_reference(trainer: Trainer, step_count: int, notes: list[str]) -> dict[str, Any]:
+    trainer.objective.eval()
+    config = trainer.plan.config
+    # Low enough that it would fire on any one worker's part too, were that wrongly clipped.
+    low_limit = trainer.compute_update(1)[0].grad_norm / (4 * trainer.group.size)
+    limit = config.train.max_grad_norm
+    if low_limit > 0 and (limit is None or low_limit < limit):
+        trainer.update.max_norm = low_limit
+        notes.append(
+            f"Against the reference, step 1 is clipped at {low_limit:.3g} to test the clip."
+        )
+    samples = SampleWatcher(trainer)
+    reference = ReferenceRun(trainer) if trainer.group.rank == 0 else None
+
+    def expected_step(before: Tensors) -> Observation | None:
+        sampled = samples.gather()
+        expected = reference.follow(before, sampled) if reference else None
+        trainer.update.max_norm = limit
+        return expected
+
+    summary = _compare_steps(trainer, step_count, expected_step, exact=False)
+    if config.train.loss_normalization == "local" and not summary["passed"]:
+        notes.append(_local_note(summary))
+    if (count := micro_batch_count(trainer)) < trainer.group.size:
+        notes.append(f"Only {count} of the workers had work. Lower execution.micro_batch_size.")
+    return summary
+
+
+def _local_note(summary: dict[str, Any]) -> str:
+    errors = {check["quantity"]: 100 * (check["error"] or 0) for check in summary["checks"]}
+    return (
+        "train.loss_normalization is local: here the mean of means is off the token mean by "
+        f"{errors['loss']:.2g}% in the loss and {errors['gradient']:.2g}% in the gradient. "
+        "Set it to global for the single-device update."
+    )
+
+
+def _against_one_worker(trainer: Trainer, step_count: int) -> dict[str, Any]:
+    single = Trainer(_single_plan(trainer), SingleWorker()) if trainer.group.rank == 0 else None
+
+    def expected_step(before: Tensors) -> Observation | None:
+        if single is None:
+            return None
+        load_weights(single.objective, before)
+        torch.set_num_threads(single.hardware.threads)
+        expected = observe_step(single)
+        torch.set_num_threads(trainer.hardware.threads)
+        return expected
+
+    torch.set_num_threads(trainer.hardware.threads)
+    return _compare_steps(trainer, step_count, expected_step, trainer.plan.config.execution.bitwise)
+
+
+def _single_plan(trainer: Trainer) -> Plan:
+    """With as many threads, so that both sides round alike and sample the same replacements."""
+    config = trainer.plan.config
+    if config.execution.bitwise:  # That mode must see to this by itself.
+        return trainer.plan
+    execution = config.execution.model_copy(update={"threads": trainer.hardware.threads})
+    return dataclasses.replace(
+        trainer.plan, config=config.model_copy(update={"execution": execution})
+    )
+
+
+def _compare_steps(
+    trainer: Trainer,
+    step_count: int,
+    expected_step: Callable[[Tensors], Observation | None],
+    exact: bool,
+) -> dict[str, Any]:
+    group = trainer.group
+    factors = usual_factors(group.size, micro_batch_count(trainer))
+    checks, replicas_identical = [], True
+    for step in range(1, step_count + 1):
+        before = copy_weights(trainer.objective) if group.rank == 0 else {}
+        actual = observe_step(trainer)
+        if expected := expected_step(before):
+            judge = Judge(trainer.plan.config, step, exact, factors)
+            checks += judge.compare(actual, expected, before)
+        digests = group.gather_values("weights", weights_digest(trainer.objective))
+        replicas_identical &= len(set(digests)) == 1
+    return dict(group.gather_values("summary", summarize(checks, replicas_identical))[0])

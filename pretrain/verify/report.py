@@ -1,0 +1,95 @@
+"""The findings for one worker count, as data and as a table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+COMPARISONS = {
+    "reference": "dropout off, against the reference",
+    "one_worker": "as configured, against 1 worker",
+}
+_LABELS = {"gradient": "pre-clip gradient", "update": "clipped update"}
+
+
+@dataclass(frozen=True)
+class Check:
+    quantity: str
+    step: int
+    error: float | None  # None if it is not finite.
+    tolerance: float
+    detail: str | None = None
+    worst_tensor: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= self.tolerance
+
+    @property
+    def severity(self) -> float:
+        if self.error is None or not self.tolerance:
+            return 0.0 if self.passed else math.inf
+        return self.error / self.tolerance
+
+
+def summarize(checks: Iterable[Check], replicas_identical: bool) -> dict[str, Any]:
+    """For each quantity, the step that came nearest to its tolerance or went furthest past it."""
+    worst: dict[str, Check] = {}
+    for check in checks:
+        worst[check.quantity] = max(
+            worst.get(check.quantity, check), check, key=lambda c: c.severity
+        )
+    return {
+        "passed": replicas_identical and all(check.passed for check in worst.values()),
+        "replicas_identical": replicas_identical,
+        "checks": [asdict(check) | {"passed": check.passed} for check in worst.values()],
+    }
+
+
+def render_table(result: dict[str, Any]) -> str:
+    comparisons = [result[name] for name in COMPARISONS]
+    rows = [
+        ("", list(COMPARISONS.values())),
+        ("", [f"{'error':<10}{'tolerance':<11}"] * len(comparisons)),
+    ]
+    for checks in zip(*(comparison["checks"] for comparison in comparisons), strict=True):
+        rows.append((_label(checks[0]), [_cell(check) for check in checks]))
+    verdicts = ["yes" if c["replicas_identical"] else "NO" for c in comparisons]
+    rows.append(("replicas identical", verdicts))
+    lines = [f"  {label:<20}{''.join(f'{c:<38}' for c in cells)}".rstrip() for label, cells in rows]
+    workers = f"{result['workers']} worker{'s' * (result['workers'] != 1)}"
+    title = f"{workers}: {'ok' if result['passed'] else 'MISMATCH'}"
+    notes = [f"  {note}" for note in [*_mismatches(result), *result["notes"]]]
+    return "\n".join([title, *lines, *notes])
+
+
+def _label(check: dict[str, Any]) -> str:
+    return str(_LABELS.get(check["quantity"], check["quantity"]))
+
+
+def _cell(check: dict[str, Any]) -> str:
+    error = "nan" if check["error"] is None else _number(check["error"])
+    return f"{error:<10}{_number(check['tolerance']):<11}{'ok' if check['passed'] else 'FAIL'}"
+
+
+def _number(value: float) -> str:
+    return f"{value:.1e}" if value else "0"
+
+
+def _mismatches(result: dict[str, Any]) -> Iterator[str]:
+    for name, title in COMPARISONS.items():
+        for check in result[name]["checks"]:
+            if not check["passed"]:
+                against = title.partition(", ")[2]
+                yield f"{_label(check)} {against}, step {check['step']}: {check['detail']}."
+
+
+def render_verdict(results: Sequence[dict[str, Any]]) -> str:
+    def counts(passed: bool) -> str:
+        return " and ".join(str(r["workers"]) for r in results if r["passed"] == passed)
+
+    if counts(passed=False):
+        return f"FAILED on {counts(passed=False)} workers. See docs/verify.md for what to do."
+    return f"Verified: {counts(passed=True)} workers take the single-device step."

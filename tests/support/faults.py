@@ -1,0 +1,136 @@
+"""Faults that other trainers have had, planted in the product from outside.
+
+Each function takes a `pytest.MonkeyPatch` and the group of real Horovod workers.
+"""
+
+import math
+
+import pytest
+
+from pretrain.config.loader import load_config
+from pretrain.training.hardware import Hardware
+from pretrain.training.trainer import Trainer
+from pretrain.update import step
+from pretrain.update.gradients import GradientSum
+from pretrain.update.tally import Tally
+from pretrain.verify.comparisons import verify
+
+
+def verify_with(group, fault, config_file, overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        if fault:
+            globals()[fault](patch, group)
+        return verify(load_config(config_file, overrides), group, step_count=2)
+
+
+def _around(patch, owner, name):
+    """Replace `owner.name` by the decorated function, which gets the original first."""
+    original = getattr(owner, name)
+    return lambda new: patch.setattr(owner, name, lambda *a, **k: new(original, *a, **k))
+
+
+def _running_update(patch):
+    """A list whose last element is the `Update` that is computing."""
+    updates = []
+
+    @_around(patch, step.Update, "compute")
+    def _(compute, update, *arguments):
+        updates.append(update)
+        return compute(update, *arguments)
+
+    return updates
+
+
+def _shrink(tensor, limit):
+    if limit is not None:
+        tensor *= limit / max(tensor.norm().item(), limit)
+
+
+def average_instead_of_sum(patch, group):
+    @_around(patch, type(group), "sum_in_place")
+    def _(sum_in_place, self, tensors):
+        sum_in_place(self, tensors)
+        if "gradient" in tensors:
+            tensors["gradient"].div_(self.size)
+
+
+def reduced_twice(patch, group):
+    @_around(patch, type(group), "sum_in_place")
+    def _(sum_in_place, self, tensors):
+        sum_in_place(self, tensors)
+        if "gradient" in tensors:
+            sum_in_place(self, {"again": tensors["gradient"]})
+
+
+def limit_not_scaled(patch, group):
+    updates = _running_update(patch)
+    _around(patch, step, "clip_factor")(lambda factor, norm, _: factor(norm, updates[-1].max_norm))
+
+
+def clip_before_reduction(patch, group):
+    updates = _running_update(patch)
+    patch.setattr(step, "clip_factor", lambda norm, limit: 1.0)
+
+    @_around(patch, GradientSum, "reduce")
+    def _(reduce, self, *arguments, **options):
+        _shrink(self.flat, updates[-1].max_norm)
+        return reduce(self, *arguments, **options)
+
+
+def clip_per_tensor(patch, group):
+    updates = _running_update(patch)
+
+    def clip_each(norm, limit):
+        for view in updates[-1].gradients.views:
+            _shrink(view, limit)
+        return 1.0
+
+    patch.setattr(step, "clip_factor", clip_each)
+
+
+def one_count_for_both_terms(patch, group):
+    patch.setattr(Tally, "divisors", lambda self, *_: dict.fromkeys(self.terms, self.counts["rtd"]))
+
+
+def divided_again_by_accumulation(patch, group):
+    @_around(patch, step.Update, "compute")
+    def _(compute, update, micro_batches, losses):
+        add = GradientSum.add.__get__(update.gradients)
+        update.gradients.add = lambda terms, scale: add(
+            [t / len(micro_batches) for t in terms], scale
+        )
+        return compute(update, micro_batches, losses)
+
+
+def tied_weights_counted_twice(patch, group):
+    updates = _running_update(patch)
+
+    @_around(patch, step, "gradient_norm")
+    def _(norm, flat):
+        word_embeddings = updates[-1].gradients.views[0]
+        return math.hypot(norm(flat), word_embeddings.norm().item())
+
+
+def dropout_seeded_by_rank(patch, group):
+    _around(patch, Hardware, "seed_dropout")(
+        lambda seed, self, value: seed(self, value + group.rank)
+    )
+
+
+def logged_mean_of_means(patch, group):
+    @_around(patch, Tally, "record")
+    def _(record, self, index, sums, divisors):
+        record(self, index, sums, self.divisors(index, "local"))
+
+
+def replica_drifts(patch, group):
+    @_around(patch, Trainer, "take_step")
+    def _(take_step, trainer):
+        result = take_step(trainer)
+        if group.rank == 1:
+            next(trainer.objective.parameters()).data[0, 0] += 1e-7  # The padding token's row.
+        return result
+
+
+def floats_summed_in_bitwise_mode(patch, group):
+    patch.setattr(step, "FixedPointSum", GradientSum)
