@@ -1,6 +1,6 @@
 """What `execution.bitwise` costs in throughput and memory, for ELECTRA-small on the CPU.
 
-    python benchmarks/bitwise_cost.py [-np 2] [--batch-size 128] [--rounds 9]
+    python benchmarks/bitwise_cost.py [-np 2] [--batch-size 128] [--rounds 30]
 
 Both modes live in the same workers and take turns, a step each, so that a drift in the machine's
 speed touches both alike. Only the ratio within a round is reported.
@@ -76,7 +76,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-np", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--worker-config", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker_config:

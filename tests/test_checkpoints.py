@@ -193,3 +193,33 @@ def test_files_that_are_not_ours_are_not_overwritten(workspace, name):
     path = workspace.write(f"out/{name}", "mine")
     assert_refused(workspace.run("train"), "would overwrite")
     assert path.read_text() == "mine"
+
+
+def test_what_the_user_adds_to_an_export_survives_reruns(workspace):
+    export = workspace.train("out") / "export"
+    card, before = workspace.write("out/export/README.md", "mine"), read_weights(export)
+    edited = workspace.write("out/export/tokenizer_config.json", "{}")
+    workspace.train("out")
+    assert (card.read_text(), edited.read_text()) == ("mine", "{}")
+    out = workspace.train("out", "train.steps=3")
+    assert card.read_text() == "mine"
+    assert relative_error(read_weights(export), read_weights(checkpoint(out, 3) / "model")) == 0
+    assert relative_error(read_weights(export), before) > 0
+
+
+def test_milestones_outlive_a_change_of_their_interval(workspace):
+    keeping = "execution={keep_last_checkpoints: 1, keep_checkpoints_every: 2}"
+    workspace.train("out", "train.steps=5", keeping)
+    out = workspace.train("out", "train.steps=7", "execution.keep_last_checkpoints=1")
+    assert kept(out) == [f"step-{step:08d}" for step in (2, 4, 7)]
+
+
+def test_resume_does_not_need_a_relative_init_from_any_more(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.root)
+    start = workspace.train("start")
+    workspace.train("out", "model.init_from=start/export")
+    shutil.rmtree(start)
+    assert (
+        len(read_metrics(workspace.train("out", "model.init_from=start/export", "train.steps=3")))
+        == 3
+    )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import zipfile
 
@@ -78,19 +79,22 @@ def test_one_worker_runs_without_horovod_and_two_say_how_to_get_it(workspace):
     assert result.stderr.endswith("2 0\n")
 
 
-def test_doctor_sums_on_two_workers():
-    result = run_process([BIN / "pretrain", "doctor"])
+def test_doctor_sums_on_two_workers_beside_a_script_of_our_name(tmp_path):
+    (tmp_path / "pretrain.py").write_text("raise SystemExit('the wrong pretrain')")
+    result = run_process([BIN / "pretrain", "doctor"], cwd=tmp_path)
     assert result.status == 0, result.stderr
     assert "1 + 2 = 3 on 2 workers" in result.stdout
     assert "0.28.1" in result.stdout
 
 
+LAUNCHER = (
+    "import sys; from pretrain.distributed.launch import Placement, launch; "
+    "sys.exit(launch(Placement(2), ['-c', sys.argv[1]]))"
+)
+
+
 def launch_script(script):
-    code = (
-        "import sys; from pretrain.distributed.launch import Placement, launch; "
-        "sys.exit(launch(Placement(2), ['-c', sys.argv[1]]))"
-    )
-    return run_process([sys.executable, "-c", code, script])
+    return run_process([sys.executable, "-c", LAUNCHER, script])
 
 
 def test_local_launch_listens_on_loopback_and_passes_on_a_workers_status():
@@ -108,6 +112,19 @@ def test_local_launch_listens_on_loopback_and_passes_on_a_workers_status():
 def test_killed_worker_suggests_the_key_to_lower():
     result = launch_script("import os; os.kill(os.getpid(), 9)")
     assert "Lower execution.micro_batch_size" in result.stderr
+
+
+def test_killing_the_launcher_leaves_no_worker_behind():
+    script = "import time; print('up', flush=True); time.sleep(120)"
+    with subprocess.Popen(
+        [sys.executable, "-c", LAUNCHER, script], stdout=subprocess.PIPE
+    ) as launcher:
+        assert all(launcher.stdout.readline().endswith(b"up\n") for _ in range(2))
+        descendants = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.kill()
+    _, alive = psutil.wait_procs(descendants, timeout=15)
+    assert len(descendants) > 2
+    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def test_spare_slots_start_no_extra_workers():

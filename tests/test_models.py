@@ -135,3 +135,19 @@ def test_width_sets_the_other_sizes_and_the_generators(workspace):
     configs = [n.config for n in gather_materials(config).build_objective().networks().values()]
     shapes = [(c.hidden_size, c.num_attention_heads, c.intermediate_size) for c in configs]
     assert shapes == [(256, 4, 1024), (64, 1, 256)]
+
+
+def test_truncated_init_from_is_refused_by_prepare(workspace):
+    weights = workspace.train("first") / "export/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert_refused(
+        workspace.run("prepare", f"model.init_from={weights.parent}"), weights, "damaged"
+    )
+
+
+def test_export_into_an_existing_folder_keeps_that_folder(workspace):
+    target = workspace.root / "mount-point"
+    target.mkdir()
+    inode = target.stat().st_ino
+    assert run_command("export", workspace.train("out"), target).status == 0
+    assert (target.stat().st_ino, len(read_weights(target)) > 0) == (inode, True)

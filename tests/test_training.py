@@ -184,3 +184,18 @@ def test_gpu_step_matches_the_cpu(workspace, objective, precision, tolerance):
     on_gpu = read_metrics(workspace.train("gpu", *options, gpu))[1]
     for name in ("loss", "grad_norm"):
         assert on_gpu[name] == pytest.approx(on_cpu[name], rel=tolerance)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_run_that_diverges_near_its_end_exports_nothing(workspace, steps):
+    held_out = [workspace.with_eval] if steps == 1 else []
+    options = ["optimizer.lr=1e38", f"train={{steps: {steps}, max_grad_norm: null}}", *held_out]
+    result = workspace.run("train", *options)
+    assert (result.status, "has diverged" in result.stderr) == (1, True)
+    assert not (workspace.root / "out/export").exists()
+
+
+def test_held_out_text_that_is_trained_on_is_warned_of(workspace):
+    assert "not held out" not in workspace.run("prepare", workspace.with_eval).stderr
+    both = f"data.train=[{workspace.root}/train.txt, {workspace.root}/eval.txt]"
+    assert "not held out" in workspace.run("prepare", workspace.with_eval, both).stderr

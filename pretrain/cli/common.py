@@ -12,7 +12,7 @@ from pathlib import Path
 from pretrain.config.loader import read_config
 from pretrain.config.schema import Config
 from pretrain.data.files import cache_dir, find_files
-from pretrain.distributed.launch import Placement, horovod_is_installed, launch
+from pretrain.distributed.launch import Placement, horovod_is_installed, launch, run_module
 from pretrain.errors import InputError, SettingError
 from pretrain.storage import check_writable
 from pretrain.training.checkpoints import Checkpoint
@@ -25,6 +25,11 @@ def checked_config(
     """The config, after the checks that need no torch. Errors in the block get a file and line."""
     source = read_config(arguments.config, arguments.overrides)
     config = source.validate()
+    launches = getattr(arguments, "np", None) or arguments.command == "verify"
+    if launches and Path(arguments.config).is_fifo():
+        raise InputError(
+            f"{arguments.config} is a pipe, which workers cannot read again. Use a file."
+        )
     with source.locating_errors():
         if not cache_dir(config.data).is_dir():  # One that is prepared may well be read-only.
             check_writable(cache_dir(config.data), "data.cache_dir")
@@ -70,7 +75,7 @@ def check_and_prepare(config: Config, placement: Placement, checkpoint: Checkpoi
 def relaunch(arguments: Namespace, placement: Placement) -> int:
     """Run this command, less its placement, on every worker."""
     words = [arguments.command, arguments.config, *arguments.overrides]
-    return launch(placement, ["-m", "pretrain", *words])
+    return launch(placement, [*run_module("pretrain"), *words])
 
 
 @contextmanager

@@ -11,11 +11,12 @@ from pretrain.data.files import cache_dir
 def run(arguments: Namespace) -> int:
     with checked_config(arguments) as config:
         from pretrain.training.preparation import gather_materials
-        from pretrain.training.reports import describe_examples
+        from pretrain.training.reports import describe_data
 
         materials = gather_materials(config)
-        for split in ("train", "eval") if config.data.eval else ("train",):
-            describe_examples(split, materials.examples(split))
+        describe_data(
+            materials.examples("train"), materials.examples("eval") if config.data.eval else None
+        )
     print(f"tokenizer: {materials.tokenizer.vocabulary.size:,} entries")
     print(f"Prepared in {cache_dir(config.data)}")
     return 0

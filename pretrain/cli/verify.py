@@ -10,7 +10,7 @@ from typing import Any
 from pretrain.cli.common import check_and_prepare, checked_config
 from pretrain.config.schema import Config
 from pretrain.distributed.joining import join_group, launched_rank
-from pretrain.distributed.launch import Placement, launch
+from pretrain.distributed.launch import Placement, launch, run_module
 from pretrain.errors import PretrainError
 from pretrain.verify.report import render_table, render_verdict
 
@@ -47,7 +47,7 @@ def _verify_as_worker(arguments: Namespace, config: Config) -> int:
 def _launch(arguments: Namespace, placement: Placement) -> dict[str, Any]:
     words = [arguments.config, *arguments.overrides, "--steps", str(arguments.steps), "--json"]
     output = io.StringIO()
-    launch(placement, ["-m", "pretrain", "verify", *words], stdout=output)
+    launch(placement, [*run_module("pretrain"), "verify", *words], stdout=output)
     for line in output.getvalue().splitlines():
         if line.startswith('{"passed"'):
             return dict(json.loads(line)["results"][0])

@@ -10,7 +10,7 @@ from pretrain import __version__
 from pretrain.distributed.build import installed_version
 from pretrain.distributed.cores import usable_core_count
 from pretrain.distributed.joining import join_group
-from pretrain.distributed.launch import Placement, launch
+from pretrain.distributed.launch import Placement, launch, run_module
 from pretrain.errors import PretrainError
 
 
@@ -32,7 +32,7 @@ def run_doctor() -> None:
     _report("built with", ", ".join(name for name, built in parts.items() if built()))
     if gpus and not hvd.nccl_built():
         _report("note", "GPUs will sum through host memory. Run: pretrain install-horovod --nccl")
-    if launch(Placement(2), ["-m", __name__]):
+    if launch(Placement(2), run_module(__name__)):
         raise PretrainError("two workers could not sum a tensor. Run: pretrain install-horovod")
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
+
+PR_SET_PDEATHSIG = 1
 
 
 def _listen_on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
@@ -14,6 +18,9 @@ def _listen_on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[
 
 
 def main() -> int:
+    # Should the launcher be killed, so is this process, and Horovod then ends the workers.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
     from horovod.runner import launch
     from horovod.runner.common.util.hosts import parse_hosts_and_slots
     from horovod.runner.http import http_server

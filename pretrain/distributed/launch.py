@@ -17,11 +17,24 @@ from pretrain.distributed.joining import launched_rank
 from pretrain.errors import InputError, PretrainError
 
 _WORKER_LINE = re.compile(r"\[(\d+)\]<std(?:out|err)>:(.*)", re.DOTALL)
+# What horovodrun and its shells say as they end the other workers. The exit status has the gist.
+_CHATTER = re.compile(
+    r"Process \d+ exit with status|Terminating remaining|\[\d+\]<stderr>:Terminated$"
+)
 _KILLED = 128 + signal.SIGKILL
 
 
 def horovod_is_installed() -> bool:
     return importlib.util.find_spec("horovod") is not None
+
+
+def run_module(name: str) -> list[str]:
+    """Arguments like `-m name`, under which no pretrain.py in the working directory can hide us."""
+    script = (
+        f"import runpy, sys; sys.path[:] = [{sys.path[0]!r}, *filter(None, sys.path)]; "
+        f"runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
+    )
+    return ["-c", script]
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ def launch(
     """Run `python ARGUMENTS` on every worker, and return the status of the first to fail."""
     placement.check()
     command = [
-        *(sys.executable, "-m", "pretrain.distributed.horovodrun", "--gloo"),
+        *(sys.executable, *run_module("pretrain.distributed.horovodrun"), "--gloo"),
         *("-np", str(placement.worker_count), "-H", placement.slots()),
         *(sys.executable, *python_arguments),
     ]
@@ -96,6 +109,8 @@ def launch(
             "a worker was killed, most often because the machine ran out of memory. Lower "
             "execution.micro_batch_size, which leaves the update as it is, or use fewer workers."
         )
+    if status > 128:
+        print(f"error: a worker was ended by signal {status - 128}.", file=sys.stderr)
     return status if status in (0, 2) else 1
 
 
@@ -103,6 +118,8 @@ def _relay(source: IO[bytes], target: TextIO) -> None:
     """Worker 0 speaks for the run, so its lines lose horovodrun's prefix."""
     for raw in source:
         line = raw.decode(errors="replace")
+        if _CHATTER.match(line):
+            continue
         if match := _WORKER_LINE.fullmatch(line):
             line = match[2] if match[1] == "0" else f"[worker {match[1]}] {match[2]}"
         try:

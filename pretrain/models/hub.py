@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 
 from pretrain.errors import SettingError, first_line
 
@@ -25,6 +26,13 @@ def fetch_model(name: str) -> Path:
             f"Did you mean {folder / inner}?" if inner else "Name a transformers model's folder."
         )
         raise SettingError("model.init_from", f"{name} lacks config.json or weights. {remedy}")
+    for path in [*folder.glob(_WEIGHTS[0]), *folder.glob(f"generator/{_WEIGHTS[0]}")]:
+        try:
+            safe_open(path, "pt")  # Reads the header, and checks the file's length against it.
+        except (SafetensorError, OSError) as error:
+            raise SettingError(
+                "model.init_from", f"{path} is damaged ({first_line(error)}). Fetch it again."
+            ) from error
     return folder
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.errors import InputError
-from pretrain.storage import atomic_folder, file_digest, remove_folder, value_digest
+from pretrain.storage import atomic_file, atomic_folder, file_digest, remove_folder, value_digest
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,22 @@ class Checkpoint:
         return {name.removeprefix(prefix): files[name] for name in sorted(names, key=len)}
 
     def export(self, target: Path) -> None:
-        with atomic_folder(target) as partial:
-            shutil.copytree(self.model_folder, partial, dirs_exist_ok=True)
+        """In a folder that exists, what its owner has added, such as a model card, stays."""
+        if not target.exists():
+            with atomic_folder(target) as partial:
+                shutil.copytree(self.model_folder, partial, dirs_exist_ok=True)
+            return
+        is_current = all(
+            (target / name).is_file() and file_digest(target / name) == digest
+            for name, digest in self.weights_digests.items()
+        )
+        files = [path for path in self.model_folder.rglob("*") if path.is_file()]
+        # The weights go last, so that an export cut short is not taken for a current one.
+        for source in sorted(files, key=lambda path: path.suffix == ".safetensors"):
+            copy = target / source.relative_to(self.model_folder)
+            if not (is_current and copy.exists()):
+                with atomic_file(copy) as partial:
+                    shutil.copyfile(source, partial)
 
 
 class Checkpoints:
@@ -132,8 +146,16 @@ class Checkpoints:
         if execution.keep_last_checkpoints is None:
             return
         for step in self.steps()[: -execution.keep_last_checkpoints]:
-            if not is_due(step, execution.keep_checkpoints_every):
+            if not (is_due(step, execution.keep_checkpoints_every) or self._is_milestone(step)):
                 remove_folder(self.path(step))
+
+    def _is_milestone(self, step: int) -> bool:
+        """Whether it was written to be kept, whatever the interval is now."""
+        try:
+            config = Checkpoint.open(self.path(step), check_files=False).config
+        except DamagedCheckpointError:
+            return True  # There is no telling, and deleting cannot be undone.
+        return is_due(step, config.execution.keep_checkpoints_every)
 
 
 def is_due(step: int, interval: int | None) -> bool:

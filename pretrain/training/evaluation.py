@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,10 +59,13 @@ def evaluate(
     losses = {
         term: share(totals["losses"][index], counts[term]) for index, term in enumerate(terms)
     }
+    others = objective.metrics(totals, counts)
+    if not all(map(math.isfinite, losses.values())):
+        others = dict.fromkeys(others, math.nan)  # NaN logits would still give an accuracy.
     metrics = {
         "loss": sum(objective.term_weights[term] * losses[term] for term in terms),
         **{f"loss/{term}": losses[term] for term in terms},
-        **objective.metrics(totals, counts),
+        **others,
         "examples": int(totals["examples"]),
         **{f"count/{term}": counts[term] for term in terms},
     }

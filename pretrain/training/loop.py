@@ -24,6 +24,10 @@ from pretrain.update.step import StepResult
 log = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 5
+_AFTER_DIVERGENCE = (
+    "Earlier checkpoints are kept. Try execution.precision=fp32, or a new phase from one of them "
+    "with a lower optimizer.lr."
+)
 
 
 def train(config: Config, group: Group) -> Trainer:
@@ -72,7 +76,12 @@ def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]
         if evaluates:
             metrics |= (held_out := _evaluate(trainer))
         intervals = (execution.checkpoint_every, execution.keep_checkpoints_every)
-        # Weights that give no finite loss must not push the good checkpoints out.
+        # One skipped step may be a bad batch. Two, or the held-out loss, show bad weights.
+        if is_last and (skipped_in_a_row > 1 or not math.isfinite(held_out.get("eval/loss", 0))):
+            raise PretrainError(
+                f"the run has diverged by its last step, {step}. {_AFTER_DIVERGENCE}"
+            )
+        # A skipped step's weights are suspect, and must not push a good checkpoint out.
         saves = is_last or (result.is_finite and any(is_due(step, n) for n in intervals))
         if saves:
             check_replicas(trainer)
@@ -107,8 +116,5 @@ def _report_skipped(trainer: Trainer, result: StepResult, skipped_in_a_row: int)
     terms = [f"loss/{term}" for term, loss in result.term_losses.items() if not math.isfinite(loss)]
     cause = f"step {trainer.step}: {' and '.join(terms) or 'the gradient'} is not finite"
     if skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-        raise PretrainError(
-            f"{cause}, for {skipped_in_a_row} steps in a row. Earlier checkpoints are kept. "
-            "Try execution.precision=fp32, or a new phase from one with a lower optimizer.lr."
-        )
+        raise PretrainError(f"{cause}, for {skipped_in_a_row} steps in a row. {_AFTER_DIVERGENCE}")
     log.warning("%s, so the step is skipped.", cause)

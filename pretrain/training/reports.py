@@ -29,7 +29,17 @@ _EXCEPTIONS = {
 }
 
 
-def describe_examples(split: str, examples: Examples) -> None:
+def describe_data(train: Examples, held_out: Examples | None) -> None:
+    _describe_examples("train", train)
+    if held_out:
+        _describe_examples("eval", held_out)
+        if {s.digest for s in train.corpus.shards} & {s.digest for s in held_out.corpus.shards}:
+            log.warning(
+                "A file of data.eval is in data.train too, so its metrics are not held out."
+            )
+
+
+def _describe_examples(split: str, examples: Examples) -> None:
     counts = examples.corpus.counts
     kept = ", ".join(_counted(counts[n], n) for n in ("files", "documents", "lines", "tokens"))
     others = {text: counts[name] for name, text in _EXCEPTIONS.items()}
@@ -51,9 +61,7 @@ def _counted(count: int, plural: str) -> str:
 
 def opening(trainer: Trainer) -> None:
     plan, config, hardware = trainer.plan, trainer.plan.config, trainer.hardware
-    describe_examples("train", plan.train_examples)
-    if plan.eval_examples:
-        describe_examples("eval", plan.eval_examples)
+    describe_data(plan.train_examples, plan.eval_examples)
     parameters = _counted(sum(p.numel() for p in trainer.objective.parameters()), "parameters")
     log.info("model: %s for %s, %s", config.model.architecture, config.objective.name, parameters)
     log.info(

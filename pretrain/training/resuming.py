@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,13 +31,13 @@ _FREE_KEYS = (
 
 def check_same_settings(config: Config, checkpoint: Checkpoint) -> None:
     old, new = _flatten(checkpoint.config), _flatten(config)
+    if config.model.init_from and os.path.abspath(config.model.init_from) == old["model.init_from"]:
+        new["model.init_from"] = old["model.init_from"]  # The same folder, which has since gone.
     keys = [key for key in old | new if not key.startswith(_FREE_KEYS)]
     if config.train.loss_normalization == "local":
         keys.append("execution.micro_batch_size")
     if changed := [key for key in keys if old.get(key) != new.get(key)]:
-        changes = (
-            f"{k} from {json.dumps(old.get(k))} to {json.dumps(new.get(k))}" for k in changed
-        )
+        changes = (f"{k} from {_show(old.get(k))} to {_show(new.get(k))}" for k in changed)
         raise _refusal(changed[0], f"this config changes {', '.join(changes)}", checkpoint)
 
 
@@ -114,6 +115,10 @@ def _refusal(key: str, cause: str, checkpoint: Checkpoint) -> SettingError:
         "output_dir. To start a new phase there from these weights, add "
         f"model.init_from={checkpoint.model_folder}",
     )
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _flatten(config: Config) -> dict[str, Any]:
