@@ -30,7 +30,16 @@ setup(
         "tqdm>=4.66",
     ],
     extras_require={
-        "test": ["pytest", "pytest-timeout", "scipy", "ruff", "mypy", "types-PyYAML", "types-tqdm"]
+        "test": [
+            "pytest",
+            "pytest-timeout",
+            "scipy",
+            "sentence-transformers",
+            "ruff",
+            "mypy",
+            "types-PyYAML",
+            "types-tqdm",
+        ]
     },
     entry_points={"console_scripts": ["pretrain = pretrain.cli.main:main"]},
 )

@@ -49,8 +49,25 @@ def as_if_killed_after(out, step, name):
         (4, ["execution.precision=bf16"]),
         (4, ["execution.precision=fp16"]),
         (4, ["optimizer={name: sgd, momentum: 0.9}"]),
+        (4, ["optimizer.name=lamb", "objective.embeddings=disentangled"]),
+        (
+            4,
+            [
+                "objective={name: contrastive, learn_temperature: true}",
+                "model.architecture=electra",
+            ],
+        ),
     ],
-    ids=["in warm-up", "at an epoch's end", "in decay", "bf16", "fp16", "momentum"],
+    ids=[
+        "in warm-up",
+        "at an epoch's end",
+        "in decay",
+        "bf16",
+        "fp16",
+        "momentum",
+        "lamb",
+        "temperature",
+    ],
 )
 def test_resume_is_as_if_never_stopped(workspace, step, options):
     whole = workspace.train("whole", *RUN, *options)
@@ -223,3 +240,11 @@ def test_resume_does_not_need_a_relative_init_from_any_more(workspace, monkeypat
         len(read_metrics(workspace.train("out", "model.init_from=start/export", "train.steps=3")))
         == 3
     )
+
+
+def test_wsd_run_may_be_made_longer_until_its_decay_begins(workspace):
+    wsd = ["schedule={name: wsd, decay_ratio: 0.25}", *RUN[-1:]]
+    whole = workspace.train("whole", *wsd, "train.steps=12")
+    as_if_killed_after(workspace.train("short", *wsd, "train.steps=8"), 6, "out")
+    assert read_metrics(workspace.train("out", *wsd, "train.steps=12")) == read_metrics(whole)
+    assert_refused(workspace.run("train", *wsd, "train.steps=12", name="short"), "rate that step 8")

@@ -75,6 +75,10 @@ def test_file_saved_on_windows_reads_the_same(write, encoding):
         ("extends: quickstrat", 4, ["Did you mean 'quickstart'?"]),
         ("extends: a.yaml", 4, ["circle"]),
         ("seed: &a [*a]", 4, ["contains itself"]),
+        ("objective:\n  sentence_task: nsp", 5, ["Set data.segments to 2"]),
+        ("objective: {name: contrastive}\ntrain:\n  loss_normalization: local", 6, ["couples"]),
+        ("objective:\n  name: contrastiv", 5, ["Did you mean 'contrastive'?"]),
+        ("schedule:\n  decay_ratio: 0.2", 5, ["only the wsd schedule"]),
         ("train: {batch_size: 2}", 4, ["Set train.steps or train.epochs"]),
     ],
 )

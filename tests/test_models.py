@@ -13,7 +13,17 @@ from pretrain.distributed.group import SingleWorker
 from pretrain.training.loop import train
 from pretrain.training.preparation import gather_materials
 from support.reference import relative_error
-from support.workspace import ELECTRA, assert_refused, read_metrics, read_weights, run_command
+from support.workspace import (
+    ELECTRA,
+    MODERNBERT,
+    SEGMENTS,
+    assert_refused,
+    read_metrics,
+    read_weights,
+    run_command,
+)
+
+ROBERTA = ["model.architecture=roberta"]
 
 
 def load_whole(auto_class, folder):
@@ -24,8 +34,15 @@ def load_whole(auto_class, folder):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["model.architecture=electra"], ELECTRA, ["tokenizer.train.vocab_size=60"]],
-    ids=["bert", "electra mlm", "electra rtd", "trained tokenizer"],
+    [
+        [],
+        ["model.architecture=electra"],
+        ELECTRA,
+        ["tokenizer.train.vocab_size=60"],
+        ROBERTA,
+        MODERNBERT,
+    ],
+    ids=["bert", "electra mlm", "electra rtd", "trained tokenizer", "roberta", "modernbert"],
 )
 def test_export_gives_the_same_token_ids_and_logits(workspace, options):
     trainer = train(workspace.config(*options, "data.max_length=128"), SingleWorker())
@@ -74,7 +91,9 @@ def test_export_command_writes_any_checkpoint_and_overwrites_nothing(workspace):
     assert_refused(run_command("export", target, workspace.root / "other"), "is no checkpoint")
 
 
-@pytest.mark.parametrize("objective", [[], ELECTRA], ids=["mlm", "rtd"])
+@pytest.mark.parametrize(
+    "objective", [[], ELECTRA, ROBERTA, MODERNBERT], ids=["mlm", "rtd", "roberta", "modernbert"]
+)
 def test_init_from_takes_the_weights_and_starts_a_new_schedule(workspace, objective):
     export = workspace.train("first", *objective) / "export"
     options = [f"model={{init_from: {export}, config: null}}", "tokenizer=null", "seed=5"]
@@ -151,3 +170,41 @@ def test_export_into_an_existing_folder_keeps_that_folder(workspace):
     inode = target.stat().st_ino
     assert run_command("export", workspace.train("out"), target).status == 0
     assert (target.stat().st_ino, len(read_weights(target)) > 0) == (inode, True)
+
+
+def test_sentence_task_matches_stock_bert_for_pretraining(workspace):
+    options = [workspace.data("documents.txt"), SEGMENTS, "objective.sentence_task=nsp"]
+    trainer = train(workspace.config(*options), SingleWorker())
+    examples = trainer.plan.eval_examples
+    batch = trainer.objective.make_batch(examples.rows(evaluation_draws(0, len(examples), None)))
+    stock = load_whole(transformers.AutoModelForPreTraining, workspace.root / "out/export")
+    logged = read_metrics(workspace.root / "out")[-1]
+    assert logged["eval/loss"] == pytest.approx(stock(**batch.inputs).loss.item(), rel=1e-5)
+    assert logged["eval/count/nsp"] <= len(examples) < logged["eval/count/mlm"]
+
+
+@pytest.mark.parametrize(
+    ("model", "positions"),
+    [([], 40), (ELECTRA, 40), (ROBERTA, 41), (MODERNBERT, 40)],
+    ids=["bert", "electra", "roberta", "modernbert"],
+)
+def test_second_phase_may_be_longer_than_the_first_model_was(workspace, model, positions):
+    short = [f"model.config.max_position_embeddings={positions - 24}", "data.max_length=16"]
+    first = workspace.train("first", *model, *short) / "export"
+    longer = [*model, "model.config=null", f"model.init_from={first}", "data.max_length=40"]
+    remedy = f"model.config.max_position_embeddings={positions}"
+    assert_refused(workspace.run("train", *longer), remedy)
+    second = workspace.train("out", *longer, remedy, "optimizer.lr=0") / "export"
+    workspace.train("out", *longer, remedy, "optimizer.lr=0", "train.steps=3")
+    before, after = (
+        load_whole(
+            transformers.AutoModelForPreTraining
+            if model == ELECTRA
+            else transformers.AutoModelForMaskedLM,
+            f,
+        )
+        for f in (first, second)
+    )
+    input_ids = torch.arange(5, 45)[None]
+    torch.testing.assert_close(after(input_ids[:, :16]).logits, before(input_ids[:, :16]).logits)
+    assert after(input_ids).logits.isfinite().all()

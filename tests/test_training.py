@@ -42,13 +42,15 @@ def test_accumulation_changes_neither_loss_nor_gradient(workspace, model):
         assert relative_error(split["summed_gradient"], whole["summed_gradient"]) < 1e-12
 
 
-@pytest.mark.parametrize("name", ["linear", "constant"])
+@pytest.mark.parametrize("name", ["linear", "constant", "cosine", "wsd"])
 @pytest.mark.parametrize("warmup", ["warmup_steps: 3", "warmup_ratio: 0.3"])
 def test_rates_are_those_of_transformers(workspace, name, warmup):
-    out = workspace.train("out", f"schedule={{name: {name}, {warmup}}}", "train.steps=10")
+    decay = ["schedule.decay_ratio=0.4"] if name == "wsd" else []
+    out = workspace.train("out", f"schedule={{name: {name}, {warmup}}}", "train.steps=10", *decay)
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.1)
-    stock_name = "linear" if name == "linear" else "constant_with_warmup"
-    schedule = transformers.get_scheduler(stock_name, optimizer, 3, 10)
+    stock_name = {"constant": "constant_with_warmup", "wsd": "warmup_stable_decay"}.get(name, name)
+    options = {"num_decay_steps": 4, "decay_type": "linear"} if decay else None
+    schedule = transformers.get_scheduler(stock_name, optimizer, 3, 10, options)
     expected = []
     for _ in range(10):
         expected += schedule.get_last_lr()
@@ -57,8 +59,14 @@ def test_rates_are_those_of_transformers(workspace, name, warmup):
     assert [row["lr"] for row in read_metrics(out)] == pytest.approx(expected, rel=1e-14)
 
 
-def test_adamw_step_is_the_textbook_one_and_spares_biases_and_norms(workspace):
-    options = ["optimizer={name: adamw, lr: 0.1, weight_decay: 0.5}", "train.max_grad_norm=null"]
+@pytest.mark.parametrize("corrected", [True, False])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_step_is_the_textbook_one_and_spares_biases_and_norms(workspace, optimizer, corrected):
+    options = [
+        f"optimizer={{name: {optimizer}, lr: 0.1, weight_decay: 0.5}}",
+        f"optimizer.bias_correction={corrected}",
+        "train.max_grad_norm=null",
+    ]
     run = observed_steps(
         SingleWorker(), workspace.config_file, [*options, "execution.precision=fp64"]
     )
@@ -70,9 +78,14 @@ def test_adamw_step_is_the_textbook_one_and_spares_biases_and_norms(workspace):
                 0.9 * mean + 0.1 * gradient,
                 0.999 * square + 0.001 * gradient**2,
             )
-            direction = mean / (1 - 0.9**number) / ((square / (1 - 0.999**number)).sqrt() + 1e-6)
-            decay = 0 if name.endswith("bias") or "LayerNorm" in name else 0.5
-            expected = step["before"][name] * (1 - 0.1 * decay) - 0.1 * direction
+            if corrected:
+                mean, square = mean / (1 - 0.9**number), square / (1 - 0.999**number)
+            direction, weight = mean / (square.sqrt() + 1e-6), step["before"][name]
+            if not (name.endswith("bias") or "LayerNorm" in name):
+                direction = direction + 0.5 * weight
+                if optimizer == "lamb":
+                    direction = direction * weight.norm() / direction.norm()
+            expected = weight - 0.1 * direction
             torch.testing.assert_close(step["after"][name], expected, rtol=1e-9, atol=1e-12)
 
 

@@ -48,6 +48,7 @@ TOYS = {
     "norms": ["toy_updates.norms_three_and_four"],
     "partly used": ["toy_updates.partly_used_parameters"],
     "overflow": ["toy_updates.overflow_on_one_worker"],
+    "gather": ["toy_updates.gathered_rows"],
     "nan": ["toy_updates.nan_on_one_worker"],
 }
 
@@ -170,3 +171,12 @@ def test_overflow_on_one_worker_makes_all_replay_at_a_lower_scale(observed):
 
 def test_nan_on_one_worker_leaves_no_gradient_on_any(observed):
     assert observed[3]["nan"] == [(False, None, 4.0)] * 3
+
+
+def test_gather_sums_each_rows_gradient_over_all_workers(observed):
+    rows = [1, 1, 1, 2]
+    assert observed[3]["gather"] == [
+        (rows, (0, 3), [0, 6, 12]),
+        (rows, (3, 4), [18]),
+        (rows, (4, 4), None),
+    ]

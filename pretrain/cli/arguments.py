@@ -50,6 +50,12 @@ def _build_parser() -> argparse.ArgumentParser:
         return command
 
     train = add("train", "prepare data, train and export; run it again to resume")
+    train.add_argument(
+        "--dry-run", action="store_true", help="try a few steps, and report memory, hours and disk"
+    )
+    init = add("init", "copy a shipped config out for editing", takes_config=False)
+    init.add_argument("name", nargs="?", metavar="NAME", help="leave it out to list them")
+    init.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: NAME.yaml")
     add("prepare", "tokenize and fetch hub files ahead of time")
     inspect = add("inspect", "show a step's examples as the model sees them")
     inspect.add_argument("--step", type=_count, default=1, help="counted from 1 (default: 1)")

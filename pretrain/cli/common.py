@@ -72,9 +72,9 @@ def check_and_prepare(config: Config, placement: Placement, checkpoint: Checkpoi
     plan_run(config, checkpoint)
 
 
-def relaunch(arguments: Namespace, placement: Placement) -> int:
+def relaunch(arguments: Namespace, placement: Placement, *flags: str) -> int:
     """Run this command, less its placement, on every worker."""
-    words = [arguments.command, arguments.config, *arguments.overrides]
+    words = [arguments.command, arguments.config, *arguments.overrides, *flags]
     return launch(placement, [*run_module("pretrain"), *words])
 
 

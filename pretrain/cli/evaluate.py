@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,11 @@ from pretrain.training.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from pretrain.training.preparation import Materials
+
+log = logging.getLogger(__name__)
+
+# The options that decide which tensors a checkpoint has.
+_SHAPING_KEYS = ("name", "sentence_task", "embeddings", "learn_temperature")
 
 
 def run(arguments: Namespace) -> int:
@@ -43,15 +49,18 @@ def _load(config: Config, group: Group) -> tuple[Materials, int]:
     from pretrain.training.preparation import gather_materials
 
     checkpoint = agree_on_checkpoint(config, group)
-    if checkpoint and (trained := checkpoint.config.objective.name) != config.objective.name:
-        raise SettingError(
-            "objective.name", f"{checkpoint.folder} was trained with '{trained}'. Set it to that."
-        )
+    trained = checkpoint.config.objective.model_dump() if checkpoint else {}
+    for key, value in config.objective.model_dump().items():
+        if checkpoint and key in _SHAPING_KEYS and trained.get(key) != value:
+            raise SettingError(
+                f"objective.{key}",
+                f"{checkpoint.folder} was trained with '{trained.get(key)}'. Set it to that.",
+            )
     return gather_materials(config, checkpoint), checkpoint.step if checkpoint else 0
 
 
 def _evaluate(config: Config, group: Group) -> None:
-    from pretrain.training.evaluation import evaluate
+    from pretrain.training.evaluation import evaluate, warning_about
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.metrics import as_json
 
@@ -60,5 +69,7 @@ def _evaluate(config: Config, group: Group) -> None:
     with explaining_out_of_memory(config.execution):
         objective = materials.build_objective().to(hardware.device)
         metrics = evaluate(config, objective, materials.examples("eval"), hardware, group)
+    if warning := warning_about(objective, metrics):
+        log.warning(warning)
     if group.rank == 0:
         print(as_json({"step": step, **metrics}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,22 +29,36 @@ def run(arguments: Namespace) -> int:
         with arguments.save.open("wb") as file:
             np.savez(file, **arrays)
     counts = ", ".join(f"{count:,} for {term}" for term, count in batch.counts.items())
-    print(f"step {arguments.step}: {len(draws)} examples; tokens counted: {counts}")
-    print("A token to predict shows as [input|label].")
+    print(f"step {arguments.step}: {len(draws)} examples; counted: {counts}")
+    if "input_ids" in arrays:
+        print("A token to predict shows as [input|label].")
     for row in range(min(arguments.rows, len(draws))):
         print(f"\nrow {row} (example {draws.indices[row]})")
-        print(
-            _render_row(materials.tokenizer.stock, {n: array[row] for n, array in arrays.items()})
-        )
+        print("\n".join(_describe_example(materials.tokenizer.stock, arrays, row)))
     if len(draws) > arguments.rows:
         print(f"\n{len(draws) - arguments.rows} more rows: see them with --rows {len(draws)}")
     return 0
 
 
-def _render_row(tokenizer: Any, row: dict[str, NDArray[np.int64]]) -> str:
-    real = row["attention_mask"] == 1
-    tokens = tokenizer.convert_ids_to_tokens(row["input_ids"][real].tolist())
-    for position, label in enumerate(row["labels"][real].tolist()):
-        if label >= 0:
-            tokens[position] = f"[{tokens[position]}|{tokenizer.convert_ids_to_tokens(label)}]"
-    return " ".join(tokens)
+def _describe_example(tokenizer: Any, arrays: dict[str, NDArray[Any]], row: int) -> Iterator[str]:
+    def tokens(prefix: str, row: int) -> list[str]:
+        input_ids = arrays[f"{prefix}input_ids"]
+        real = arrays.get(f"{prefix}attention_mask", np.ones_like(input_ids))[row] == 1
+        return list(tokenizer.convert_ids_to_tokens(input_ids[row][real].tolist()))
+
+    if "anchor_input_ids" in arrays:
+        positive, end = [*arrays["labels"], len(arrays["candidate_input_ids"])][row : row + 2]
+        yield "anchor:   " + " ".join(tokens("anchor_", row))
+        for candidate in range(positive, end):
+            role = "positive" if candidate == positive else "negative"
+            yield f"{role}: " + " ".join(tokens("candidate_", candidate))
+    elif "input_ids" in arrays:
+        shown = tokens("", row)
+        has_labels = "labels" in arrays and arrays["labels"].shape == arrays["input_ids"].shape
+        for position, label in enumerate(arrays["labels"][row].tolist() if has_labels else ()):
+            if label >= 0 and position < len(shown):
+                shown[position] = f"[{shown[position]}|{tokenizer.convert_ids_to_tokens(label)}]"
+        yield " ".join(shown)
+    for name, array in arrays.items():
+        if array.ndim == 1 and not (name == "labels" and "anchor_input_ids" in arrays):
+            yield f"{name}: {array[row]}"

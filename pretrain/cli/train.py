@@ -11,7 +11,9 @@ from pretrain.cli.common import (
     requested_placement,
     warnings_left_to_workers,
 )
+from pretrain.config.schema import Config
 from pretrain.distributed.joining import join_group
+from pretrain.distributed.launch import Placement
 from pretrain.training.checkpoints import Checkpoints
 from pretrain.training.output_folder import claim_output_folder
 
@@ -19,7 +21,10 @@ from pretrain.training.output_folder import claim_output_folder
 def run(arguments: Namespace) -> int:
     with checked_config(arguments) as config:
         config.require_length()
-        if placement := requested_placement(arguments):
+        placement = requested_placement(arguments)
+        if arguments.dry_run:
+            return _dry_run(arguments, config, placement)
+        if placement:
             with claim_output_folder(config), warnings_left_to_workers():
                 check_and_prepare(config, placement, Checkpoints(config.output_dir).newest())
             return relaunch(arguments, placement)
@@ -28,4 +33,17 @@ def run(arguments: Namespace) -> int:
         from pretrain.training.loop import train
 
         train(config, group)
+    return 0
+
+
+def _dry_run(arguments: Namespace, config: Config, placement: Placement | None) -> int:
+    if placement:
+        with warnings_left_to_workers():
+            check_and_prepare(config, placement, checkpoint=None)
+        return relaunch(arguments, placement, "--dry-run")
+    group = join_group()
+
+    from pretrain.training.dry_run import dry_run
+
+    dry_run(config, group)
     return 0

@@ -25,6 +25,8 @@ _OTHER_NAMES = {
     "per_device_train_batch_size": "execution.micro_batch_size",
     "logging_steps": "execution.log_every",
     "save_steps": "execution.checkpoint_every",
+    "correct_bias": "optimizer.bias_correction",
+    "short_seq_prob": "data.short_sequence_prob",
     "scheduler": "schedule",
     "hidden_size": "model.config.hidden_size",
     "num_hidden_layers": "model.config.num_hidden_layers",

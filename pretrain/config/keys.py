@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import get_args
+from typing import Annotated, get_args, get_origin
 
 from pretrain.config.schema import DEFAULT_KINDS, Config
 from pretrain.config.values import Section
@@ -13,6 +13,7 @@ def sections_of(parent: type[Section], key: str) -> list[type[Section]]:
     """The kinds of mapping that `key` may hold: none for a plain value."""
     field = parent.model_fields.get(key)
     options = [] if field is None else get_args(field.annotation) or [field.annotation]
+    options = [get_args(o)[0] if get_origin(o) is Annotated else o for o in options]
     return [o for o in options if isinstance(o, type) and Section in o.__mro__]
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pretrain.config.combinations import ALTERNATIVES
 from pretrain.config.explain import explain
 from pretrain.config.keys import kinds_of
-from pretrain.config.schema import ALTERNATIVES, DEFAULT_KINDS, Config
+from pretrain.config.objectives import CUSTOM, kind_name
+from pretrain.config.schema import DEFAULT_KINDS, Config
 from pretrain.config.yaml_reader import MAX_DEPTH, Settings, read_file, read_override
 from pretrain.errors import InputError, SettingError, did_you_mean
 
@@ -118,10 +120,13 @@ def _displaced_keys(section: str, old: dict[str, Any], new: dict[str, Any]) -> l
     displaced = list(pair) if any(new.get(key) is not None for key in pair) else []
     displaced = [key for key in displaced if key not in new]
     kinds = kinds_of(section)
-    old_kind = kinds.get(str(old.get("name", DEFAULT_KINDS.get(section))))
-    new_kind = kinds.get(str(new.get("name")))
-    if old_kind and new_kind:
-        displaced += [key for key in old_kind.model_fields if key not in new_kind.model_fields]
+    old_name = kind_name(old.get("name", DEFAULT_KINDS.get(section)))
+    old_kind, new_kind = kinds.get(old_name), kinds.get(kind_name(new.get("name")))
+    if old_kind and new_kind and new["name"] != old.get("name"):
+        own_keys = old if old_name == CUSTOM else old_kind.model_fields
+        displaced += [key for key in own_keys if key not in new_kind.model_fields]
+        if section == "objective":  # Two objectives' temperatures have only the name in common.
+            displaced += ["temperature"] * (old_kind is not new_kind)
     return displaced
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pretrain.config.objectives import MlmOptions, ObjectiveOptions, RtdOptions
+from pretrain.config.combinations import check_combinations
+from pretrain.config.objectives import MlmOptions, ObjectiveOptions
 from pretrain.config.values import (
     Count,
     CountOrZero,
@@ -24,18 +25,12 @@ from pretrain.config.values import (
 )
 from pretrain.errors import SettingError
 
-# At most one key of each pair may be set, and setting one replaces an inherited other.
-ALTERNATIVES = {
-    "tokenizer": ("source", "train"),
-    "schedule": ("warmup_steps", "warmup_ratio"),
-    "train": ("steps", "epochs"),
-}
 # The sections whose `name` decides which other keys they take, and the name they have by default.
 DEFAULT_KINDS = {"objective": "mlm", "optimizer": "adamw"}
 
 
 class ModelConfig(Section):
-    architecture: Literal["bert", "electra"] | None = Field(
+    architecture: Literal["bert", "electra", "roberta", "modernbert"] | None = Field(
         default=None,
         description="A transformers model type. By default that of `init_from`, else `electra` "
         "for `rtd` and `bert` otherwise.",
@@ -50,7 +45,8 @@ class ModelConfig(Section):
         description="Fields of the transformers config, by its own names; `null` removes an "
         "inherited one. The vocabulary size and "
         "special ids default to the tokenizer's. In a new model `hidden_size` also sets the "
-        "defaults of `num_attention_heads` (one per 64) and `intermediate_size` (4 times).",
+        "defaults of `num_attention_heads` (one per 64) and `intermediate_size` (4 times; "
+        "1.5 in `modernbert`).",
     )
 
 
@@ -94,10 +90,17 @@ class DataConfig(Section):
     max_length: Annotated[Integer, Field(ge=3)] = Field(
         default=128, description="Tokens in a row at most, special tokens included."
     )
-    layout: Literal["blocks", "lines"] = Field(
+    layout: Literal["blocks", "lines", "documents"] = Field(
         default="blocks",
         description="`blocks`: full rows, with a separator between documents. `lines`: a row for "
-        "each line, and several for a long one.",
+        "each line, and several for a long one. `documents`: as many whole lines of one document "
+        "as fit.",
+    )
+    segments: Annotated[Integer, Field(ge=1, le=2)] = Field(
+        default=1, description="With 2, each row is cut in two, and has token types."
+    )
+    short_sequence_prob: Share = Field(
+        default=0.0, description="Share of training rows that end early, at a random length."
     )
 
 
@@ -106,13 +109,25 @@ class OptimizerBase(Section):
     lr: NonNegative = Field(default=5e-4, description="Peak learning rate.")
 
 
-class AdamWConfig(OptimizerBase):
-    """Adam with decoupled weight decay."""
-
-    name: Literal["adamw"] = "adamw"
+class AdamOptions(OptimizerBase):
     weight_decay: NonNegative = Field(default=0.01, description="Not applied to biases and norms.")
     betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="Decay of the moments.")
     eps: Positive = Field(default=1e-6, description="Added to the second moment's root.")
+    bias_correction: bool = Field(
+        default=True, description="Google's BERT and ELECTRA, and GluonNLP, ran without it."
+    )
+
+
+class AdamWConfig(AdamOptions):
+    """Adam with decoupled weight decay."""
+
+    name: Literal["adamw"] = "adamw"
+
+
+class LambConfig(AdamOptions):
+    """AdamW's step, scaled to each matrix's own norm. Biases and norms take AdamW's step."""
+
+    name: Literal["lamb"] = "lamb"
 
 
 class SgdConfig(OptimizerBase):
@@ -123,12 +138,17 @@ class SgdConfig(OptimizerBase):
     momentum: Decay = Field(default=0.0, description="Heavy-ball momentum.")
 
 
-OptimizerConfig = AdamWConfig | SgdConfig
+OptimizerConfig = AdamWConfig | LambConfig | SgdConfig
 
 
 class ScheduleConfig(Section):
-    name: Literal["linear", "constant"] = Field(
-        default="linear", description="After warm-up, fall to zero at `total_steps`, or stay."
+    name: Literal["linear", "cosine", "wsd", "constant"] = Field(
+        default="linear",
+        description="After warm-up: fall to zero at `total_steps` in a line, or in half a cosine "
+        "wave; stay, and fall in a line at the end (`wsd`); or stay.",
+    )
+    decay_ratio: Annotated[Share, Field(gt=0)] | None = Field(
+        default=None, description="The share of `total_steps` in which `wsd` falls; 0.1 if unset."
     )
     warmup_steps: CountOrZero | None = Field(
         default=None, description="Steps of linear rise from zero. None by default."
@@ -214,7 +234,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig
-    objective: ObjectiveOptions = Field(default=MlmOptions(), discriminator="name")
+    objective: ObjectiveOptions = MlmOptions()
     optimizer: OptimizerConfig = Field(default=AdamWConfig(), discriminator="name")
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig = TrainConfig()
@@ -233,41 +253,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Config:
-        for section, keys in ALTERNATIVES.items():
-            if all(getattr(getattr(self, section), key) is not None for key in keys):
-                raise SettingError(
-                    f"{section}.{keys[1]}", f"'{section}.{keys[0]}' is set too. Keep one of them."
-                )
-        if not (self.tokenizer.source or self.tokenizer.train or self.model.init_from):
-            raise SettingError(
-                "tokenizer", "none is given. Set tokenizer.source or tokenizer.train.vocab_size."
-            )
-        if isinstance(self.objective, RtdOptions):
-            if self.model.architecture not in (None, "electra"):
-                raise SettingError(
-                    "model.architecture",
-                    f"the rtd objective needs 'electra', not '{self.model.architecture}'. "
-                    "Change it, or set objective.name to mlm.",
-                )
-            if not (self.objective.mlm_weight or self.objective.rtd_weight):
-                raise SettingError(
-                    "objective.rtd_weight", "both loss weights are zero. Raise one of them."
-                )
-        total_steps = self.schedule.total_steps
-        if total_steps and self.train.steps and self.schedule.name != "constant":
-            check_schedule_covers_run(total_steps, self.train.steps)
+        check_combinations(self)
         return self
 
     def require_length(self) -> None:
         """Training needs a length; preparing, inspecting and evaluating do not."""
         if self.train.steps is None and self.train.epochs is None:
             raise SettingError("train", "the run has no length. Set train.steps or train.epochs.")
-
-
-def check_schedule_covers_run(total_steps: int, run_steps: int) -> None:
-    if total_steps < run_steps:
-        raise SettingError(
-            "schedule.total_steps",
-            f"the rate reaches zero after step {total_steps}, but the run has {run_steps} steps. "
-            "Raise it, remove it, or shorten the run.",
-        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from pretrain.data.shard import Shard
 from pretrain.storage import value_digest
+
+Bounds = tuple[int, int]  # A start and an end in the stream.
 
 
 class Span(NamedTuple):
@@ -26,16 +28,46 @@ class Corpus:
         self.shards = [shard for shard in shards if shard.length]
         self.shard_starts = np.cumsum([0, *(shard.length for shard in self.shards)])
         self.length = int(self.shard_starts[-1])
+        self.first_documents = np.cumsum([0, *(shard.counts["documents"] for shard in self.shards)])
         # Of the tokens, not the paths: a corpus that was moved or re-saved is the same corpus.
         self.digest = value_digest([shard.digest for shard in self.shards])
 
-    def read(self, start: int, end: int) -> Span:
+    def _parts(self, start: int, end: int) -> Iterator[tuple[Shard, int, Bounds]]:
+        """Each shard that the range touches, with its offset and the range within it."""
         first = int(np.searchsorted(self.shard_starts, start, side="right")) - 1
-        last = int(np.searchsorted(self.shard_starts, end, side="left"))
-        tokens, word_starts = [], []
-        for index in range(first, last):
+        for index in range(first, int(np.searchsorted(self.shard_starts, end, side="left"))):
             shard, offset = self.shards[index], int(self.shard_starts[index])
-            bounds = max(start - offset, 0), min(end - offset, shard.length)
-            tokens.append(shard.tokens(*bounds))
-            word_starts.append(shard.word_starts(*bounds))
-        return Span(np.concatenate(tokens), np.concatenate(word_starts))
+            yield shard, offset, (max(start - offset, 0), min(end - offset, shard.length))
+
+    def read(self, start: int, end: int) -> Span:
+        parts = [(s.tokens(*b), s.word_starts(*b)) for s, _, b in self._parts(start, end)]
+        return Span(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def word_starts_inside(self, start: int, end: int) -> NDArray[np.int64]:
+        """Where words begin, after `start` and before `end`."""
+        return start + 1 + np.flatnonzero(self.read(start, end).word_starts[1:])
+
+    def line_starts_inside(self, start: int, end: int) -> NDArray[np.int64]:
+        """Where lines begin, after `start` and before `end`."""
+        found = np.concatenate(
+            [
+                offset + shard.lines[shard.line_at(low) : shard.line_at(high) + 1, 0]
+                for shard, offset, (low, high) in self._parts(start, end)
+            ]
+        )
+        return found[(found > start) & (found < end)]
+
+    def document_at(self, position: int) -> int:
+        index = int(np.searchsorted(self.shard_starts, position, side="right")) - 1
+        shard = self.shards[index]
+        line = shard.line_at(position - int(self.shard_starts[index]))
+        return int(
+            self.first_documents[index] + np.searchsorted(shard.document_ends, line, "right")
+        )
+
+    def lines_of(self, document: int) -> list[Bounds]:
+        index = int(np.searchsorted(self.first_documents, document, side="right")) - 1
+        shard, own = self.shards[index], document - int(self.first_documents[index])
+        first = shard.document_ends[own - 1] if own else 0
+        lines = shard.lines[first : shard.document_ends[own]] + self.shard_starts[index]
+        return [(start, end) for start, end in lines.tolist()]

@@ -14,7 +14,7 @@ from pretrain.errors import SettingError, did_you_mean
 from pretrain.storage import file_digest, user_cache_dir, value_digest, write_atomically
 
 # Read as plain text, these would train on their syntax without any error.
-_STRUCTURED_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow"}
+_STRUCTURED_SUFFIXES = {".json", ".csv", ".tsv", ".parquet", ".arrow"}
 _PACKED_SUFFIXES = {".gz", ".zst", ".xz", ".bz2", ".zip", ".tar"}
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +16,7 @@ from pretrain.data.shard import Shard, map_array
 from pretrain.storage import build_once
 
 Indices = NDArray[np.int64]
-_LINES_AT_ONCE = 1 << 20
+_LINES_AT_ONCE = 1 << 16
 
 
 class Layout(Protocol):
@@ -72,10 +74,7 @@ class Lines:
 
     def bounds(self, indices: Indices) -> tuple[Indices, Indices]:
         starts, ends = np.empty_like(indices), np.empty_like(indices)
-        shard_numbers = np.searchsorted(self.first_spans, indices, side="right") - 1
-        for number in np.unique(shard_numbers):
-            here = shard_numbers == number
-            spans = indices[here] - self.first_spans[number]
+        for number, here, spans in _by_shard(self.first_spans, indices):
             span_ends = self._span_ends(self.indexes[number])
             lines = np.searchsorted(span_ends, spans, side="right")
             part = spans - np.where(lines > 0, span_ends[lines - 1], 0)
@@ -86,4 +85,61 @@ class Lines:
         return starts, ends
 
 
-LAYOUTS: dict[str, type[Blocks | Lines]] = {"blocks": Blocks, "lines": Lines}
+class Documents:
+    """Spans of as many whole lines of one document as fit. A longer line has spans of its own."""
+
+    def __init__(self, corpus: Corpus, capacity: int) -> None:
+        self.corpus = corpus
+        self.capacity = capacity
+        self.split_line_count = Lines(corpus, capacity).split_line_count
+        self.indexes = [self._index(shard) / "spans.bin" for shard in corpus.shards]
+        self.first_spans = np.cumsum([0, *(path.stat().st_size // 16 for path in self.indexes)])
+        self.span_count = int(self.first_spans[-1])
+
+    def _index(self, shard: Shard) -> Path:
+        def write(folder: Path) -> None:
+            spans = self._pack(shard)
+            with (folder / "spans.bin").open("wb") as file:
+                while some := list(islice(spans, _LINES_AT_ONCE)):
+                    file.write(np.array(some, "<i8").tobytes())
+
+        return build_once(shard.folder / f"documents-of-{self.capacity}", write)
+
+    def _pack(self, shard: Shard) -> Iterator[tuple[int, int]]:
+        start = end = 0
+        for first in range(0, len(shard.lines), _LINES_AT_ONCE):
+            for line_start, line_end in shard.lines[first : first + _LINES_AT_ONCE].tolist():
+                # A gap before a line is the separator that ends a document.
+                if line_start > end or line_end - start > self.capacity:
+                    if end > start:
+                        yield start, end
+                    start = line_start
+                    while line_end - start > self.capacity:
+                        yield start, start + self.capacity
+                        start += self.capacity
+                end = line_end
+        yield start, end
+
+    def bounds(self, indices: Indices) -> tuple[Indices, Indices]:
+        bounds = np.empty((len(indices), 2), np.int64)
+        for number, here, spans in _by_shard(self.first_spans, indices):
+            stored = map_array(self.indexes[number], "<i8").reshape(-1, 2)
+            bounds[here] = stored[spans] + self.corpus.shard_starts[number]
+        return bounds[:, 0], bounds[:, 1]
+
+
+def _by_shard(
+    first_spans: Indices, indices: Indices
+) -> Iterator[tuple[int, NDArray[np.bool_], Indices]]:
+    """Each shard's number, which of `indices` lie in it, and their numbers there."""
+    shard_numbers = np.searchsorted(first_spans, indices, side="right") - 1
+    for number in np.unique(shard_numbers).tolist():
+        here = shard_numbers == number
+        yield number, here, indices[here] - first_spans[number]
+
+
+LAYOUTS: dict[str, Callable[[Corpus, int], Layout]] = {
+    "blocks": Blocks,
+    "lines": Lines,
+    "documents": Documents,
+}

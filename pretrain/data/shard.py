@@ -63,6 +63,11 @@ class Shard:
     def document_ends(self) -> NDArray[np.int64]:
         return map_array(self.folder / "documents.bin", "<i8")
 
+    def line_at(self, position: int) -> int:
+        """The last line that starts at or before `position`."""
+        # Starts and ends alternate in rising order, and searching one column would copy it.
+        return (int(np.searchsorted(self.lines.ravel(), position, side="right")) - 1) // 2
+
     def tokens(self, start: int, end: int) -> NDArray[np.int64]:
         return map_array(self.folder / "tokens.bin", self.token_type)[start:end].astype(np.int64)
 

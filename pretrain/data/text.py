@@ -22,6 +22,7 @@ class Piece(NamedTuple):
     text: str
     line_number: int
     document_number: int
+    required_at: str | None = None  # "file:line", if it would be an error for it to have no token.
 
 
 def read_pieces(path: Path, tally: Counter[str]) -> Iterator[Piece]:

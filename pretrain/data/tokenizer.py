@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,17 @@ class Tokenizer:
     def encodes_spaces(self) -> bool:
         """Byte-level BPE does: "word" and " word" are different tokens."""
         return self.encoder.encode("a").ids != self.encoder.encode(" a").ids
+
+    @cached_property
+    def _splits_words(self) -> bool:
+        return len(set(self.encoder.encode("a b", add_special_tokens=False).word_ids)) > 1
+
+    def word_ids(self, encoding: tokenizers.Encoding) -> Sequence[int | None]:
+        """For each token a number that changes where a word begins."""
+        if self._splits_words:
+            return encoding.word_ids
+        # Some SentencePiece conversions take a whole text as one word, and mark spaces in tokens.
+        return list(accumulate(int(token.startswith(("▁", " "))) for token in encoding.tokens))
 
 
 def has_tokenizer(folder: Path) -> bool:

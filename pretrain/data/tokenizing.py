@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from pretrain.data.files import content_digest
+from pretrain.data.records import holds_records, read_file
 from pretrain.data.shard import ARRAY_FILES, FORMAT_VERSION, Shard
-from pretrain.data.text import Piece, read_pieces
+from pretrain.data.text import Piece
 from pretrain.data.tokenizer import Tokenizer
+from pretrain.errors import InputError
 from pretrain.storage import build_once, file_digest, value_digest
 
 log = logging.getLogger(__name__)
@@ -26,11 +28,12 @@ def shard_of(path: Path, tokenizer: Tokenizer, cache: Path, run_lines_on: bool) 
     """With `run_lines_on`, a line break inside a document reads as a space."""
     spaced = run_lines_on and tokenizer.encodes_spaces
     identity = [FORMAT_VERSION, content_digest(path, cache), tokenizer.encoder_digest, spaced]
+    identity += ["records"] * holds_records(path)
 
     def write(folder: Path) -> None:
         log.info("Tokenizing %s (%.1f MB).", path, path.stat().st_size / 1e6)
         counts: Counter[str] = Counter()
-        pieces = read_pieces(path, counts)
+        pieces = read_file(path, counts)
         _write_shard(folder, _space_lines(pieces) if spaced else pieces, tokenizer, counts)
 
     return Shard(build_once(cache / "shards" / value_digest(identity), write))
@@ -67,7 +70,11 @@ def _write_shard(
             texts = [piece.text for piece in batch]
             encodings = tokenizer.encoder.encode_batch(texts, add_special_tokens=False)
             for piece, encoding in zip(batch, encodings, strict=True):
-                writer.add(piece, encoding.ids, encoding.word_ids)
+                if piece.required_at and not len(encoding):
+                    raise InputError(
+                        f"{piece.required_at}: {piece.text[:40]!r} has no token. Mend the record."
+                    )
+                writer.add(piece, encoding.ids, tokenizer.word_ids(encoding))
             writer.flush()
         writer.finish()
     header = {
@@ -100,7 +107,7 @@ class _Writer:
         self.position = self.line_start = self.document_start = 0
         self.piece_starts: list[int] = []
 
-    def add(self, piece: Piece, token_ids: list[int], word_ids: list[int | None]) -> None:
+    def add(self, piece: Piece, token_ids: list[int], word_ids: Sequence[int | None]) -> None:
         if self.current and piece.line_number != self.current.line_number:
             self._end_line()
             if piece.document_number != self.current.document_number:
@@ -109,7 +116,7 @@ class _Writer:
         self.counts["tokens"] += len(token_ids)
         self._append(token_ids, word_ids)
 
-    def _append(self, token_ids: list[int], word_ids: list[int | None]) -> None:
+    def _append(self, token_ids: list[int], word_ids: Sequence[int | None]) -> None:
         if token_ids:
             self.piece_starts.append(len(self.tokens))
             self.tokens += token_ids

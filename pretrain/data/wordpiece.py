@@ -10,7 +10,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from pretrain.data.text import read_chunks, read_pieces
+from pretrain.data.records import read_file
+from pretrain.data.text import read_chunks
 from pretrain.errors import InputError, SettingError
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -56,7 +57,7 @@ def sample_text(files: Sequence[Path], budget_bytes: float) -> list[str]:
     share = min(1.0, budget_bytes / max(1, sum(path.stat().st_size for path in files)))
     sample, credit = [], 0.0
     for path in files:
-        for piece in read_pieces(path, Counter()):
+        for piece in read_file(path, Counter()):
             credit += share * len(piece.text)
             if credit > 0:
                 credit -= len(piece.text)

@@ -3,23 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-# From a masked-LM model and hidden states at any positions, to those positions' logits.
-_VOCABULARY_HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "bert": lambda model, hidden: model.cls(hidden),
-    "electra": lambda model, hidden: model.generator_lm_head(model.generator_predictions(hidden)),
+
+@dataclass(frozen=True)
+class Architecture:
+    # From a masked-LM model and hidden states at any positions, to those positions' logits.
+    vocabulary_head: Callable[[Any, Tensor], Tensor]
+    # The roles, in the tokenizer, of the ids that its config holds.
+    special_ids: tuple[tuple[str, str], ...] = (("pad_token_id", "pad_id"),)
+    intermediate_ratio: float = 4.0
+    positions_follow_padding_id: bool = False
+    float64_tolerance: float = 1e-10
+
+
+_FRAMING_IDS = (("pad_token_id", "pad_id"), ("bos_token_id", "cls_id"), ("eos_token_id", "sep_id"))
+ARCHITECTURES = {
+    "bert": Architecture(lambda model, hidden: model.cls.predictions(hidden)),
+    "electra": Architecture(
+        lambda model, hidden: model.generator_lm_head(model.generator_predictions(hidden))
+    ),
+    "roberta": Architecture(
+        lambda model, hidden: model.lm_head(hidden), _FRAMING_IDS, positions_follow_padding_id=True
+    ),
+    "modernbert": Architecture(
+        lambda model, hidden: model.decoder(model.head(hidden)),
+        (*_FRAMING_IDS, ("cls_token_id", "cls_id"), ("sep_token_id", "sep_id")),
+        intermediate_ratio=1.5,
+        float64_tolerance=1e-6,  # transformers rotates its queries and keys in float32 regardless.
+    ),
 }
-ARCHITECTURES = tuple(_VOCABULARY_HEADS)
 
 
-def logits_at(model: Any, inputs: dict[str, Tensor], positions: Tensor) -> Tensor:
+def reserved_positions(config: Any) -> int:
+    """Rows at the start of the position table that no token uses."""
+    follows = ARCHITECTURES[config.model_type].positions_follow_padding_id
+    return config.pad_token_id + 1 if follows else 0
+
+
+def logits_at(model: Any, hidden: Tensor, positions: Tensor) -> Tensor:
     """A masked-LM model's logits at `positions` of the flattened batch, and nowhere else.
 
     The stock forward pass runs the vocabulary head everywhere, and 85% of that is thrown away.
     """
-    hidden = model.base_model(**inputs).last_hidden_state
     chosen = hidden.flatten(0, 1).index_select(0, positions)
-    return _VOCABULARY_HEADS[model.config.model_type](model, chosen)
+    return ARCHITECTURES[model.config.model_type].vocabulary_head(model, chosen)

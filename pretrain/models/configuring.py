@@ -10,9 +10,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from pretrain.config.keys import all_keys
-from pretrain.config.schema import ModelConfig
+from pretrain.config.schema import DataConfig, ModelConfig
 from pretrain.errors import SettingError, did_you_mean, first_line
-from pretrain.models.architectures import ARCHITECTURES
+from pretrain.models.architectures import ARCHITECTURES, reserved_positions
 
 HEAD_SIZE = 64
 _SIZES = (
@@ -27,35 +27,52 @@ _SIZES = (
 )
 
 
-def sizes_for_width(hidden_size: int) -> dict[str, int]:
-    """The proportions of every published BERT and ELECTRA."""
+def sizes_for_width(hidden_size: int, architecture: str = "electra") -> dict[str, int]:
+    """The proportions of the published models."""
     heads = max(n for n in range(1, max(1, hidden_size // HEAD_SIZE) + 1) if hidden_size % n == 0)
-    return {"num_attention_heads": heads, "intermediate_size": 4 * hidden_size}
+    ratio = ARCHITECTURES[architecture].intermediate_ratio
+    return {"num_attention_heads": heads, "intermediate_size": round(ratio * hidden_size)}
 
 
-def chosen_fields(model: ModelConfig) -> dict[str, Any]:
+def chosen_fields(model: ModelConfig, architecture: str) -> dict[str, Any]:
     """`model.config`, with the sizes that follow from a new model's width."""
     width = model.config.get("hidden_size")
     if model.init_from is None and type(width) is int and width > 0:
-        return sizes_for_width(width) | model.config
+        return sizes_for_width(width, architecture) | model.config
     return model.config
 
 
-def new_config(architecture: str, fields: dict[str, Any]) -> Any:
-    config = CONFIG_MAPPING[architecture]()
-    _set_fields(config, fields)
-    return config
+def new_config(architecture: str, fields: dict[str, Any], vocabulary: Any = None) -> Any:
+    """The tokenizer's `vocabulary` supplies the defaults of the size and the special ids."""
+    checked = CONFIG_MAPPING[architecture]()
+    _set_fields(checked, fields)
+    fields = {name: getattr(checked, name) for name in fields}
+    if vocabulary:
+        ids = ARCHITECTURES[architecture].special_ids
+        fields = {
+            "vocab_size": vocabulary.size,
+            **{n: getattr(vocabulary, r) for n, r in ids},
+            **fields,
+        }
+    try:
+        return CONFIG_MAPPING[architecture](**fields)  # Built anew, as it derives some fields.
+    except Exception as error:  # transformers' checks raise an exception of the hub's.
+        cause = first_line(error.__cause__ or error)
+        raise SettingError("model.config", f"{cause}. Change those fields.") from error
+
+
+def read_config(folder: Path, key: str) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # JSON, the file system and the field checks each have their own.
+        raise SettingError(
+            key, f"cannot read {folder}/config.json ({first_line(error)}). Restore it."
+        ) from error
 
 
 def stored_config(folder: Path, model: ModelConfig) -> Any:
-    """The config of the weights in `folder`, with those of `model.config` that keep their shape."""
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # JSON, the file system and the field checks each have their own.
-        raise SettingError(
-            "model.init_from",
-            f"cannot read {folder}/config.json ({first_line(error)}). Restore it.",
-        ) from error
+    """The config of the weights in `folder`, with those of `model.config` that they can follow."""
+    config = read_config(folder, "model.init_from")
     if config.model_type not in ARCHITECTURES:
         raise SettingError(
             "model.init_from",
@@ -66,7 +83,11 @@ def stored_config(folder: Path, model: ModelConfig) -> Any:
             "model.architecture",
             f"'{model.architecture}', but {folder} holds a {config.model_type}. Set it to null.",
         )
+    positions = model.config.get("max_position_embeddings")
+    may_grow = isinstance(positions, (int, float)) and positions > config.max_position_embeddings
     for name in _SIZES:
+        if name == "max_position_embeddings" and may_grow:
+            continue  # The one size that may grow, for a second phase at a longer length.
         if name in model.config and getattr(config, name, None) not in (None, model.config[name]):
             raise SettingError(
                 f"model.config.{name}",
@@ -122,23 +143,27 @@ def _problem_with(name: str, value: Any) -> str | None:
     return None
 
 
-def check_fit(config: Any, token_fields: dict[str, int], max_length: int) -> None:
-    """`token_fields` holds the tokenizer's `vocab_size` and special ids."""
-    if token_fields["vocab_size"] > config.vocab_size:
+def check_fit(config: Any, vocabulary: Any, data: DataConfig) -> None:
+    if vocabulary.size > config.vocab_size:
         raise SettingError(
             "model.config.vocab_size",
-            f"the tokenizer has {token_fields['vocab_size']} entries, and the model only "
+            f"the tokenizer has {vocabulary.size} entries, and the model only "
             f"{config.vocab_size} embeddings. Remove this key, or use the model's own tokenizer.",
         )
-    if config.pad_token_id not in (None, token_fields["pad_token_id"]):
+    if config.pad_token_id not in (None, vocabulary.pad_id):
         raise SettingError(
             "model.config.pad_token_id",
-            f"{config.pad_token_id}, but the tokenizer pads with {token_fields['pad_token_id']}. "
-            "Set it to that.",
+            f"{config.pad_token_id}, but the tokenizer pads with {vocabulary.pad_id}. Use that.",
         )
-    if max_length > config.max_position_embeddings:
+    reserved = reserved_positions(config)
+    if data.max_length + reserved > config.max_position_embeddings:
         raise SettingError(
             "data.max_length",
-            f"{max_length}, but the model has {config.max_position_embeddings} positions. Lower it "
-            "or, in a new model, raise model.config.max_position_embeddings.",
+            f"{data.max_length}, but the model has {config.max_position_embeddings - reserved} "
+            "positions. Lower it, or set "
+            f"model.config.max_position_embeddings={data.max_length + reserved}.",
+        )
+    if data.segments > getattr(config, "type_vocab_size", 1):
+        raise SettingError(
+            "data.segments", f"this {config.model_type} has no second token type. Set it to 1."
         )

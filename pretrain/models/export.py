@@ -17,6 +17,23 @@ def save_networks(networks: Mapping[str, Any], tokenizer: Any, folder: Path) -> 
         tokenizer.save_pretrained(folder / subfolder)
 
 
+def sentence_transformers_files(width: int, pooling: str, max_length: int) -> dict[str, Any]:
+    """By path, the JSON that has sentence-transformers pool and normalize as training did."""
+    stages = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    return {
+        "modules.json": [
+            {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for n, (kind, path) in enumerate(stages.items())
+        ],
+        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": width,
+            "pooling_mode_cls_token": pooling == "cls",
+            "pooling_mode_mean_tokens": pooling == "mean",
+        },
+    }
+
+
 def weights_digest(module: torch.nn.Module) -> str:
     """SHA-256 of every parameter's bytes, in order."""
     digest = hashlib.sha256()

@@ -4,37 +4,81 @@ from __future__ import annotations
 
 import copy
 import logging
+from functools import partial
 from typing import Any
 
-from transformers import AutoConfig
+import torch
+from torch import Tensor
 
 from pretrain.config.objectives import RtdOptions
-from pretrain.models.configuring import sizes_for_width
+from pretrain.errors import SettingError
+from pretrain.models.configuring import read_config, sizes_for_width
+from pretrain.models.hub import fetch_model
 from pretrain.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 GENERATOR_FOLDER = "generator"
+_TABLES = ("word_embeddings", "position_embeddings", "token_type_embeddings")
+_FOLLOWED_FIELDS = (
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "max_position_embeddings",
+)
 
 
 def generator_source(discriminator: ModelSource, options: RtdOptions) -> ModelSource:
-    """The generator stored beside the discriminator if there is one, else a new, narrower one."""
-    folder = discriminator.folder and discriminator.folder / GENERATOR_FOLDER
-    if folder and folder.is_dir():
-        config = AutoConfig.from_pretrained(folder)
-        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
-            setattr(config, name, getattr(discriminator.config, name))
-        return ModelSource(config, folder, discriminator.dtype)
-    if folder:
-        log.warning("There is no %s, so the generator is newly initialized.", folder)
-    config = copy.deepcopy(discriminator.config)
-    config.hidden_size = max(1, round(config.hidden_size * options.generator_width))
-    config.update(sizes_for_width(config.hidden_size))
-    return ModelSource(config, None, discriminator.dtype)
+    """The generator that the options name, or that lies beside the discriminator, or a new one."""
+    key, folder = (
+        "model.init_from",
+        discriminator.folder and discriminator.folder / GENERATOR_FOLDER,
+    )
+    if options.generator_init_from and not discriminator.is_checkpoint:
+        key = "objective.generator_init_from"
+        folder = fetch_model(options.generator_init_from, key)
+    if not (folder and folder.is_dir()):
+        config = copy.deepcopy(discriminator.config)
+        config.hidden_size = max(1, round(config.hidden_size * options.generator_width))
+        config.num_hidden_layers = max(1, round(config.num_hidden_layers * options.generator_depth))
+        config.update(sizes_for_width(config.hidden_size))
+        return ModelSource(config, None, discriminator.dtype)
+    config = read_config(folder, key)
+    shared = () if options.embeddings == "untied" else ("embedding_size", "type_vocab_size")
+    for name in ("model_type", "vocab_size", *shared):
+        own, other = getattr(config, name), getattr(discriminator.config, name)
+        if own != other:
+            raise SettingError(
+                key,
+                f"the generator's {name} is {own}, and the discriminator's {other}. Use a pair.",
+            )
+    config.update({name: getattr(discriminator.config, name) for name in _FOLLOWED_FIELDS})
+    return ModelSource(config, folder, discriminator.dtype)
 
 
-def share_embeddings(generator: Any, discriminator: Any) -> None:
+def embedding_tables(network: Any) -> list[Any]:
+    return [getattr(network.electra.embeddings, name) for name in _TABLES]
+
+
+def tie_embeddings(generator: Any, discriminator: Any) -> None:
     """As published: token, position and type embeddings, and their norm, are one set of tensors."""
     generator.electra.embeddings = discriminator.electra.embeddings
     if generator.config.tie_word_embeddings:
         generator.generator_lm_head.weight = discriminator.get_input_embeddings().weight
+
+
+@torch.no_grad()
+def disentangle_embeddings(generator: Any, discriminator: Any, keep_own: bool) -> None:
+    """Make the discriminator's tables differences from the generator's (He et al., 2021).
+
+    It reads the sum of the two, and only the difference gets its gradient. With `keep_own` the sum
+    starts at the tables that it has now, and otherwise at the generator's.
+    """
+    for own, shared in zip(
+        embedding_tables(discriminator), embedding_tables(generator), strict=True
+    ):
+        own.weight.copy_(own.weight - shared.weight if keep_own else torch.zeros_like(own.weight))
+        own.register_forward_hook(partial(_add_shared, shared))
+
+
+def _add_shared(shared: Any, _: Any, inputs: tuple[Tensor], difference: Tensor) -> Tensor:
+    return difference.add(shared(*inputs).detach())

@@ -1,4 +1,4 @@
-"""Finding the local folder of `model.init_from`, fetching it from the hub if need be."""
+"""Finding the local folder of some weights, fetching it from the hub if need be."""
 
 from __future__ import annotations
 
@@ -18,20 +18,21 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # In order of preferenc
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
 
 
-def fetch_model(name: str) -> Path:
-    folder = Path(name) if Path(name).exists() else _from_hub(name)
+def fetch_model(name: str, key: str) -> Path:
+    """`key` is the setting that gave `name`."""
+    folder = Path(name) if Path(name).exists() else _from_hub(name, key)
     if not _is_complete(folder):
         inner = next((sub for sub in ("export", "model") if _is_complete(folder / sub)), None)
         remedy = (
             f"Did you mean {folder / inner}?" if inner else "Name a transformers model's folder."
         )
-        raise SettingError("model.init_from", f"{name} lacks config.json or weights. {remedy}")
+        raise SettingError(key, f"{name} lacks config.json or weights. {remedy}")
     for path in [*folder.glob(_WEIGHTS[0]), *folder.glob(f"generator/{_WEIGHTS[0]}")]:
         try:
             safe_open(path, "pt")  # Reads the header, and checks the file's length against it.
         except (SafetensorError, OSError) as error:
             raise SettingError(
-                "model.init_from", f"{path} is damaged ({first_line(error)}). Fetch it again."
+                key, f"{path} is damaged ({first_line(error)}). Fetch it again."
             ) from error
     return folder
 
@@ -40,7 +41,7 @@ def _is_complete(folder: Path) -> bool:
     return (folder / "config.json").exists() and any(any(folder.glob(w)) for w in _WEIGHTS)
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, key: str) -> Path:
     # The local copy comes first, so that training needs no network and never changes revision.
     for weights in _WEIGHTS:
         with suppress(OSError, ValueError):
@@ -53,7 +54,7 @@ def _from_hub(name: str) -> Path:
                 break
     except Exception as error:  # The hub's client raises its HTTP library's types too.
         raise SettingError(
-            "model.init_from",
+            key,
             f"'{name}' is no folder here, and the hub did not supply it ({first_line(error)}). "
             "Check the name; on a machine without internet, run 'pretrain prepare' where there is "
             "some.",

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pretrain.data.examples import Rows
+from pretrain.config.values import Section
+from pretrain.data.examples import ExampleSet
+from pretrain.data.split import Split
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.models.source import ModelSource
 
@@ -41,6 +44,7 @@ class Outcome:
 class Objective(torch.nn.Module, ABC):
     """Owns the networks, as submodules, and defines their losses."""
 
+    Options: type[Section] = Section  # The keys that the config's `objective` section may have.
     default_architecture = "bert"
     term_weights: dict[str, float]
 
@@ -53,12 +57,16 @@ class Objective(torch.nn.Module, ABC):
     def check(cls, options: Any, source: ModelSource) -> None:
         """Raise `SettingError` for a model that cannot serve. Runs before any worker starts."""
 
+    @classmethod
+    def examples(cls, options: Any, split: Split) -> ExampleSet:
+        return split.examples()
+
     @abstractmethod
     def networks(self) -> dict[str, Any]:
         """The transformers models, by their subfolder in an export. The main one's is ""."""
 
     @abstractmethod
-    def make_batch(self, rows: Rows) -> Batch:
+    def make_batch(self, rows: Any) -> Batch:
         """Anything random must derive from `rows.keys`, each row from its own."""
 
     @abstractmethod
@@ -75,6 +83,39 @@ class Objective(torch.nn.Module, ABC):
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
         """Held-out figures other than the losses, from the summed statistics."""
         return {}
+
+    def warning(self, metrics: Mapping[str, float]) -> str | None:
+        """What the user should know if a model past its warm-up has these held-out figures."""
+        return None
+
+    def export_files(self, max_length: int) -> dict[str, Any]:
+        """JSON documents to put in the export, by path."""
+        return {}
+
+    def export_values(self) -> dict[Tensor, Tensor]:
+        """For parameters that stock transformers needs in another form, that form."""
+        return {}
+
+
+class CoupledObjective(Objective):
+    """An objective in which each example's loss depends on the embeddings of all the others."""
+
+    views: tuple[str, ...]
+
+    @abstractmethod
+    def encode(self, batch: Batch, view: str) -> Tensor:
+        """A row for each text of that view. No row may depend on another."""
+
+    @abstractmethod
+    def loss(
+        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+    ) -> Outcome:
+        """The batch's losses, given the global batch's embeddings and where its own lie in them."""
+
+    def forward(self, batch: Batch) -> Outcome:
+        """The losses of `batch` if it is the whole global batch."""
+        embeddings = {view: self.encode(batch, view) for view in self.views}
+        return self.loss(batch, embeddings, {v: slice(0, len(e)) for v, e in embeddings.items()})
 
 
 def at_least_float32(logits: Tensor) -> Tensor:

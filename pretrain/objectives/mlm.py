@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
 from pretrain.config.objectives import MlmOptions
-from pretrain.data.examples import Rows
+from pretrain.data.examples import ExampleSet, Rows
+from pretrain.data.split import Split
 from pretrain.data.tokenizer import Vocabulary
+from pretrain.errors import SettingError
 from pretrain.models.architectures import logits_at
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Objective, Outcome, at_least_float32, share
@@ -18,30 +21,62 @@ from pretrain.objectives.masking import choose_positions, masked_batch
 
 
 class MaskedLanguageModel(Objective):
+    Options = MlmOptions
+
     def __init__(self, options: MlmOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
         super().__init__(options, source, vocabulary)
+        self.task = options.sentence_task
         self.term_weights = {"mlm": 1.0}
-        self.model = source.build(AutoModelForMaskedLM)
+        if self.task:
+            self.term_weights[self.task] = options.sentence_weight
+        self.model = source.build(AutoModelForPreTraining if self.task else AutoModelForMaskedLM)
+
+    @classmethod
+    def check(cls, options: MlmOptions, source: ModelSource) -> None:
+        if options.sentence_task and source.config.model_type != "bert":
+            raise SettingError(
+                "objective.sentence_task",
+                f"only bert has a head for it, not {source.config.model_type}. Set it to null.",
+            )
+
+    @classmethod
+    def examples(cls, options: MlmOptions, split: Split) -> ExampleSet:
+        return split.examples(options.sentence_task)
 
     def networks(self) -> dict[str, Any]:
         return {"": self.model}
 
     def make_batch(self, rows: Rows) -> Batch:
-        chosen = choose_positions(rows, self.vocabulary, self.options.mask_prob)
-        return masked_batch(rows, chosen, self.vocabulary, mask_share=0.8, random_share=0.1)
+        chosen = choose_positions(rows, self.vocabulary, self.options)
+        batch = masked_batch(rows, chosen, self.vocabulary, mask_share=0.8, random_share=0.1)
+        if self.task and rows.sentence_labels is not None:
+            batch.inputs["next_sentence_label"] = torch.from_numpy(rows.sentence_labels)
+            batch.counts[self.task] = int((rows.sentence_labels >= 0).sum())
+        return batch
 
     def forward(self, batch: Batch) -> Outcome:
-        summed_loss, log_probabilities = predict_masked(self.model, batch)
-        return Outcome({"mlm": summed_loss}, {"log_probabilities": log_probabilities})
+        encoded = self.model.base_model(**encoder_inputs(batch))
+        summed_loss, log_probabilities = predict_masked(self.model, encoded, batch)
+        outcome = Outcome({"mlm": summed_loss}, {"log_probabilities": log_probabilities})
+        if self.task:
+            logits = at_least_float32(self.model.cls.seq_relationship(encoded.pooler_output))
+            labels = batch.inputs["next_sentence_label"]
+            outcome.summed_losses[self.task] = F.cross_entropy(logits, labels, reduction="sum")
+            outcome.outputs["is_sentence_right"] = logits.argmax(dim=1) == labels
+        return outcome
 
     def statistic_sizes(self) -> dict[str, int]:
-        return {"correct": 1}
+        return {"correct": 1, "sentences": 1}
 
     def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
-        return {"correct": count_correct(batch, outcome)}
+        sentences = {"sentences": outcome.outputs["is_sentence_right"].sum()} if self.task else {}
+        return {"correct": count_correct(batch, outcome), **sentences}
 
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
-        return {"masked_accuracy": share(totals["correct"], counts["mlm"])}
+        metrics = {"masked_accuracy": share(totals["correct"], counts["mlm"])}
+        if self.task:
+            metrics[f"{self.task}_accuracy"] = share(totals["sentences"], counts[self.task])
+        return metrics
 
 
 def encoder_inputs(batch: Batch) -> dict[str, Tensor]:
@@ -49,9 +84,9 @@ def encoder_inputs(batch: Batch) -> dict[str, Tensor]:
     return {name: batch.inputs[name] for name in names if name in batch.inputs}
 
 
-def predict_masked(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+def predict_masked(model: Any, encoded: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy of the masked tokens, and their log-probabilities, detached."""
-    logits = logits_at(model, encoder_inputs(batch), batch.extras["masked_positions"])
+    logits = logits_at(model, encoded.last_hidden_state, batch.extras["masked_positions"])
     log_probabilities = F.log_softmax(at_least_float32(logits), dim=-1)
     summed_loss = F.nll_loss(log_probabilities, batch.extras["masked_ids"], reduction="sum")
     return summed_loss, log_probabilities.detach()

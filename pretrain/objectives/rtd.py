@@ -6,6 +6,9 @@ whether it is the original. The two terms have different counts: masked tokens, 
 
 from __future__ import annotations
 
+import logging
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,7 +19,13 @@ from pretrain.config.objectives import RtdOptions
 from pretrain.data.examples import Rows
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import SettingError
-from pretrain.models.generator import GENERATOR_FOLDER, generator_source, share_embeddings
+from pretrain.models.generator import (
+    GENERATOR_FOLDER,
+    disentangle_embeddings,
+    embedding_tables,
+    generator_source,
+    tie_embeddings,
+)
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Objective, Outcome, at_least_float32, share
 from pretrain.objectives.detection_metrics import HISTOGRAM_SIZE, detection_metrics, histogram
@@ -24,16 +33,28 @@ from pretrain.objectives.masking import choose_positions, masked_batch, position
 from pretrain.objectives.mlm import count_correct, encoder_inputs, predict_masked
 from pretrain.objectives.sampling import gumbel_noise, sample_tokens
 
+log = logging.getLogger(__name__)
+
+COLLAPSED_RECALL = 0.01
+COLLAPSED_AUC = 0.55
+
 
 class ReplacedTokenDetection(Objective):
+    Options = RtdOptions
     default_architecture = "electra"
 
     def __init__(self, options: RtdOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
         super().__init__(options, source, vocabulary)
         self.term_weights = {"mlm": options.mlm_weight, "rtd": options.rtd_weight}
         self.discriminator = source.build(AutoModelForPreTraining)
-        self.generator = generator_source(source, options).build(AutoModelForMaskedLM)
-        share_embeddings(self.generator, self.discriminator)
+        generator = generator_source(source, options)
+        self.generator = generator.build(AutoModelForMaskedLM)
+        if source.folder and not generator.folder:
+            log.warning("The generator is new. To continue one, set objective.generator_init_from.")
+        if options.embeddings == "tied":
+            tie_embeddings(self.generator, self.discriminator)
+        elif options.embeddings == "disentangled":
+            disentangle_embeddings(self.generator, self.discriminator, source.folder is not None)
 
     @classmethod
     def check(cls, options: RtdOptions, source: ModelSource) -> None:
@@ -43,12 +64,21 @@ class ReplacedTokenDetection(Objective):
                 f"the rtd objective needs an electra model, and this is a "
                 f"{source.config.model_type}. Name another, or set objective.name to mlm.",
             )
+        generator_source(source, options)  # Fetches it, and refuses one that does not match.
 
     def networks(self) -> dict[str, Any]:
         return {"": self.discriminator, GENERATOR_FOLDER: self.generator}
 
+    def export_values(self) -> dict[Tensor, Tensor]:
+        if self.options.embeddings != "disentangled":
+            return {}
+        tables = zip(
+            embedding_tables(self.discriminator), embedding_tables(self.generator), strict=True
+        )
+        return {own.weight: (own.weight + shared.weight).detach() for own, shared in tables}
+
     def make_batch(self, rows: Rows) -> Batch:
-        chosen = choose_positions(rows, self.vocabulary, self.options.mask_prob)
+        chosen = choose_positions(rows, self.vocabulary, self.options)
         batch = masked_batch(rows, chosen, self.vocabulary, mask_share=0.85, random_share=0.0)
         batch.counts["rtd"] = int(rows.attention_mask.sum())
         keys = position_keys(rows, "sample")[chosen]
@@ -56,10 +86,11 @@ class ReplacedTokenDetection(Objective):
         return batch
 
     def forward(self, batch: Batch) -> Outcome:
-        generator_loss, log_probabilities = predict_masked(self.generator, batch)
-        samples = sample_tokens(log_probabilities, batch.extras["noise"])
-
         inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
+        encoded = self.generator.base_model(**inputs)
+        generator_loss, log_probabilities = predict_masked(self.generator, encoded, batch)
+        samples = self._sample(log_probabilities, batch)
+
         original_ids = inputs["input_ids"].put(positions, batch.extras["masked_ids"])
         corrupted_ids = inputs["input_ids"].put(positions, samples)
         replaced = corrupted_ids != original_ids  # A correctly sampled token is an original.
@@ -78,6 +109,14 @@ class ReplacedTokenDetection(Objective):
             },
         )
 
+    def _sample(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
+        if self.options.temperature != 1 or self.options.disallow_correct:
+            scores = log_probabilities / self.options.temperature
+            if self.options.disallow_correct:
+                scores.scatter_(1, batch.extras["masked_ids"][:, None], -math.inf)
+            log_probabilities = F.log_softmax(scores, dim=1)
+        return sample_tokens(log_probabilities, batch.extras["noise"])
+
     def statistic_sizes(self) -> dict[str, int]:
         return {"correct": 1, "detection": HISTOGRAM_SIZE}
 
@@ -93,3 +132,13 @@ class ReplacedTokenDetection(Objective):
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
         accuracy = share(totals["correct"], counts["mlm"])
         return {"masked_accuracy": accuracy, **detection_metrics(totals["detection"])}
+
+    def warning(self, metrics: Mapping[str, float]) -> str | None:
+        recall, auc = metrics["discriminator_recall"], metrics["discriminator_auc"]
+        if not (metrics["replaced_share"] and recall < COLLAPSED_RECALL and auc < COLLAPSED_AUC):
+            return None
+        return (
+            f'The discriminator has collapsed to "always original" (recall {recall:.3f}, AUC '
+            f"{auc:.2f}). If that lasts, lower optimizer.lr or objective.generator_width, or "
+            "lengthen the warm-up."
+        )

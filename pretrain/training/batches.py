@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.config.schema import Config
-from pretrain.data.examples import Examples
+from pretrain.data.examples import ExampleSet
 from pretrain.data.micro_batches import cut, deal
 from pretrain.data.order import Draws, training_draws
 from pretrain.distributed.group import Group
@@ -20,6 +20,7 @@ from pretrain.randomness import torch_seed
 class MicroBatch:
     batch: Batch
     dropout_seed: int
+    index: int  # Its place in the global batch, whichever worker has it.
     rows: NDArray[np.int64]  # Its examples' places in the global batch.
 
     @property
@@ -29,7 +30,7 @@ class MicroBatch:
 
 class StepBatches:
     def __init__(
-        self, config: Config, examples: Examples, objective: Objective, group: Group
+        self, config: Config, examples: ExampleSet, objective: Objective, group: Group
     ) -> None:
         self.config = config
         self.examples = examples
@@ -53,6 +54,7 @@ class StepBatches:
             MicroBatch(
                 self.objective.make_batch(self.examples.rows(draws[parts[index]])),
                 self.dropout_seed(step, index),
+                index,
                 parts[index],
             )
             for index in deal(padded_sizes, self.group.size)[self.group.rank]
@@ -60,5 +62,4 @@ class StepBatches:
         return micro_batches, int(lengths.sum())
 
     def dropout_seed(self, step: int, index: int) -> int:
-        """`index` is the micro-batch's place in the global batch, whichever worker has it."""
         return torch_seed(self.config.seed, "dropout", step, index)

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 import torch
 
 from pretrain.config.schema import Config
-from pretrain.data.examples import Examples
-from pretrain.data.order import evaluation_draws
-from pretrain.distributed.group import Group
-from pretrain.objectives.base import Objective, share
+from pretrain.data.examples import ExampleSet
+from pretrain.data.order import Draws, evaluation_draws
+from pretrain.distributed.group import Group, SingleWorker
+from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome, share
 from pretrain.training.hardware import Hardware
+from pretrain.update.gathering import gather_parts
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def evaluating(objective: Objective, hardware: Hardware) -> Iterator[None]:
 
 
 def evaluate(
-    config: Config, objective: Objective, examples: Examples, hardware: Hardware, group: Group
+    config: Config, objective: Objective, examples: ExampleSet, hardware: Hardware, group: Group
 ) -> dict[str, float]:
     terms = list(objective.term_weights)
     sizes = {
@@ -41,18 +42,20 @@ def evaluate(
     totals = dict(zip(sizes, message.split(list(sizes.values())), strict=True))
 
     draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
-    size = config.execution.micro_batch_size
     with evaluating(objective, hardware):
-        for start in range(group.rank * size, len(draws), group.size * size):
-            part = draws[start : start + size]
-            batch = objective.make_batch(examples.rows(part)).to(hardware.device)
-            outcome = objective.forward(batch)
-            totals["examples"] += len(part)
-            for index, term in enumerate(terms):
-                totals["losses"][index] += outcome.summed_losses[term].item()
-                totals["counts"][index] += batch.counts[term]
-            for name, value in objective.statistics(batch, outcome).items():
-                totals[name] += value.cpu()
+        for pool in _own_pools(config, objective, draws, group):
+            totals["examples"] += len(pool)
+            size = config.execution.micro_batch_size
+            batches = [
+                objective.make_batch(examples.rows(pool[start : start + size])).to(hardware.device)
+                for start in range(0, len(pool), size)
+            ]
+            for batch, outcome in zip(batches, _outcomes(objective, batches), strict=True):
+                for index, term in enumerate(terms):
+                    totals["losses"][index] += outcome.summed_losses[term].item()
+                    totals["counts"][index] += batch.counts[term]
+                for name, value in objective.statistics(batch, outcome).items():
+                    totals[name] += value.cpu()
     group.sum_in_place({"evaluation": message})
 
     counts = {term: int(totals["counts"][index]) for index, term in enumerate(terms)}
@@ -70,3 +73,32 @@ def evaluate(
         **{f"count/{term}": counts[term] for term in terms},
     }
     return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def _own_pools(config: Config, objective: Objective, draws: Draws, group: Group) -> Iterator[Draws]:
+    """This worker's sets of examples that must be taken together."""
+    if isinstance(objective, CoupledObjective):
+        # As many negatives as in training, and interleaved so that neighbours do not compete.
+        count = math.ceil(len(draws) / config.train.batch_size)
+        return (draws[first::count] for first in range(group.rank, count, group.size))
+    size = config.execution.micro_batch_size
+    return (draws[s : s + size] for s in range(group.rank * size, len(draws), group.size * size))
+
+
+def _outcomes(objective: Objective, batches: list[Batch]) -> Iterator[Outcome]:
+    if not isinstance(objective, CoupledObjective):
+        yield from map(objective.forward, batches)
+        return
+    like = next(objective.parameters())
+    embeddings, places = {}, {}
+    for view in objective.views:
+        parts = {index: objective.encode(batch, view) for index, batch in enumerate(batches)}
+        embeddings[view], places[view] = gather_parts(parts, SingleWorker(), view, like)
+    for index, batch in enumerate(batches):
+        with torch.autocast(like.device.type, enabled=False):  # As in training.
+            outcome = objective.loss(batch, embeddings, {v: places[v][index] for v in places})
+        yield outcome
+
+
+def warning_about(objective: Objective, held_out: dict[str, float]) -> str | None:
+    return objective.warning({name.removeprefix("eval/"): v for name, v in held_out.items()})

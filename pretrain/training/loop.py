@@ -13,11 +13,12 @@ from pretrain.errors import PretrainError
 from pretrain.training import reports
 from pretrain.training.agreement import agree_on_checkpoint, check_replicas
 from pretrain.training.checkpoints import is_due
-from pretrain.training.evaluation import evaluate
+from pretrain.training.evaluation import evaluate, warning_about
 from pretrain.training.hardware import explaining_out_of_memory
 from pretrain.training.output_folder import claim_output_folder
 from pretrain.training.preparation import plan_run
 from pretrain.training.recorder import Recorder
+from pretrain.training.schedules import warmup_length
 from pretrain.training.trainer import Trainer
 from pretrain.update.step import StepResult
 
@@ -75,6 +76,9 @@ def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]
             metrics = trainer.step_metrics(result) | {"tokens_per_second": rate}
         if evaluates:
             metrics |= (held_out := _evaluate(trainer))
+            is_warm = step > warmup_length(trainer.plan.config.schedule)
+            if is_warm and (warning := warning_about(trainer.objective, held_out)):
+                log.warning("step %d: %s", step, warning)
         intervals = (execution.checkpoint_every, execution.keep_checkpoints_every)
         # One skipped step may be a bad batch. Two, or the held-out loss, show bad weights.
         if is_last and (skipped_in_a_row > 1 or not math.isfinite(held_out.get("eval/loss", 0))):

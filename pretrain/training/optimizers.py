@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrain.config.schema import OptimizerConfig, SgdConfig
+from pretrain.training.lamb import AdamVariant
 
 
 def build_optimizer(config: OptimizerConfig, module: torch.nn.Module) -> torch.optim.Optimizer:
@@ -21,6 +22,10 @@ def build_optimizer(config: OptimizerConfig, module: torch.nn.Module) -> torch.o
     ]
     if isinstance(config, SgdConfig):
         return torch.optim.SGD(groups, lr=config.lr, momentum=config.momentum)
+    if config.name == "lamb" or not config.bias_correction:
+        groups[0]["trust_ratio"] = config.name == "lamb"
+        options = config.model_dump(include={"lr", "betas", "eps", "bias_correction"})
+        return AdamVariant(groups, {**options, "trust_ratio": False})
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
 
 

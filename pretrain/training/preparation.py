@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
+from pretrain.config.combinations import check_coupled
 from pretrain.config.schema import Config, TokenizerConfig
-from pretrain.data.corpus import Corpus
-from pretrain.data.examples import Examples
+from pretrain.data.examples import ExampleSet
 from pretrain.data.files import cache_dir, find_files
+from pretrain.data.split import Split
 from pretrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
-from pretrain.data.tokenizing import shard_of
 from pretrain.errors import SettingError
 from pretrain.models import configuring
 from pretrain.models.hub import fetch_model
 from pretrain.models.source import ModelSource
-from pretrain.objectives.base import Objective
-from pretrain.objectives.registry import OBJECTIVES
+from pretrain.objectives.base import CoupledObjective, Objective
+from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
 from pretrain.training import resuming
 from pretrain.training.checkpoints import Checkpoint
+from pretrain.training.saving import load_unexported
 from pretrain.training.schedules import run_length
 
 
@@ -34,23 +34,20 @@ class Materials:
     config: Config
     tokenizer: Tokenizer
     source: ModelSource
+    checkpoint: Checkpoint | None
 
-    def examples(self, split: str) -> Examples:
+    def examples(self, split: str) -> ExampleSet:
         """The examples of `data.train` or `data.eval`, tokenizing the files that need it."""
-        data = self.config.data
-        shards = [
-            shard_of(path, self.tokenizer, cache_dir(data), run_lines_on=data.layout == "blocks")
-            for path in find_files(data, split)
-        ]
-        corpus = Corpus(shards)
-        if not corpus.length:
-            raise SettingError(f"data.{split}", "these files hold no text. Name files that do.")
-        return Examples(corpus, self.tokenizer.vocabulary, data.layout, data.max_length)
+        objective_class, options = find_objective(self.config.objective)
+        return objective_class.examples(options, Split(split, self.config.data, self.tokenizer))
 
     def build_objective(self) -> Objective:
+        objective_class, options = find_objective(self.config.objective)
         torch.manual_seed(torch_seed(self.config.seed, "weights"))
-        options = self.config.objective
-        return OBJECTIVES[options.name](options, self.source, self.tokenizer.vocabulary)
+        objective = objective_class(options, self.source, self.tokenizer.vocabulary)
+        if self.checkpoint:
+            load_unexported(objective, self.checkpoint.folder)
+        return objective.to(self.source.dtype)
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,14 @@ class Plan:
 
     config: Config
     materials: Materials
-    train_examples: Examples
-    eval_examples: Examples | None
+    train_examples: ExampleSet
+    eval_examples: ExampleSet | None
     step_count: int
     digests: dict[str, str]
     checkpoint: Checkpoint | None
+
+    def epochs_after(self, step: int) -> float:
+        return step * self.config.train.batch_size / len(self.train_examples)
 
 
 def plan_run(config: Config, checkpoint: Checkpoint | None = None) -> Plan:
@@ -88,43 +88,43 @@ def gather_materials(config: Config, checkpoint: Checkpoint | None = None) -> Ma
     """With a checkpoint, the weights are its own, and `model.init_from` need no longer exist."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    objective_class = OBJECTIVES[config.objective.name]
+    objective_class, options = find_objective(config.objective)
+    if issubclass(objective_class, CoupledObjective):
+        check_coupled(config)
     folder = checkpoint.model_folder if checkpoint else None
     if folder is None and config.model.init_from:
-        folder = fetch_model(config.model.init_from)
+        folder = fetch_model(config.model.init_from, "model.init_from")
     # Before the tokenizer, which may take minutes to train.
     if folder:
         model_config = configuring.stored_config(folder, config.model)
     else:
         architecture = config.model.architecture or objective_class.default_architecture
-        model_config = configuring.new_config(architecture, configuring.chosen_fields(config.model))
+        fields = configuring.chosen_fields(config.model, architecture)
+        configuring.new_config(architecture, fields)
 
     if checkpoint and checkpoint.config.tokenizer == config.tokenizer:
         tokenizer = Tokenizer(checkpoint.model_folder)
     else:
         tokenizer = _configured_tokenizer(config, folder)
-    token_fields = _token_fields(tokenizer)
     if folder is None:
-        model_config.update({k: v for k, v in token_fields.items() if k not in config.model.config})
-    configuring.check_fit(model_config, token_fields, config.data.max_length)
+        model_config = configuring.new_config(architecture, fields, tokenizer.vocabulary)
+    configuring.check_fit(model_config, tokenizer.vocabulary, config.data)
 
     dtype = torch.float64 if config.execution.precision == "fp64" else torch.float32
-    source = ModelSource(model_config, folder, dtype)
-    objective_class.check(config.objective, source)
-    return Materials(_with_model(config, model_config.model_type), tokenizer, source)
+    source = ModelSource(model_config, folder, dtype, is_checkpoint=checkpoint is not None)
+    objective_class.check(options, source)
+    return Materials(_with_model(config, model_config.model_type), tokenizer, source, checkpoint)
 
 
-def _token_fields(tokenizer: Tokenizer) -> dict[str, Any]:
-    return {"vocab_size": tokenizer.vocabulary.size, "pad_token_id": tokenizer.vocabulary.pad_id}
-
-
-def _with_model(config: Config, architecture: str | None) -> Config:
-    settled = {"architecture": architecture, "config": configuring.chosen_fields(config.model)}
-    return config.model_copy(update={"model": config.model.model_copy(update=settled)})
+def _with_model(config: Config, architecture: str) -> Config:
+    fields = configuring.chosen_fields(config.model, architecture)
+    model = config.model.model_copy(update={"architecture": architecture, "config": fields})
+    return config.model_copy(update={"model": model})
 
 
 def _with_model_settled(config: Config, checkpoint: Checkpoint) -> Config:
-    return _with_model(config, config.model.architecture or checkpoint.config.model.architecture)
+    architecture = config.model.architecture or checkpoint.config.model.architecture
+    return _with_model(config, str(architecture))
 
 
 def _configured_tokenizer(config: Config, model_folder: Path | None) -> Tokenizer:

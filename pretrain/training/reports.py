@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pretrain.data.examples import Examples
+from pretrain.data.examples import ExampleSet
 from pretrain.data.order import evaluation_draws
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import describe_arithmetic
@@ -29,7 +29,7 @@ _EXCEPTIONS = {
 }
 
 
-def describe_data(train: Examples, held_out: Examples | None) -> None:
+def describe_data(train: ExampleSet, held_out: ExampleSet | None) -> None:
     _describe_examples("train", train)
     if held_out:
         _describe_examples("eval", held_out)
@@ -39,11 +39,11 @@ def describe_data(train: Examples, held_out: Examples | None) -> None:
             )
 
 
-def _describe_examples(split: str, examples: Examples) -> None:
+def _describe_examples(split: str, examples: ExampleSet) -> None:
     counts = examples.corpus.counts
     kept = ", ".join(_counted(counts[n], n) for n in ("files", "documents", "lines", "tokens"))
     others = {text: counts[name] for name, text in _EXCEPTIONS.items()}
-    others["long lines split"] = examples.layout.split_line_count
+    others |= examples.notes
     notes = "".join(f"; {text}: {count:,}" for text, count in others.items() if count)
     log.info("data.%s: %s from %s%s", split, _counted(len(examples), "examples"), kept, notes)
     unknown_share = counts["unknown_tokens"] / counts["tokens"]
@@ -68,7 +68,7 @@ def opening(trainer: Trainer) -> None:
         "run: %s of %s (%.3g epochs) on %s (%s, %s, %s each)",
         _counted(plan.step_count, "steps"),
         _counted(config.train.batch_size, "examples"),
-        plan.step_count * config.train.batch_size / len(plan.train_examples),
+        plan.epochs_after(plan.step_count),
         _counted(trainer.group.size, "workers"),
         hardware.device.type,
         hardware.precision,

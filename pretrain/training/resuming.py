@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.config.schema import Config, ScheduleConfig, check_schedule_covers_run
+from pretrain.config.combinations import check_schedule_covers_run
+from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.errors import SettingError
 from pretrain.training.checkpoints import Checkpoint
 from pretrain.training.schedules import rate_factor
@@ -31,8 +32,9 @@ _FREE_KEYS = (
 
 def check_same_settings(config: Config, checkpoint: Checkpoint) -> None:
     old, new = _flatten(checkpoint.config), _flatten(config)
-    if config.model.init_from and os.path.abspath(config.model.init_from) == old["model.init_from"]:
-        new["model.init_from"] = old["model.init_from"]  # The same folder, which has since gone.
+    for key in ("model.init_from", "objective.generator_init_from"):
+        if new.get(key) and os.path.abspath(new[key]) == old.get(key):
+            new[key] = old[key]  # The same folder, which has since gone.
     keys = [key for key in old | new if not key.startswith(_FREE_KEYS)]
     if config.train.loss_normalization == "local":
         keys.append("execution.micro_batch_size")

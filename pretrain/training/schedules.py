@@ -7,6 +7,8 @@ from fractions import Fraction
 
 from pretrain.config.schema import ScheduleConfig, TrainConfig
 
+DEFAULT_DECAY_RATIO = 0.1
+
 
 def run_length(train: TrainConfig, example_count: int) -> int:
     if train.epochs is None:
@@ -17,7 +19,11 @@ def run_length(train: TrainConfig, example_count: int) -> int:
 def warmup_length(schedule: ScheduleConfig) -> int:
     if schedule.warmup_ratio is None:
         return schedule.warmup_steps or 0
-    return math.ceil(Fraction(str(schedule.warmup_ratio)) * (schedule.total_steps or 0))
+    return _steps_in(schedule.warmup_ratio, schedule)
+
+
+def _steps_in(ratio: float, schedule: ScheduleConfig) -> int:
+    return math.ceil(Fraction(str(ratio)) * (schedule.total_steps or 0))
 
 
 def rate_factor(schedule: ScheduleConfig, step: int) -> float:
@@ -28,4 +34,10 @@ def rate_factor(schedule: ScheduleConfig, step: int) -> float:
         return done / warmup
     if schedule.name == "constant":
         return 1.0
-    return max(0.0, (schedule.total_steps - done) / max(1, schedule.total_steps - warmup))
+    decay_steps = max(1, schedule.total_steps - warmup)
+    if schedule.name == "wsd":
+        decay_steps = min(
+            decay_steps, _steps_in(schedule.decay_ratio or DEFAULT_DECAY_RATIO, schedule)
+        )
+    left = min(1.0, max(0.0, (schedule.total_steps - done) / decay_steps))
+    return math.sin(left * math.pi / 2) ** 2 if schedule.name == "cosine" else left

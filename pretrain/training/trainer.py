@@ -12,14 +12,16 @@ from torch import Tensor
 
 from pretrain import __version__
 from pretrain.distributed.group import Group
-from pretrain.models.export import save_networks
-from pretrain.objectives.base import Outcome
+from pretrain.objectives.base import CoupledObjective, Outcome
+from pretrain.randomness import torch_seed
 from pretrain.training.batches import MicroBatch, StepBatches
 from pretrain.training.checkpoints import MODEL_FOLDER, OPTIMIZER_FILE, Checkpoint, Checkpoints
 from pretrain.training.hardware import claim_hardware, describe_arithmetic
 from pretrain.training.optimizers import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.preparation import Plan
+from pretrain.training.saving import save_objective
 from pretrain.training.schedules import rate_factor
+from pretrain.update.coupled import CoupledLoss
 from pretrain.update.loss_scale import LossScale
 from pretrain.update.step import StepResult, Update
 
@@ -55,6 +57,10 @@ class Trainer:
     def compute_update(self, step: int) -> tuple[StepResult, int]:
         """Leave the update of `step` in `.grad`. Also returns the real tokens in its batch."""
         micro_batches, token_count = self.batches.own_share(step)
+        if isinstance(self.objective, CoupledObjective):
+            return self.update.compute(
+                micro_batches, self._coupled_loss(self.objective)
+            ), token_count
         return self.update.compute(micro_batches, self._summed_losses), token_count
 
     def take_step(self) -> StepResult:
@@ -75,11 +81,27 @@ class Trainer:
             self.after_forward(micro_batch, outcome)
         return outcome.summed_losses
 
+    def _coupled_loss(self, objective: CoupledObjective) -> CoupledLoss:
+        device = self.hardware.device
+
+        def encode(micro_batch: MicroBatch, view: str) -> Tensor:
+            self.hardware.seed_dropout(torch_seed(micro_batch.dropout_seed, view))
+            with self.hardware.autocast():
+                return objective.encode(micro_batch.batch.to(device), view)
+
+        return CoupledLoss(
+            objective.views,
+            encode,
+            lambda m, everything, own: (
+                objective.loss(m.batch.to(device), everything, own).summed_losses
+            ),
+        )
+
     def step_metrics(self, result: StepResult) -> dict[str, float]:
         """What is logged of the step just taken."""
         loss_scale = self.update.loss_scale
         return {
-            "epoch": self.step * self.plan.config.train.batch_size / len(self.plan.train_examples),
+            "epoch": self.plan.epochs_after(self.step),
             "loss": result.loss,
             **{f"loss/{term}": loss for term, loss in result.term_losses.items()},
             "grad_norm": result.grad_norm,
@@ -91,7 +113,7 @@ class Trainer:
     def save(self, checkpoints: Checkpoints) -> Checkpoint:
         def write_files(folder: Path) -> None:
             tokenizer = self.plan.materials.tokenizer.stock
-            save_networks(self.objective.networks(), tokenizer, folder / MODEL_FOLDER)
+            save_objective(self.objective, tokenizer, self.plan.config.data.max_length, folder)
             save_file(optimizer_tensors(self.optimizer, self.objective), folder / OPTIMIZER_FILE)
             # safetensors writes files that only their owner can read, whatever the umask.
             for tensor_file in folder.rglob("*.safetensors"):

@@ -21,8 +21,8 @@ BITS_GIVEN_UP_PER_TRY = 16
 
 
 class FixedPointSum(GradientSum):
-    def __init__(self, parameters: Iterable[Parameter], group: Group) -> None:
-        super().__init__(parameters, group)
+    def __init__(self, parameters: Iterable[Parameter], group: Group, name: str = "") -> None:
+        super().__init__(parameters, group, name)
         self.total = torch.zeros_like(self.flat, dtype=torch.int64)
         size = chunk_size(self.flat)
         self._chunks = list(zip(self.flat.split(size), self.total.split(size), strict=True))
@@ -48,8 +48,8 @@ class FixedPointSum(GradientSum):
         self._entry_limit = 2**63 // virtual_worker_count  # Below this, no sum can wrap round.
         return virtual_worker_count
 
-    def add(self, terms: Sequence[Tensor], scale: float) -> None:
-        super().add(terms, scale)
+    def add(self, terms: Sequence[Tensor], scale: float, only_own_parameters: bool = False) -> None:
+        super().add(terms, scale, only_own_parameters)
         factor = 2.0**self._fraction_bits / scale  # A power of two: multiplying rounds nothing.
         peak = torch.stack(torch.aminmax(self.flat)).abs().max().item()
         if not peak * factor < self._entry_limit:
@@ -61,7 +61,7 @@ class FixedPointSum(GradientSum):
             gradient.zero_()
 
     def _sum_over_workers(self, scale: float, alongside: Mapping[str, Tensor]) -> None:
-        self.group.sum_in_place({"fixed point": self.total, "faults": self._faults, **alongside})
+        self._sum_in_place({"fixed point": self.total, "faults": self._faults, **alongside})
         if self._faults.any():
             self.flat.fill_(math.nan)  # From here on, as a non-finite sum of floats.
             return

@@ -13,8 +13,10 @@ from pretrain.distributed.group import Group
 
 
 class GradientSum:
-    def __init__(self, parameters: Iterable[Parameter], group: Group) -> None:
+    def __init__(self, parameters: Iterable[Parameter], group: Group, name: str = "") -> None:
+        """`name` goes before the names of its collective calls."""
         self.group = group
+        self.name = name
         # Tensors hash by identity, so a tied weight appears once: in the sum and in the norm.
         self.parameters = list(dict.fromkeys(p for p in parameters if p.requires_grad))
         if len({(p.dtype, p.device) for p in self.parameters}) != 1:
@@ -39,10 +41,12 @@ class GradientSum:
             parameter.grad = view
         return self.group.size
 
-    def add(self, terms: Sequence[Tensor], scale: float) -> None:
+    def add(self, terms: Sequence[Tensor], scale: float, only_own_parameters: bool = False) -> None:
         """Add the gradient of one micro-batch's loss, which is the sum of `terms`."""
         if live_terms := [term * scale for term in terms if term.requires_grad]:
-            torch.autograd.backward(live_terms)
+            torch.autograd.backward(
+                live_terms, inputs=self.parameters if only_own_parameters else None
+            )
 
     def reduce(self, scale: float, alongside: Mapping[str, Tensor]) -> Tensor:
         """The sum over workers, unscaled. `alongside` is summed in the same round trip."""
@@ -54,9 +58,12 @@ class GradientSum:
         return self.flat
 
     def _sum_over_workers(self, scale: float, alongside: Mapping[str, Tensor]) -> None:
-        self.group.sum_in_place({"gradient": self.flat, **alongside})
+        self._sum_in_place({"gradient": self.flat, **alongside})
         if scale != 1:
             self.flat /= scale
+
+    def _sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
+        self.group.sum_in_place({self.name + name: tensor for name, tensor in tensors.items()})
 
     def discard(self) -> None:
         for parameter in self.parameters:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from pretrain.distributed.group import Group
 from pretrain.update.clipping import clip_factor, gradient_norm
+from pretrain.update.coupled import CoupledLoss, Sums
 from pretrain.update.fixed_point import FixedPointSum
 from pretrain.update.gradients import GradientSum
 from pretrain.update.loss_scale import LossScale
@@ -52,6 +53,10 @@ class Update:
         loss_scale: LossScale | None = None,
         bitwise: bool = False,
     ) -> None:
+        if normalization not in ("global", "local"):
+            raise ValueError(f"normalization is 'global' or 'local', not {normalization!r}.")
+        if max_norm is not None and not max_norm > 0:
+            raise ValueError(f"max_norm must be above 0, or None for no clip, not {max_norm}.")
         self.group = group
         self.term_weights = dict(term_weights)
         self.max_norm = max_norm
@@ -63,13 +68,15 @@ class Update:
     def compute(
         self,
         micro_batches: Sequence[MicroBatch],
-        summed_losses: Callable[[MicroBatch], Mapping[str, Tensor]],
+        summed_losses: Callable[[MicroBatch], Sums] | CoupledLoss,
     ) -> StepResult:
         """Leave the update in each parameter's `.grad`, ready for `optimizer.step()`.
 
         `micro_batches` is this worker's share of the step, and may be empty. If the result is not
         finite, every `.grad` is None.
         """
+        if isinstance(summed_losses, CoupledLoss) and self.normalization == "local":
+            raise ValueError("A coupled loss needs global normalization.")
         # Whether fp16 overflows depends on the worker count, so skipping would drop different
         # batches on different clusters. The step is replayed instead.
         for scale in self.loss_scale.halvings() if self.loss_scale else [1.0]:
@@ -84,7 +91,7 @@ class Update:
     def _attempt(
         self,
         micro_batches: Sequence[MicroBatch],
-        summed_losses: Callable[[MicroBatch], Mapping[str, Tensor]],
+        summed_losses: Callable[[MicroBatch], Sums] | CoupledLoss,
         scale: float,
     ) -> StepResult:
         # 1. Count each term's tokens in the whole global batch, before any backward pass.
@@ -92,12 +99,14 @@ class Update:
 
         # 2. Divide each summed loss by the tokens per worker, N / k.
         k = self.gradients.begin(tally.micro_batch_count)  # In bitwise mode, virtual workers.
-        for index, micro_batch in enumerate(micro_batches):
-            sums = summed_losses(micro_batch)
+
+        def normalize(index: int, sums: Sums) -> list[Tensor]:
             divisors = tally.divisors(index, self.normalization)  # Omits terms without tokens.
-            terms = [self.term_weights[t] * sums[t] / (n / k) for t, n in divisors.items()]
-            self.gradients.add(terms, scale)
             tally.record(index, sums, divisors)
+            return [self.term_weights[t] * sums[t] / (n / k) for t, n in divisors.items()]
+
+        for terms in self._forward_passes(micro_batches, summed_losses, normalize, tally):
+            self.gradients.add(terms, scale)
 
         # 3. Sum over the workers, once. The result is k times the mean gradient.
         summed_gradient = self.gradients.reduce(scale, alongside={"losses": tally.losses()})
@@ -113,6 +122,20 @@ class Update:
         if not result.is_finite:
             self.gradients.discard()
         return result
+
+    def _forward_passes(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        summed_losses: Callable[[MicroBatch], Sums] | CoupledLoss,
+        normalize: Callable[[int, Sums], list[Tensor]],
+        tally: Tally,
+    ) -> Iterator[list[Tensor]]:
+        """Lazily, so that each micro-batch's graph is freed before the next is built."""
+        if isinstance(summed_losses, CoupledLoss):
+            return summed_losses.passes(
+                micro_batches, tally.micro_batch_count, normalize, self.gradients
+            )
+        return (normalize(index, summed_losses(m)) for index, m in enumerate(micro_batches))
 
     def _result(self, tally: Tally, grad_norm: float) -> StepResult:
         term_losses = tally.term_losses()

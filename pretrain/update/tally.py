@@ -42,6 +42,9 @@ class Tally:
 
     def record(self, index: int, sums: Mapping[str, Tensor], divisors: Mapping[str, int]) -> None:
         for term, divisor in divisors.items():
+            if sums[term].ndim:
+                shape = list(sums[term].shape)
+                raise ValueError(f"The loss '{term}' has shape {shape}. Return its sum.")
             cell = self._first_row + index, self.terms.index(term)
             self._shares[cell] = sums[term].detach().double() / divisor
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from pretrain.config.schema import Config
+from pretrain.models.architectures import ARCHITECTURES
 from pretrain.update.fixed_point import FRACTION_BITS
 from pretrain.verify.observing import Observation, Tensors
 from pretrain.verify.report import Check
 
 # Relative errors that rounding may cause. docs/verify.md gives the measured ones beside them.
-TOLERANCES = {"fp64": 1e-10, "fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
+TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class Judge:
     factors: Mapping[str, float]  # By name, the factors that a faulty trainer tends to be off by.
 
     def compare(self, actual: Observation, expected: Observation, before: Tensors) -> list[Check]:
-        tolerance = 0.0 if self.exact else TOLERANCES[self.config.execution.precision]
+        in_float64 = ARCHITECTURES[str(self.config.model.architecture)].float64_tolerance
+        tolerance = (
+            0.0 if self.exact else TOLERANCES.get(self.config.execution.precision, in_float64)
+        )
         for_gradients = tolerance + self._fixed_point_rounding(expected.gradient)
         checks = []
         for name, value in expected.scalars.items():

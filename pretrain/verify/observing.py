@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrain.objectives.base import CoupledObjective
 from pretrain.training.optimizers import build_optimizer
 from pretrain.training.trainer import Trainer
 from pretrain.verify import reference
@@ -95,7 +96,7 @@ class ReferenceRun:
         trainer, module, seen = self.trainer, self.module, Observation()
         load_weights(module, weights)
         module.zero_grad()
-        terms = reference.stock_terms(trainer.plan.config.objective, module.networks())
+        terms = reference.reference_terms(trainer.plan.config.objective, module, self._chunk_size())
         seen.scalars = reference.backward_token_mean(terms, self._chunks(samples))
         seen.gradient = _copy_gradients(module)
         seen.scalars["grad_norm"] = reference.clip(module, trainer.update.max_norm)
@@ -106,20 +107,28 @@ class ReferenceRun:
         seen.weights = copy_weights(module)
         return seen
 
-    def _chunks(self, samples: dict[int, list[int]]) -> list[reference.Chunk]:
-        """The global batch in its own order, in pieces that take less memory than a micro-batch."""
-        trainer, plan = self.trainer, self.trainer.plan
+    def _chunk_size(self) -> int:
+        """Small, for the memory's sake, and never the micro-batch size: a loss that is a mean
+        where it should be a sum shows only if the two sides cut the batch differently."""
+        plan = self.trainer.plan
         logits_per_row = plan.config.data.max_length * plan.materials.source.config.vocab_size
-        size = min(plan.config.execution.micro_batch_size // 2, _LOGITS_PER_CHUNK // logits_per_row)
+        half = plan.config.execution.micro_batch_size // 2
+        return max(1, min(half, _LOGITS_PER_CHUNK // logits_per_row)) if half else 2
+
+    def _chunks(self, samples: dict[int, list[int]]) -> list[reference.Chunk]:
+        """The global batch, in its own order."""
+        trainer = self.trainer
         draws = trainer.batches.draws(trainer.step)
-        chunks: list[reference.Chunk] = []
-        for start in range(0, len(draws), max(1, size)):
-            rows = plan.train_examples.rows(draws[start : start + max(1, size)])
-            chunk = dict(self.module.make_batch(rows).inputs)
+        size = len(draws) if isinstance(self.module, CoupledObjective) else self._chunk_size()
+        chunks = []
+        for start in range(0, len(draws), size):
+            chunk = self.module.make_batch(
+                trainer.plan.train_examples.rows(draws[start : start + size])
+            )
             if samples:
-                chunk["samples"] = chunk["input_ids"].clone()
-                for row, target in enumerate(chunk["samples"], start):
+                chunk.inputs["samples"] = chunk.inputs["input_ids"].clone()
+                for row, target in enumerate(chunk.inputs["samples"], start):
                     tokens = samples.get(row, [])[: len(target)]  # No worker may have had the row.
                     target[: len(tokens)] = torch.tensor(tokens)
-            chunks.append({n: tensor.to(trainer.hardware.device) for n, tensor in chunk.items()})
+            chunks.append(chunk.to(trainer.hardware.device))
         return chunks

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-Chunk = Mapping[str, Tensor]  # Some rows of the global batch, as transformers takes them.
+Chunk = Any  # Some rows of the global batch: a `Batch`, whose `inputs` are transformers'.
 
 
 class Term(NamedTuple):
@@ -21,39 +22,101 @@ class Term(NamedTuple):
     summed_loss: Callable[[Chunk], Tensor]
 
 
-def stock_terms(options: Any, networks: Mapping[str, Any]) -> dict[str, Term]:
+def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str, Term]:
+    """For our objectives, losses written anew on the stock models. For a user's, its own sums."""
+    networks = objective.networks()
     if options.name == "mlm":
-        return {"mlm": _masked_tokens(networks[""], 1.0)}
-    return {
-        "mlm": _masked_tokens(networks["generator"], options.mlm_weight),
-        "rtd": _replaced_tokens(networks[""], options.rtd_weight),
-    }
+        terms = {"mlm": _masked_tokens(networks[""], 1.0)}
+        if options.sentence_task:
+            terms[options.sentence_task] = _sentences(networks[""], options.sentence_weight)
+        return terms
+    if options.name == "rtd":
+        return {
+            "mlm": _masked_tokens(networks["generator"], options.mlm_weight),
+            "rtd": _replaced_tokens(networks[""], options.rtd_weight),
+        }
+    if options.name == "contrastive":
+        return {
+            "contrastive": _info_nce(networks[""], options, objective.temperature, rows_at_once)
+        }
+    return {name: _own_term(objective, name) for name in objective.term_weights}
 
 
-def _run(model: Any, input_ids: Tensor, chunk: Chunk) -> Any:
-    return model(input_ids=input_ids, attention_mask=chunk["attention_mask"])
+def _own_term(objective: Any, name: str) -> Term:
+    return Term(
+        objective.term_weights[name],
+        lambda chunk: chunk.counts[name],
+        lambda chunk: objective.forward(chunk).summed_losses[name],
+    )
+
+
+def _run(model: Any, chunk: Chunk, **replaced: Tensor) -> Any:
+    names = {"input_ids", "attention_mask", "token_type_ids"} & chunk.inputs.keys()
+    return model(**{name: chunk.inputs[name] for name in names} | replaced)
+
+
+def _labelled(name: str) -> Callable[[Chunk], int]:
+    return lambda chunk: int((chunk.inputs[name] != -100).sum())
 
 
 def _masked_tokens(model: Any, weight: float) -> Term:
     def summed_loss(chunk: Chunk) -> Tensor:
-        logits = _run(model, chunk["input_ids"], chunk).logits
-        return F.cross_entropy(logits.flatten(0, 1), chunk["labels"].flatten(), reduction="sum")
+        logits = _run(model, chunk)[0].flatten(0, 1)
+        return F.cross_entropy(logits, chunk.inputs["labels"].flatten(), reduction="sum")
 
-    return Term(weight, lambda chunk: int((chunk["labels"] != -100).sum()), summed_loss)
+    return Term(weight, _labelled("labels"), summed_loss)
+
+
+def _sentences(model: Any, weight: float) -> Term:
+    def summed_loss(chunk: Chunk) -> Tensor:
+        logits = _run(model, chunk).seq_relationship_logits
+        return F.cross_entropy(logits, chunk.inputs["next_sentence_label"], reduction="sum")
+
+    return Term(weight, _labelled("next_sentence_label"), summed_loss)
 
 
 def _replaced_tokens(discriminator: Any, weight: float) -> Term:
     """The trainer's samples are used, because rounding may flip a sample of our own."""
 
     def summed_loss(chunk: Chunk) -> Tensor:
-        masked = chunk["labels"] != -100
-        input_ids = torch.where(masked, chunk["samples"], chunk["input_ids"])
-        logits = _run(discriminator, input_ids, chunk).logits
-        replaced = masked & (input_ids != chunk["labels"])
+        labels = chunk.inputs["labels"]
+        input_ids = torch.where(labels != -100, chunk.inputs["samples"], chunk.inputs["input_ids"])
+        logits = _run(discriminator, chunk, input_ids=input_ids).logits
+        replaced = (labels != -100) & (input_ids != labels)
         log_likelihoods = F.logsigmoid(torch.where(replaced, logits, -logits))
-        return -log_likelihoods[chunk["attention_mask"] == 1].sum()
+        return -log_likelihoods[chunk.inputs["attention_mask"] == 1].sum()
 
-    return Term(weight, lambda chunk: int(chunk["attention_mask"].sum()), summed_loss)
+    return Term(weight, lambda chunk: int(chunk.inputs["attention_mask"].sum()), summed_loss)
+
+
+def _info_nce(
+    encoder: Any, options: Any, temperature: Callable[[], Any], rows_at_once: int
+) -> Term:
+    """Its chunk is the whole batch, in one graph. torch's checkpointing keeps that small."""
+
+    def pool(input_ids: Tensor, real: Tensor) -> Tensor:
+        hidden: Tensor = encoder(input_ids=input_ids, attention_mask=real).last_hidden_state
+        mean = (hidden * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
+        pooled: Tensor = hidden[:, 0] if options.pooling == "cls" else mean
+        return pooled.div(pooled.norm(dim=1, keepdim=True))
+
+    def embed(chunk: Chunk, view: str) -> Tensor:
+        ids, real = (
+            chunk.inputs[f"{view}_{n}"].split(rows_at_once) for n in ("input_ids", "attention_mask")
+        )
+        return torch.cat(
+            [checkpoint(pool, *rows, use_reentrant=False) for rows in zip(ids, real, strict=True)]
+        )
+
+    def summed_loss(chunk: Chunk) -> Tensor:
+        scores = embed(chunk, "anchor") @ embed(chunk, "candidate").T / temperature()
+        positives = chunk.inputs["labels"]
+        loss: Tensor = -scores.log_softmax(dim=1)[:, positives].trace()
+        if options.symmetric:
+            loss = (loss - scores[:, positives].log_softmax(dim=0).trace()) / 2
+        return loss
+
+    return Term(1.0, _labelled("labels"), summed_loss)
 
 
 def backward_token_mean(terms: Mapping[str, Term], chunks: Sequence[Chunk]) -> dict[str, float]:
@@ -64,7 +127,8 @@ def backward_token_mean(terms: Mapping[str, Term], chunks: Sequence[Chunk]) -> d
         mean = 0.0
         for chunk in chunks if count else ():
             part = term.summed_loss(chunk) / count
-            (term.weight * part).backward()
+            if part.requires_grad:
+                (term.weight * part).backward()
             mean += part.item()
         losses[f"loss/{name}"] = mean
         losses["loss"] += term.weight * mean

@@ -3,6 +3,7 @@
 Each function takes a `pytest.MonkeyPatch` and the group of real Horovod workers.
 """
 
+import dataclasses
 import math
 
 import pytest
@@ -134,3 +135,20 @@ def replica_drifts(patch, group):
 
 def floats_summed_in_bitwise_mode(patch, group):
     patch.setattr(step, "FixedPointSum", GradientSum)
+
+
+def gather_that_does_not_sum(patch, group):
+    """Each worker keeps only the gradient that its own anchors gave the embeddings."""
+
+    @_around(patch, type(group), "sum_in_place")
+    def _(sum_in_place, self, tensors):
+        sum_in_place(self, {n: t for n, t in tensors.items() if n != "embeddings gradient"})
+
+
+def loss_times_worker_count(patch, group):
+    @_around(patch, step.Update, "compute")
+    def _(compute, update, micro_batches, coupled):
+        def patched(*arguments):
+            return {t: s * update.group.size for t, s in coupled.summed_losses(*arguments).items()}
+
+        return compute(update, micro_batches, dataclasses.replace(coupled, summed_losses=patched))

@@ -49,3 +49,31 @@ def observed_steps(group, config_file, overrides):
         steps[-1]["after"] = _weights(trainer)
     configs = [network.config.to_dict() for network in trainer.objective.networks().values()]
     return {"steps": steps, "configs": configs}
+
+
+def embedding_gradients(group, config_file, overrides):
+    """What step 1 sends back into each text's embedding, and into the temperature."""
+    trainer = Trainer(plan_run(load_config(config_file, overrides)), group)
+    objective, encode = trainer.objective, trainer.objective.encode
+    found = {"anchor": [], "candidate": [], "before": _weights(trainer)}
+
+    def watched_encode(batch, view):
+        embeddings = encode(batch, view)
+        if embeddings.requires_grad:
+            rows = zip(
+                batch.inputs[f"{view}_input_ids"],
+                batch.inputs[f"{view}_attention_mask"],
+                strict=True,
+            )
+            texts = [tuple(ids[real == 1].tolist()) for ids, real in rows]
+            embeddings.register_hook(
+                lambda g: found[view].extend(zip(texts, g.clone(), strict=True))
+            )
+        return embeddings
+
+    objective.encode = watched_encode
+    found["result"] = trainer.compute_update(1)[0]
+    found["gradient"] = {
+        n: p.grad.clone() for n, p in objective.named_parameters() if p.grad is not None
+    }
+    return found | {"config": objective.encoder.config.to_dict()}

@@ -72,3 +72,32 @@ def single_device_step(networks, batch, rate, max_norm, rows_per_mean=None):
         "gradient": gradient,
         "change": {name: -rate * shrink * tensor for name, tensor in gradient.items()},
     }
+
+
+def contrastive_gradients(config, weights, batch, pooling, symmetric):
+    """The loss, and its gradient by each embedding and each parameter, in one graph."""
+    model = torch.nn.Module()
+    model.encoder = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
+    model.log_temperature = torch.nn.Parameter(torch.zeros(()))
+    model.double().eval().load_state_dict(weights)
+    texts, embeddings = {}, {}
+    for view in ("anchor", "candidate"):
+        rows = zip(batch[f"{view}_input_ids"], batch[f"{view}_attention_mask"], strict=True)
+        texts[view] = [tuple(ids[real == 1].tolist()) for ids, real in rows]
+        hidden = [model.encoder(torch.tensor([text])).last_hidden_state[0] for text in texts[view]]
+        pooled = torch.stack([h[0] if pooling == "cls" else h.mean(dim=0) for h in hidden])
+        embeddings[view] = pooled / pooled.norm(dim=1, keepdim=True)
+        embeddings[view].retain_grad()
+    weight = torch.exp(
+        embeddings["anchor"] @ embeddings["candidate"].T / model.log_temperature.exp()
+    )
+    losses = []
+    for anchor, positive in enumerate(batch["labels"]):
+        losses.append(-torch.log(weight[anchor, positive] / weight[anchor].sum()))
+        if symmetric:
+            losses.append(-torch.log(weight[anchor, positive] / weight[:, positive].sum()))
+    loss = torch.stack(losses).mean()
+    loss.backward()
+    by_text = {view: dict(zip(texts[view], embeddings[view].grad, strict=True)) for view in texts}
+    gradient = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    return {"loss": loss.item(), "gradient": gradient, **by_text}

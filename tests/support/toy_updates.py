@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pretrain.update.loss_scale import LossScale
-from pretrain.update.step import Update
+from pretrain.api import LossScale, Update, gather
 
 
 @dataclass
@@ -69,3 +68,12 @@ def nan_on_one_worker(group):
     slope = float("nan") if group.rank == 1 else 1.0
     result = update.compute([Tokens(1, slope)], lambda m: {"term": m.slope * weight})
     return result.is_finite, weight.grad, update.loss_scale.scale
+
+
+def gathered_rows(group):
+    """Workers hold 3, 1 and 0 rows. Worker r's loss is r + 1 times the sum of i * row i."""
+    rows = torch.full(([3, 1, 0][group.rank], 2), group.rank + 1.0, requires_grad=group.rank < 2)
+    everyones, own = gather(rows, group)
+    (everyones.T * torch.arange(4.0) * (group.rank + 1)).sum().backward()  # Not contiguous.
+    gradient = None if rows.grad is None else rows.grad[:, 0].tolist()
+    return everyones[:, 0].tolist(), (own.start, own.stop), gradient

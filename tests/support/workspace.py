@@ -18,6 +18,13 @@ WORDS = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
 VOCABULARY = [*SPECIALS, *WORDS, "##s", "##n", "[", "]", "mask", "sep"]
 ELECTRA = ["objective.name=rtd", "objective.generator_width=0.5", "model.config.embedding_size=8"]
 OBJECTIVES = {"mlm": [], "rtd": ELECTRA}
+CONTRASTIVE = ["objective={name: contrastive, temperature: 0.2}"]
+SEGMENTS = "data={layout: documents, segments: 2, short_sequence_prob: 0.3}"
+MODERNBERT = [
+    "model={architecture: modernbert, config: null}",
+    "model.config={hidden_size: 16, num_hidden_layers: 2, num_attention_heads: 2}",
+    "model.config={local_attention: 8, initializer_range: 0.2}",
+]
 DROPOUT = ["model.config.hidden_dropout_prob=0.1", "model.config.attention_probs_dropout_prob=0.1"]
 
 CONFIG = """\
@@ -66,6 +73,19 @@ class Workspace:
         workspace.write("vocab.txt", "\n".join(VOCABULARY) + "\n")
         workspace.write("train.txt", "\n".join(made_up_lines(40, seed=1)) + "\n")
         workspace.write("eval.txt", "\n".join(made_up_lines(11, seed=2)) + "\n")
+        lines = made_up_lines(90, seed=3)
+        workspace.write(
+            "documents.txt", "".join(f"{t}\n" + "\n" * (n % 4 == 3) for n, t in enumerate(lines))
+        )
+        records = [
+            {
+                "anchor": lines[n],
+                "positive": lines[n + 1],
+                "negatives": lines[n + 2 : n + 2 + n % 3],
+            }
+            for n in range(0, 85, 5)
+        ]
+        workspace.write("pairs.jsonl", "".join(json.dumps(record) + "\n" for record in records))
         workspace.write("run.yaml", CONFIG.format(root=root))
         return workspace
 
@@ -76,6 +96,9 @@ class Workspace:
     @property
     def with_eval(self):
         return f"data.eval={self.root}/eval.txt"
+
+    def data(self, name):
+        return f"data={{train: {self.root / name}, eval: {self.root / name}}}"
 
     def write(self, name, content):
         path = self.root / name

@@ -1,0 +1,18 @@
+# ELECTRA-small as published (Clark et al., 2020): 14M parameters.
+output_dir: runs/electra-small
+model:
+  architecture: electra
+  # The heads (one per 64) and the feed-forward size (4 times) follow hidden_size.
+  config: {num_hidden_layers: 12, hidden_size: 256, embedding_size: 128}
+tokenizer: {source: google-bert/bert-base-uncased}
+data:
+  train: corpus/*.txt         # Your text: a sentence or paragraph a line, a blank line after a document.
+  max_length: 128
+  layout: documents
+  segments: 2
+  short_sequence_prob: 0.05
+objective: {name: rtd, mask_prob: 0.15, generator_width: 0.25}
+optimizer: {name: adamw, lr: 5e-4, weight_decay: 0.01, eps: 1e-6, bias_correction: false}
+schedule: {name: linear, warmup_steps: 10_000}
+train: {steps: 1_000_000, batch_size: 128, max_grad_norm: 1.0}
+execution: {micro_batch_size: 16, log_every: 100, eval_every: 10_000, checkpoint_every: 5_000}

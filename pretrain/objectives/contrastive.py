@@ -1,0 +1,127 @@
+"""InfoNCE: each anchor must pick its positive out of all candidates in the global batch."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModel
+
+from pretrain.config.objectives import ContrastiveOptions
+from pretrain.data.pairs import DropoutPairs, PairRows, Pairs, RecordPairs, SpanPairs
+from pretrain.data.records import holds_records
+from pretrain.data.split import Split
+from pretrain.data.tokenizer import Vocabulary
+from pretrain.models.export import sentence_transformers_files
+from pretrain.models.source import ModelSource
+from pretrain.objectives.base import Batch, CoupledObjective, Outcome, at_least_float32, share
+
+log = logging.getLogger(__name__)
+
+MIN_LEARNED_TEMPERATURE = 0.01  # As in CLIP: left alone, it keeps falling until training breaks.
+_ENCODER_DROPOUTS = (
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "embedding_dropout",
+    "attention_dropout",
+    "mlp_dropout",
+)
+
+
+class Contrastive(CoupledObjective):
+    Options = ContrastiveOptions
+    views = ("anchor", "candidate")
+
+    def __init__(
+        self, options: ContrastiveOptions, source: ModelSource, vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(options, source, vocabulary)
+        self.term_weights = {"contrastive": 1.0}
+        self.encoder = source.build(AutoModel)
+        if options.learn_temperature:
+            start = torch.tensor(math.log(options.temperature), dtype=source.dtype)
+            self.log_temperature = torch.nn.Parameter(start)
+
+    @classmethod
+    def check(cls, options: ContrastiveOptions, source: ModelSource) -> None:
+        rates = [getattr(source.config, name, 0) for name in _ENCODER_DROPOUTS]
+        if options.pairs == "dropout" and not any(rates):
+            log.warning("The model has no dropout, so both views are one. Set it in model.config.")
+
+    @classmethod
+    def examples(cls, options: ContrastiveOptions, split: Split) -> Pairs:
+        kind = options.pairs
+        if kind == "auto":
+            kind = "records" if any(map(holds_records, split.files())) else "spans"
+        vocabulary, max_length = split.tokenizer.vocabulary, split.data.max_length
+        if kind == "records":
+            return RecordPairs(split.corpus(records=True), vocabulary, max_length)
+        if kind == "spans":
+            return SpanPairs(split.corpus(run_lines_on=True), vocabulary, max_length)
+        return DropoutPairs(split.examples())
+
+    def networks(self) -> dict[str, Any]:
+        return {"": self.encoder}
+
+    def export_files(self, max_length: int) -> dict[str, Any]:
+        width = self.encoder.config.hidden_size
+        return sentence_transformers_files(width, self.options.pooling, max_length)
+
+    def make_batch(self, rows: PairRows) -> Batch:
+        arrays = {
+            "anchor_input_ids": rows.anchors.input_ids,
+            "anchor_attention_mask": rows.anchors.attention_mask,
+            "candidate_input_ids": rows.candidates.input_ids,
+            "candidate_attention_mask": rows.candidates.attention_mask,
+            "labels": rows.positive_rows,
+        }
+        inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return Batch(inputs, {"contrastive": len(rows.positive_rows)})
+
+    def encode(self, batch: Batch, view: str) -> Tensor:
+        real = batch.inputs[f"{view}_attention_mask"]
+        output = self.encoder(input_ids=batch.inputs[f"{view}_input_ids"], attention_mask=real)
+        hidden = at_least_float32(output.last_hidden_state)
+        # A sum points where the mean does, and only the direction is kept.
+        pooled = (
+            hidden[:, 0] if self.options.pooling == "cls" else (hidden * real[..., None]).sum(1)
+        )
+        return F.normalize(pooled, dim=1)
+
+    def temperature(self) -> Tensor | float:
+        if not self.options.learn_temperature:
+            return float(self.options.temperature)
+        floor = min(MIN_LEARNED_TEMPERATURE, self.options.temperature / 2)
+        return self.log_temperature.exp().clamp(min=floor)
+
+    def loss(
+        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+    ) -> Outcome:
+        anchors, candidates = embeddings["anchor"], embeddings["candidate"]
+        positives = own["candidate"].start + batch.inputs["labels"]
+        scores = anchors[own["anchor"]] @ candidates.T / self.temperature()
+        summed_loss = F.cross_entropy(scores, positives, reduction="sum")
+        if self.options.symmetric:
+            own_anchors = torch.arange(len(anchors), device=anchors.device)[own["anchor"]]
+            reverse = candidates[positives] @ anchors.T / self.temperature()
+            summed_loss = (summed_loss + F.cross_entropy(reverse, own_anchors, reduction="sum")) / 2
+        return Outcome(
+            {"contrastive": summed_loss}, {"is_found": scores.argmax(dim=1) == positives}
+        )
+
+    def statistic_sizes(self) -> dict[str, int]:
+        return {"found": 1}
+
+    def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
+        return {"found": outcome.outputs["is_found"].sum()}
+
+    def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
+        with torch.no_grad():
+            temperature = float(self.temperature())
+        accuracy = share(totals["found"], counts["contrastive"])
+        return {"retrieval_accuracy": accuracy, "temperature": temperature}

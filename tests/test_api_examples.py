@@ -1,0 +1,91 @@
+"""The examples of docs/api.md, run as they are printed."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from support.launching import BIN, TESTS, horovodrun, run_process
+from support.reference import relative_error
+from support.workspace import assert_refused, read_metrics
+
+EXAMPLES = dict(
+    re.findall(
+        r"```python\n# (\S+)\n(.*?)```", (TESTS.parent / "docs/api.md").read_text(), re.DOTALL
+    )
+)
+CUSTOM = "objective={name: 'shuffled:FindShuffled', share: 0.4}"
+
+
+@pytest.fixture
+def examples(workspace, monkeypatch):
+    for name, code in EXAMPLES.items():
+        workspace.write(name, code)
+    monkeypatch.chdir(workspace.root)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return workspace
+
+
+def test_examples_are_short():
+    assert list(EXAMPLES) == ["shuffled.py", "own_loop.py", "own_gather.py"]
+    assert all(code.count("\n") < 39 for code in EXAMPLES.values())
+
+
+def test_own_objective_trains_resumes_and_can_be_inspected(examples):
+    options = [CUSTOM, examples.with_eval, "optimizer={name: adamw, lr: 0.003}"]
+    examples.train("out", *options, "train.steps=10")
+    first, *_, last = read_metrics(examples.train("out", *options, "train.steps=20"))
+    assert last["eval/loss/shuffled"] < first["eval/loss/shuffled"]
+    assert "[CLS]" in examples.run("inspect", CUSTOM).stdout
+
+
+def test_verify_passes_an_own_objective_and_catches_one_that_takes_a_mean(examples):
+    code = EXAMPLES["shuffled.py"]
+    examples.write("averaged.py", code.replace('reduction="sum"', 'reduction="mean"'))
+    for module, status in [("shuffled", 0), ("averaged", 1)]:
+        options = ["-np", 3, "--steps", 1, CUSTOM.replace("shuffled", module)]
+        result = run_process([BIN / "pretrain", "verify", "run.yaml", *options])
+        assert (result.status, "loss/shuffled" in result.stdout) == (status, True), result
+
+
+@pytest.mark.parametrize(
+    ("override", "fragment"),
+    [
+        ("objective.name=shufled:FindShuffled", "cannot import 'shufled'"),
+        ("objective.name=shuffled:FindShufled", "Did you mean 'FindShuffled'?"),
+        ("objective.name=pretrain.api:Objective", "lacks these methods: forward, make_batch"),
+        ("objective.shares=0.1", "Did you mean 'share'?"),
+        ("objective.share=many", "objective.share: Input should be a valid number"),
+    ],
+)
+def test_own_objective_that_cannot_load_is_refused(examples, override, fragment):
+    assert_refused(examples.run("train", CUSTOM, override), f"override '{override}'", fragment)
+
+
+def regression_on_one_device():
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(8, 1), torch.randn(50, 8)
+    return model, lambda: (model(x) - x.sum(1, keepdim=True)).square().mean()
+
+
+def contrast_on_one_device():
+    torch.manual_seed(0)
+    model, anchors, noise = torch.nn.Linear(8, 4), torch.randn(10, 8), torch.randn(10, 8)
+    return model, lambda: -(model(anchors) @ model(anchors + noise).T).log_softmax(1).diag().mean()
+
+
+@pytest.mark.parametrize(
+    ("script", "reference"),
+    [("own_loop.py", regression_on_one_device), ("own_gather.py", contrast_on_one_device)],
+)
+def test_own_loop_on_three_workers_is_plain_training_on_one(examples, script, reference):
+    result = horovodrun(3, script)
+    assert result.status == 0, result.stderr
+    model, loss = reference()
+    for _ in range(20):
+        gradients = torch.autograd.grad(loss(), list(model.parameters()))
+        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.data -= 0.1 * gradient / max(1, norm)
+    assert relative_error(torch.load("weights.pt"), model.state_dict()) < 1e-5
