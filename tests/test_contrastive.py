@@ -127,6 +127,8 @@ def test_saved_activations_follow_the_micro_batch_and_not_the_batch(workspace):
         def __del__(self):
             Saved.live -= self.tensor.nbytes
 
+    workspace.write("train.txt", "ba " * 46 * 40)  # 40 full rows.
+
     def peak_bytes(batch_size, micro_batch_size):
         options = [
             f"train.batch_size={batch_size}",

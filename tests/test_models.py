@@ -66,13 +66,13 @@ def test_export_gives_the_same_token_ids_and_logits(workspace, options):
         torch.testing.assert_close(ours["logits"], stock(ours["corrupted_ids"], real).logits)
 
 
-def test_evaluate_agrees_with_the_stock_loss(workspace):
-    out = workspace.train("out")
-    options = [workspace.with_eval, f"model.init_from={out}/export", "tokenizer=null"]
+@pytest.mark.parametrize("model", [[], ROBERTA, MODERNBERT], ids=["bert", "roberta", "modernbert"])
+def test_evaluate_agrees_with_the_stock_loss(workspace, model):
+    out = workspace.train("out", *model)
+    options = [*model, workspace.with_eval, f"model.init_from={out}/export", "tokenizer=null"]
     metrics = json.loads(workspace.run("evaluate", *options, name="unused").stdout)
-    materials = gather_materials(workspace.config(*options))
-    rows = materials.examples("eval").rows(evaluation_draws(0, 11, None))
-    inputs = materials.build_objective().make_batch(rows).inputs
+    workspace.run("inspect", *options, "--eval", "--save", workspace.root / "rows.npz")
+    inputs = {n: torch.tensor(array) for n, array in np.load(workspace.root / "rows.npz").items()}
     stock = transformers.AutoModelForMaskedLM.from_pretrained(out / "export")(**inputs)
     right = (stock.logits.argmax(dim=-1) == inputs["labels"]).sum() / (inputs["labels"] >= 0).sum()
     assert metrics["eval/loss"] == pytest.approx(stock.loss.item(), rel=1e-5)

@@ -37,9 +37,13 @@ FAULTS = {
     "one_count_for_both_terms": (["loss/mlm", "gradient"], ["loss/rtd"], "word_embeddings.weight"),
     "divided_again_by_accumulation": (["gradient"], ["loss"], "0.5 = 1/accumulation steps"),
     "tied_weights_counted_twice": (["grad_norm", "update"], ["gradient"], "grad_norm against"),
+    "rate_scaled_by_worker_count": (["weights"], ["gradient", "update"], "weights against"),
     "logged_mean_of_means": (["loss", "loss/mlm"], ["gradient", "update"], "is right"),
 }
+SENSITIVE = "model.config.initializer_range=4"
 OTHERS = {
+    "sensitive": [None, SENSITIVE],
+    "sensitive average": ["average_instead_of_sum", SENSITIVE, "execution.precision=bf16"],
     "dropout": ["dropout_seeded_by_rank"],
     "drift": ["replica_drifts"],
     "not bitwise": ["floats_summed_in_bitwise_mode", "execution.bitwise=true"],
@@ -107,6 +111,13 @@ def test_no_factor_is_claimed_where_there_is_none(results):
 
 def test_fault_shows_through_bf16_rounding(results):
     assert "= 1/k" in render_table(results["bf16 average"])
+
+
+def test_weights_that_round_badly_raise_no_false_alarm_and_hide_no_factor(results):
+    gradient = results["sensitive"]["reference"]["checks"][-3]
+    assert 1e-5 < gradient["error"] < gradient["tolerance"] < 0.01
+    assert results["sensitive"]["passed"]
+    assert "gradient" in failed(results["sensitive average"]["one_worker"])
 
 
 def test_dropout_seeded_by_rank_is_caught_by_the_one_worker_run(results):

@@ -10,26 +10,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.cli.common import checked_config
-from pretrain.data.order import training_draws
-from pretrain.errors import InputError
+from pretrain.data.order import evaluation_draws, training_draws
+from pretrain.errors import InputError, SettingError
 
 
 def run(arguments: Namespace) -> int:
     if arguments.save and not arguments.save.absolute().parent.is_dir():
         raise InputError(f"--save: there is no folder {arguments.save.parent}. Make it first.")
-    with checked_config(arguments, ["train"]) as config:
+    split = "eval" if arguments.eval else "train"
+    with checked_config(arguments, [split]) as config:
+        if arguments.eval and not config.data.eval:
+            raise SettingError("data.eval", "--eval has nothing to show. Name held-out text.")
+
         from pretrain.training.preparation import gather_materials
 
         materials = gather_materials(config)
-        examples = materials.examples("train")
-        draws = training_draws(config.seed, arguments.step, config.train.batch_size, len(examples))
+        examples = materials.examples(split)
+        if arguments.eval:
+            draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
+        else:
+            draws = training_draws(
+                config.seed, arguments.step, config.train.batch_size, len(examples)
+            )
         batch = materials.build_objective().make_batch(examples.rows(draws))
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in batch.inputs.items()}
     if arguments.save:
         with arguments.save.open("wb") as file:
             np.savez(file, **arrays)
     counts = ", ".join(f"{count:,} for {term}" for term, count in batch.counts.items())
-    print(f"step {arguments.step}: {len(draws)} examples; counted: {counts}")
+    title = "held out" if arguments.eval else f"step {arguments.step}"
+    print(f"{title}: {len(draws)} examples; counted: {counts}")
     if "input_ids" in arrays:
         print("A token to predict shows as [input|label].")
     for row in range(min(arguments.rows, len(draws))):

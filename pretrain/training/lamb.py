@@ -38,6 +38,7 @@ class AdamVariant(torch.optim.Optimizer):
         direction = mean.div(square.sqrt().add_(group["eps"]))
         direction.add_(parameter, alpha=group["weight_decay"])
         if group["trust_ratio"]:
-            size, length = parameter.norm(), direction.norm()
+            # In float32, the squares of a large embedding table do not add up accurately.
+            size, length = (t.norm(dtype=torch.float64) for t in (parameter, direction))
             direction *= torch.where((size > 0) & (length > 0), size / length, 1.0)
         return direction

@@ -64,14 +64,21 @@ class Trainer:
         return self.update.compute(micro_batches, self._summed_losses), token_count
 
     def take_step(self) -> StepResult:
+        result = self.begin_step()
+        self.apply_update()
+        return result
+
+    def begin_step(self) -> StepResult:
         self.step += 1
         result, token_count = self.compute_update(self.step)
         self.token_count += token_count
-        if result.is_finite:
-            for parameter_group in self.optimizer.param_groups:
-                parameter_group["lr"] = self.learning_rate
-            self.optimizer.step()
         return result
+
+    def apply_update(self) -> None:
+        """After a step that was not finite there is no `.grad`, and so nothing moves."""
+        for parameter_group in self.optimizer.param_groups:
+            parameter_group["lr"] = self.learning_rate
+        self.optimizer.step()
 
     def _summed_losses(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
         self.hardware.seed_dropout(micro_batch.dropout_seed)

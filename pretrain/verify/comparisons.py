@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,17 +25,22 @@ from pretrain.training.trainer import Trainer
 from pretrain.verify.comparing import Judge, usual_factors
 from pretrain.verify.observing import (
     Observation,
-    ReferenceRun,
     SampleWatcher,
     Tensors,
     copy_weights,
     load_weights,
     micro_batch_count,
     observe_step,
+    weights_after,
 )
+from pretrain.verify.reference_run import ReferenceRun
 from pretrain.verify.report import summarize
 
 log = logging.getLogger(__name__)
+
+COARSE_ROUNDING = 0.01
+# The other side's step, and a function from an update to the weights that its optimizer then gives.
+Expected = tuple[Observation, Callable[[Tensors], Tensors]]
 
 
 def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
@@ -46,7 +52,9 @@ def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
         with_reference = _against_reference(Trainer(plan, group), step_count, notes)
         gc.collect()  # A trainer and its hooks refer to each other.
         log.info("%d workers: comparing with 1 worker.", group.size)
-        with_one_worker = _against_one_worker(Trainer(plan, group), step_count)
+        with_one_worker = _against_one_worker(
+            Trainer(plan, group), step_count, with_reference["rounding"]
+        )
     result = {
         "workers": group.size,
         "passed": with_reference["passed"] and with_one_worker["passed"],
@@ -74,15 +82,20 @@ def _against_reference(trainer: Trainer, step_count: int, notes: list[str]) -> d
     samples = SampleWatcher(trainer)
     reference = ReferenceRun(trainer) if trainer.group.rank == 0 else None
 
-    def expected_step(before: Tensors) -> Observation | None:
+    def expected_step(before: Tensors) -> Expected | None:
         sampled = samples.gather()
-        expected = reference.follow(before, sampled) if reference else None
+        expected = (reference.follow(before, sampled), reference.apply) if reference else None
         trainer.update.max_norm = limit
         return expected
 
     summary = _compare_steps(trainer, step_count, expected_step, exact=False)
     if config.train.loss_normalization == "local" and not summary["passed"]:
         notes.append(_local_note(summary))
+    if summary["rounding"] > COARSE_ROUNDING:
+        notes.append(
+            f"{config.execution.precision} alone moves this gradient by {summary['rounding']:.1%}. "
+            "For a sharper check, add execution.precision=fp32."
+        )
     if (count := micro_batch_count(trainer)) < trainer.group.size:
         notes.append(f"Only {count} of the workers had work. Lower execution.micro_batch_size.")
     return summary
@@ -97,20 +110,21 @@ def _local_note(summary: dict[str, Any]) -> str:
     )
 
 
-def _against_one_worker(trainer: Trainer, step_count: int) -> dict[str, Any]:
+def _against_one_worker(trainer: Trainer, step_count: int, rounding: float) -> dict[str, Any]:
     single = Trainer(_single_plan(trainer), SingleWorker()) if trainer.group.rank == 0 else None
 
-    def expected_step(before: Tensors) -> Observation | None:
+    def expected_step(before: Tensors) -> Expected | None:
         if single is None:
             return None
         load_weights(single.objective, before)
         torch.set_num_threads(single.hardware.threads)
-        expected = observe_step(single)
+        expected = observe_step(single, applies=False)
         torch.set_num_threads(trainer.hardware.threads)
-        return expected
+        return expected, lambda update: weights_after(single.objective, update, single.apply_update)
 
     torch.set_num_threads(trainer.hardware.threads)
-    return _compare_steps(trainer, step_count, expected_step, trainer.plan.config.execution.bitwise)
+    is_bitwise = trainer.plan.config.execution.bitwise
+    return _compare_steps(trainer, step_count, expected_step, is_bitwise, rounding)
 
 
 def _single_plan(trainer: Trainer) -> Plan:
@@ -127,8 +141,9 @@ def _single_plan(trainer: Trainer) -> Plan:
 def _compare_steps(
     trainer: Trainer,
     step_count: int,
-    expected_step: Callable[[Tensors], Observation | None],
+    expected_step: Callable[[Tensors], Expected | None],
     exact: bool,
+    rounding: float = 0.0,
 ) -> dict[str, Any]:
     group = trainer.group
     factors = usual_factors(group.size, micro_batch_count(trainer))
@@ -136,9 +151,13 @@ def _compare_steps(
     for step in range(1, step_count + 1):
         before = copy_weights(trainer.objective) if group.rank == 0 else {}
         actual = observe_step(trainer)
-        if expected := expected_step(before):
-            judge = Judge(trainer.plan.config, step, exact, factors)
-            checks += judge.compare(actual, expected, before)
+        if other_side := expected_step(before):
+            expected, apply = other_side
+            if math.isfinite(expected.rounding):
+                rounding = max(rounding, expected.rounding)
+            judge = Judge(trainer.plan.config, step, exact, rounding, factors)
+            checks += judge.compare(actual, expected, before, apply)
         digests = group.gather_values("weights", weights_digest(trainer.objective))
         replicas_identical &= len(set(digests)) == 1
-    return dict(group.gather_values("summary", summarize(checks, replicas_identical))[0])
+    summary = summarize(checks, replicas_identical) | {"rounding": rounding}
+    return dict(group.gather_values("summary", summary)[0])

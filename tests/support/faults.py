@@ -152,3 +152,12 @@ def loss_times_worker_count(patch, group):
             return {t: s * update.group.size for t, s in coupled.summed_losses(*arguments).items()}
 
         return compute(update, micro_batches, dataclasses.replace(coupled, summed_losses=patched))
+
+
+def rate_scaled_by_worker_count(patch, group):
+    @_around(patch, Trainer, "apply_update")
+    def _(apply_update, trainer):
+        before = [p.detach().clone() for p in trainer.objective.parameters()]
+        apply_update(trainer)
+        for parameter, old in zip(trainer.objective.parameters(), before, strict=True):
+            parameter.data = old + trainer.group.size * (parameter.data - old)

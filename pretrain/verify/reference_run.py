@@ -1,0 +1,102 @@
+"""Taking the reference's steps beside the trainer's."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from pretrain.objectives.base import CoupledObjective
+from pretrain.training.optimizers import build_optimizer
+from pretrain.training.trainer import Trainer
+from pretrain.verify import reference
+from pretrain.verify.observing import (
+    Observation,
+    Tensors,
+    copy_gradients,
+    gaps,
+    load_weights,
+    norm,
+    weights_after,
+)
+
+_LOGITS_PER_CHUNK = 1 << 25
+
+
+class ReferenceRun:
+    """A float64 copy of the trainer's networks, which takes the reference's steps."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.module = trainer.plan.materials.build_objective()
+        self.module.to(trainer.hardware.device, torch.float64).eval()
+        self.optimizer = build_optimizer(trainer.plan.config.optimizer, self.module)
+
+    def follow(self, weights: Tensors, samples: dict[int, list[int]]) -> Observation:
+        """Compute, from `weights`, the step that the trainer has just taken."""
+        trainer, module, seen = self.trainer, self.module, Observation()
+        load_weights(module, weights)
+        module.zero_grad()
+        terms = reference.reference_terms(trainer.plan.config.objective, module, self._chunk_size())
+        chunks = self._chunks(samples)
+        is_exact = trainer.hardware.precision == "fp64"
+        rounded = None if is_exact else self._gradient_in_run_precision(terms, chunks)
+        seen.scalars = reference.backward_token_mean(terms, chunks)
+        seen.gradient = copy_gradients(module)
+        if rounded and norm(seen.gradient):
+            seen.rounding = math.hypot(*gaps(rounded, seen.gradient).values()) / norm(seen.gradient)
+        seen.scalars["grad_norm"] = reference.clip(module, trainer.update.max_norm)
+        seen.update = copy_gradients(module)
+        return seen
+
+    def apply(self, update: Tensors) -> Tensors:
+        for parameter_group in self.optimizer.param_groups:
+            parameter_group["lr"] = self.trainer.learning_rate
+        return weights_after(self.module, update, self.optimizer.step)
+
+    def _gradient_in_run_precision(
+        self, terms: dict[str, reference.Term], chunks: list[reference.Chunk]
+    ) -> Tensors:
+        """How much rounding costs depends on the weights, so it is measured, on the reference."""
+        loss_scale = self.trainer.update.loss_scale
+        scale = loss_scale.scale if loss_scale else 1
+
+        def as_in_the_run(term: reference.Term) -> reference.Term:
+            def summed_loss(chunk: reference.Chunk) -> torch.Tensor:
+                with self.trainer.hardware.autocast():
+                    return term.summed_loss(chunk)
+
+            return reference.Term(term.weight * scale, term.count, summed_loss)
+
+        self.module.float()
+        reference.backward_token_mean({n: as_in_the_run(t) for n, t in terms.items()}, chunks)
+        gradient = copy_gradients(self.module, scale)
+        self.module.zero_grad()
+        self.module.double()
+        return gradient
+
+    def _chunk_size(self) -> int:
+        """Small, for the memory's sake, and never the micro-batch size: a loss that is a mean
+        where it should be a sum shows only if the two sides cut the batch differently."""
+        plan = self.trainer.plan
+        logits_per_row = plan.config.data.max_length * plan.materials.source.config.vocab_size
+        half = plan.config.execution.micro_batch_size // 2
+        return max(1, min(half, _LOGITS_PER_CHUNK // logits_per_row)) if half else 2
+
+    def _chunks(self, samples: dict[int, list[int]]) -> list[reference.Chunk]:
+        """The global batch, in its own order."""
+        trainer = self.trainer
+        draws = trainer.batches.draws(trainer.step)
+        size = len(draws) if isinstance(self.module, CoupledObjective) else self._chunk_size()
+        chunks = []
+        for start in range(0, len(draws), size):
+            chunk = self.module.make_batch(
+                trainer.plan.train_examples.rows(draws[start : start + size])
+            )
+            if samples:
+                chunk.inputs["samples"] = chunk.inputs["input_ids"].clone()
+                for row, target in enumerate(chunk.inputs["samples"], start):
+                    tokens = samples.get(row, [])[: len(target)]  # No worker may have had the row.
+                    target[: len(tokens)] = torch.tensor(tokens)
+            chunks.append(chunk.to(trainer.hardware.device))
+        return chunks
