@@ -1,11 +1,14 @@
 """The examples of docs/api.md, run as they are printed."""
 
+import importlib
 import re
 import sys
 
 import pytest
 import torch
 
+from pretrain.distributed.group import SingleWorker
+from pretrain.verify.comparisons import verify
 from support.launching import BIN, TESTS, horovodrun, run_process
 from support.reference import relative_error
 from support.workspace import assert_refused, read_metrics
@@ -61,6 +64,49 @@ def test_verify_passes_an_own_objective_and_catches_one_that_takes_a_mean(exampl
 )
 def test_own_objective_that_cannot_load_is_refused(examples, override, fragment):
     assert_refused(examples.run("train", CUSTOM, override), f"override '{override}'", fragment)
+
+
+def variant(examples, name, old, new):
+    assert old in EXAMPLES["shuffled.py"]
+    examples.write(f"{name}.py", EXAMPLES["shuffled.py"].replace(old, new))
+    importlib.invalidate_caches()
+    return CUSTOM.replace("shuffled", name)
+
+
+def test_mean_is_caught_even_if_the_batch_is_one_micro_batch(examples):
+    objective = variant(examples, "one_mean", '"sum"', '"mean"')
+    config = examples.config(objective, "execution.micro_batch_size=64")
+    assert not verify(config, SingleWorker(), 1)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "note"),
+    [
+        ("weighted", "reduction=", "weight=torch.tensor([1.0, 5.0]), reduction=", "ran in float32"),
+        ("detached", '"shuffled": loss', '"shuffled": loss.detach()', "gradient was zero"),
+    ],
+)
+def test_verify_notes_what_limits_its_proof(examples, name, old, new, note):
+    result = verify(examples.config(variant(examples, name, old, new)), SingleWorker(), 2)
+    assert result["passed"]
+    assert note in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "fragment"),
+    [
+        (
+            "extra",
+            '"shuffled": loss',
+            '"shuffled": loss, "b": loss',
+            "losses for ['shuffled', 'b']",
+        ),
+        ("misspelt", 'counts = {"shuffled"', 'counts = {"shufled"', "counts for ['shufled']"),
+        ("unsummed", '"sum"', '"none"', "Return its sum"),
+    ],
+)
+def test_terms_that_do_not_match_are_refused(examples, name, old, new, fragment):
+    assert_refused(examples.run("train", variant(examples, name, old, new)), fragment)
 
 
 def regression_on_one_device():

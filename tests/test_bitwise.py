@@ -114,3 +114,15 @@ def test_divergence_ends_the_run_as_in_the_float_path(workspace):
     floats = workspace.run("train", *options, name="floats")
     integers = workspace.run("train", *options, "execution.bitwise=true", name="integers")
     assert (integers.status, integers.stderr) == (1, floats.stderr)
+
+
+@pytest.mark.parametrize("variant", ["mlm", "rtd", "contrastive"])
+def test_objectives_run_under_the_deterministic_mode_that_gpus_get(workspace, variant):
+    torch.use_deterministic_algorithms(True)
+    try:
+        options = OBJECTIVES.get(variant, ["objective.name=contrastive"])
+        assert (
+            len(read_metrics(workspace.train("out", *BITWISE, *options, workspace.with_eval))) == 7
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)

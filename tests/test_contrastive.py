@@ -10,6 +10,7 @@ from pretrain.distributed.group import SingleWorker
 from pretrain.training.loop import train
 from pretrain.training.preparation import gather_materials, plan_run
 from pretrain.training.trainer import Trainer
+from pretrain.verify.comparisons import verify
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
 from support.reference import contrastive_gradients, relative_error
@@ -196,6 +197,7 @@ def test_retrieval_is_learned_and_the_micro_batch_size_does_not_change_its_measu
         ('{"anchor": "ba", "positive": null}', "'positive' holds None"),
         ('{"anchor": "ba", "positive": "be", "negatives": "bi"}', "'negatives' must be a list"),
         ('{"anchor": "ba", "positive": "be", "negative": "bi"}', "'negative' would be ignored"),
+        ('{"anchor": "ba", "positive": "be", "negatives": [], "neg": ["bi"]}', "'neg' would be"),
         ('{"anchor": "\\u0007", "positive": "be"}', "'\\x07' has no token"),
         ('{"anchor": "\\ud800", "positive": "be"}', "'anchor' has half a surrogate pair"),
     ],
@@ -209,7 +211,23 @@ def test_faulty_record_is_named(workspace, line, fragment):
 
 
 def test_files_of_pairs_joined_with_cat_lose_no_record(workspace):
-    workspace.write("a.jsonl", '\ufeff{"anchor": "ba be bi bo", "positive": "be", "id": 1}' * 3)
+    workspace.write(
+        "a.jsonl", '\ufeff{"anchor": "ba be bi bo", "positive": "be", "negative_score": 1}' * 3
+    )
     result = workspace.run("prepare", *CONTRASTIVE, workspace.data("a.jsonl"), "data.max_length=5")
     assert "data.train: 3 examples" in result.stdout
     assert "texts cut to data.max_length: 3" in result.stdout
+
+
+@pytest.mark.parametrize(("batch_size", "words"), [(18, "own negatives"), (1, "batch of 1,")])
+def test_batch_with_poor_negatives_is_warned_of(workspace, batch_size, words):
+    options = [*CONTRASTIVE, f"data.train={workspace.root}/pairs.jsonl"]
+    assert words in workspace.run("train", *options, f"train.batch_size={batch_size}").stderr
+
+
+def test_loss_near_zero_raises_no_false_alarm(workspace):
+    options = ["objective={name: contrastive, pairs: dropout, temperature: 0.01}", *MODERNBERT]
+    result = verify(
+        workspace.config(*options, "data.layout=blocks", "data.max_length=5"), SingleWorker(), 2
+    )
+    assert result["passed"], render_table(result)

@@ -49,6 +49,7 @@ TOYS = {
     "partly used": ["toy_updates.partly_used_parameters"],
     "overflow": ["toy_updates.overflow_on_one_worker"],
     "gather": ["toy_updates.gathered_rows"],
+    "local gather": ["toy_updates.gather_with_an_empty_worker_under_local"],
     "nan": ["toy_updates.nan_on_one_worker"],
 }
 
@@ -180,3 +181,7 @@ def test_gather_sums_each_rows_gradient_over_all_workers(observed):
         (rows, (3, 4), [18]),
         (rows, (4, 4), None),
     ]
+
+
+def test_empty_worker_joins_the_gathers_backward_pass_under_local(observed):
+    assert observed[3]["local gather"] == [pytest.approx((4 + 4 + 0) / 3)] * 3

@@ -65,7 +65,9 @@ def _check_plain_text(path: Path, key: str) -> None:
         raise SettingError(key, f"{path} is compressed, and only plain text is read. Unpack it.")
     if suffix in _STRUCTURED_SUFFIXES:
         raise SettingError(
-            key, f"{path} is a {suffix} file, and only plain text is read. Save its text as .txt."
+            key,
+            f"{path} is a {suffix} file, and only plain text is read. Save its text as .txt, "
+            "or contrastive pairs as .jsonl.",
         )
     if not path.is_file() or not os.access(path, os.R_OK):
         raise SettingError(

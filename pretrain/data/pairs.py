@@ -58,7 +58,10 @@ class RecordPairs(Pairs):
     def __init__(self, corpus: Corpus, vocabulary: Vocabulary, max_length: int) -> None:
         super().__init__(corpus, vocabulary)
         self.capacity = max_length - 2
-        self.notes = {"texts cut to data.max_length": Lines(corpus, self.capacity).split_line_count}
+        self.notes = {
+            "hard negatives": corpus.counts["lines"] - 2 * len(self),
+            "texts cut to data.max_length": Lines(corpus, self.capacity).split_line_count,
+        }
 
     def __len__(self) -> int:
         return self.corpus.counts["documents"]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count, groupby
 from pathlib import Path
 
 from pretrain.data.text import Piece, read_chunks, read_pieces
-from pretrain.errors import InputError, nearest
+from pretrain.errors import InputError
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 MAX_TEXT_CHARACTERS = 1 << 18  # Far more than any row holds.
+_LIKE_NEGATIVES = re.compile("(^|[^a-z])neg(s|ative)?s?($|[^a-z])", re.IGNORECASE)
 _EXAMPLE = 'Write each line like {"anchor": "...", "positive": "...", "negatives": ["..."]}.'
 
 
@@ -49,8 +51,11 @@ def _texts_of(record: object, place: str) -> list[str]:
     for field in ("anchor", "positive"):
         if field not in record:
             raise InputError(f"{place}: no '{field}' among the fields {list(record)}. {_EXAMPLE}")
-    if "negatives" not in record and (similar := nearest("negatives", record)):
-        raise InputError(f"{place}: '{similar}' would be ignored. Name it 'negatives', or drop it.")
+    for field, value in record.items():
+        first = value[0] if isinstance(value, list) and value else value
+        holds_text = isinstance(first, str) and not re.search("(^|_)ids?$", field.lower())
+        if field != "negatives" and _LIKE_NEGATIVES.search(field) and holds_text:
+            raise InputError(f"{place}: '{field}' would be ignored. Put its text in 'negatives'.")
     negatives = [] if record.get("negatives") is None else record["negatives"]
     if not isinstance(negatives, list):
         raise InputError(f"{place}: 'negatives' must be a list. {_EXAMPLE}")

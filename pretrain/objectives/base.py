@@ -115,7 +115,15 @@ class CoupledObjective(Objective):
     def forward(self, batch: Batch) -> Outcome:
         """The losses of `batch` if it is the whole global batch."""
         embeddings = {view: self.encode(batch, view) for view in self.views}
-        return self.loss(batch, embeddings, {v: slice(0, len(e)) for v, e in embeddings.items()})
+        own = {view: slice(0, len(rows)) for view, rows in embeddings.items()}
+        return self.unrounded_loss(batch, embeddings, own)
+
+    def unrounded_loss(
+        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+    ) -> Outcome:
+        """`loss`, outside autocast: a low temperature would magnify 16-bit similarities' errors."""
+        with torch.autocast(next(self.parameters()).device.type, enabled=False):
+            return self.loss(batch, embeddings, own)
 
 
 def at_least_float32(logits: Tensor) -> Tensor:

@@ -91,8 +91,8 @@ class ReplacedTokenDetection(Objective):
         generator_loss, log_probabilities = predict_masked(self.generator, encoded, batch)
         samples = self._sample(log_probabilities, batch)
 
-        original_ids = inputs["input_ids"].put(positions, batch.extras["masked_ids"])
-        corrupted_ids = inputs["input_ids"].put(positions, samples)
+        original_ids = _fill_in(inputs["input_ids"], positions, batch.extras["masked_ids"])
+        corrupted_ids = _fill_in(inputs["input_ids"], positions, samples)
         replaced = corrupted_ids != original_ids  # A correctly sampled token is an original.
 
         logits = at_least_float32(
@@ -142,3 +142,8 @@ class ReplacedTokenDetection(Objective):
             f"{auc:.2f}). If that lasts, lower optimizer.lr or objective.generator_width, or "
             "lengthen the warm-up."
         )
+
+
+def _fill_in(input_ids: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    # Not `Tensor.put`, which torch's deterministic mode refuses.
+    return input_ids.flatten().index_copy(0, positions, tokens).view_as(input_ids)

@@ -64,7 +64,8 @@ def _report(trainer: Trainer, seconds_per_step: float, memory: int) -> None:
         "epochs": f"{plan.epochs_after(plan.step_count):,.2f}",
         "hours": f"{plan.step_count * seconds_per_step / 3600:,.2f} at {seconds_per_step:.3g} s a "
         "step, without evaluating and saving",
-        "disk": f"{_size(needed)} for {kept} checkpoints of {_size(checkpoint)} and the export; "
+        "disk": f"{_size(needed)} for {kept} checkpoint{'s' * (kept > 1)} of "
+        f"{_size(checkpoint)} and the export; "
         f"{_size(free)} is free",
     }
     log.info("\nDry run of %d steps. Nothing was written to %s.", trainer.step, output_dir)

@@ -95,9 +95,7 @@ def _outcomes(objective: Objective, batches: list[Batch]) -> Iterator[Outcome]:
         parts = {index: objective.encode(batch, view) for index, batch in enumerate(batches)}
         embeddings[view], places[view] = gather_parts(parts, SingleWorker(), view, like)
     for index, batch in enumerate(batches):
-        with torch.autocast(like.device.type, enabled=False):  # As in training.
-            outcome = objective.loss(batch, embeddings, {v: places[v][index] for v in places})
-        yield outcome
+        yield objective.unrounded_loss(batch, embeddings, {v: places[v][index] for v in places})
 
 
 def warning_about(objective: Objective, held_out: dict[str, float]) -> str | None:

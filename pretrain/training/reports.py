@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pretrain.data.examples import ExampleSet
 from pretrain.data.order import evaluation_draws
+from pretrain.objectives.base import CoupledObjective
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.resuming import note_execution_changes
@@ -77,6 +78,8 @@ def opening(trainer: Trainer) -> None:
     _warn_of_idle_workers(
         config.train.batch_size, config.execution.micro_batch_size, trainer.group.size
     )
+    if isinstance(trainer.objective, CoupledObjective):
+        _warn_of_poor_negatives(config.train.batch_size, len(plan.train_examples))
     arithmetic = describe_arithmetic(config.execution, hardware)
     if config.execution.bitwise:
         log.info("bitwise, given: %s", "; ".join(f"{k} {v}" for k, v in arithmetic.items()))
@@ -87,6 +90,18 @@ def opening(trainer: Trainer) -> None:
     elif plan.checkpoint:
         log.info("Resuming from %s.", plan.checkpoint.folder)
         note_execution_changes(config, plan.checkpoint, arithmetic)
+
+
+def _warn_of_poor_negatives(batch_size: int, example_count: int) -> None:
+    if batch_size > example_count:
+        log.warning(
+            "A batch of %d from %d examples repeats some, which are then their own negatives. "
+            "Lower train.batch_size.",
+            batch_size,
+            example_count,
+        )
+    elif batch_size == 1:
+        log.warning("In a batch of 1, no other example is a negative. Raise train.batch_size.")
 
 
 def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: int) -> None:

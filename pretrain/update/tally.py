@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pretrain.distributed.group import Group
+from pretrain.errors import InputError
 
 
 class Tally:
@@ -17,6 +18,8 @@ class Tally:
     ) -> None:
         self.terms = list(terms)
         self.own_counts = own_counts
+        for counts in own_counts:
+            self._check_terms("counts", counts)
         # One message carries each term's count, then each worker's number of micro-batches.
         message = [sum(int(counts[term]) for counts in own_counts) for term in self.terms]
         message += [len(own_counts) * (rank == group.rank) for rank in range(group.size)]
@@ -33,18 +36,26 @@ class Tally:
 
     def divisors(self, index: int, normalization: str) -> dict[str, int]:
         """What one device would divide each summed loss of our micro-batch `index` by."""
-        if normalization == "local":
-            own = self.own_counts[index]
-            divisors = {term: self.micro_batch_count * int(own[term]) for term in self.terms}
-        else:
-            divisors = self.counts
-        return {term: divisor for term, divisor in divisors.items() if divisor}
+        counts = {term: count for term, count in self.counts.items() if count}
+        if normalization == "global":
+            return counts
+        # An empty sum is kept, as zero: its backward pass may hold a collective call.
+        own = self.own_counts[index]
+        return {term: self.micro_batch_count * max(1, int(own[term])) for term in counts}
+
+    def _check_terms(self, kind: str, given: Mapping[str, object]) -> None:
+        if given.keys() != set(self.terms):
+            raise InputError(
+                f"the objective has weights for {self.terms}, and {kind} for {list(given)}. "
+                "Give every term a weight, a count and a summed loss."
+            )
 
     def record(self, index: int, sums: Mapping[str, Tensor], divisors: Mapping[str, int]) -> None:
+        self._check_terms("losses", sums)
         for term, divisor in divisors.items():
             if sums[term].ndim:
                 shape = list(sums[term].shape)
-                raise ValueError(f"The loss '{term}' has shape {shape}. Return its sum.")
+                raise InputError(f"the loss '{term}' has shape {shape}. Return its sum.")
             cell = self._first_row + index, self.terms.index(term)
             self._shares[cell] = sums[term].detach().double() / divisor
 

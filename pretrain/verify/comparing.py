@@ -11,7 +11,7 @@ import torch
 from pretrain.config.schema import Config
 from pretrain.models.architectures import ARCHITECTURES
 from pretrain.update.fixed_point import FRACTION_BITS
-from pretrain.verify.observing import Observation, Tensors, gaps, norm
+from pretrain.verify.observing import SMALLEST_LOSS, Observation, Rounding, Tensors, gaps, norm
 from pretrain.verify.report import Check
 
 # Relative errors that rounding may always cause. Trained weights can round far worse than new ones.
@@ -26,7 +26,7 @@ class Judge:
     config: Config
     step: int
     exact: bool
-    rounding: float  # As measured on the reference.
+    rounding: Rounding  # As measured on the reference.
     factors: Mapping[str, float]  # By name, the factors that a faulty trainer tends to be off by.
 
     def compare(
@@ -36,8 +36,10 @@ class Judge:
         before: Tensors,
         apply: Callable[[Tensors], Tensors],
     ) -> list[Check]:
-        tolerance = self._tolerance()
-        for_gradients = tolerance + self._fixed_point_rounding(expected.gradient)
+        tolerance = self._tolerance(self.rounding.loss)
+        for_gradients = self._tolerance(self.rounding.gradient) + self._fixed_point_rounding(
+            expected.gradient
+        )
         checks = []
         for name, value in expected.scalars.items():
             limit = for_gradients if name == "grad_norm" else tolerance
@@ -56,12 +58,12 @@ class Judge:
             ),
         ]
 
-    def _tolerance(self) -> float:
+    def _tolerance(self, rounding: float) -> float:
         if self.exact:
             return 0.0
         in_float64 = ARCHITECTURES[str(self.config.model.architecture)].float64_tolerance
         least = TOLERANCES.get(self.config.execution.precision, in_float64)
-        return min(max(least, ROUNDING_MARGIN * self.rounding), MAX_TOLERANCE)
+        return min(max(least, ROUNDING_MARGIN * rounding), MAX_TOLERANCE)
 
     def _fixed_point_rounding(self, gradient: Tensors) -> float:
         """Bitwise mode moves each entry by up to half a unit, however small the entry is."""
@@ -81,7 +83,8 @@ class Judge:
     def _check(self, name: str, actual: Tensors, expected: Tensors, tolerance: float) -> Check:
         tolerance = tolerance if math.isfinite(tolerance) else 0.0  # The expected step diverged.
         by_tensor = gaps(actual, expected)
-        error = _ratio(math.hypot(*by_tensor.values()), norm(expected))
+        size = max(norm(expected), SMALLEST_LOSS if name.startswith("loss") else 0)
+        error = _ratio(math.hypot(*by_tensor.values()), size)
         if error <= tolerance:
             return Check(name, self.step, error, tolerance)
         if not math.isfinite(error):
@@ -100,6 +103,8 @@ class Judge:
     def _clean_factor(
         self, actual: Tensors, expected: Tensors, tolerance: float, is_scalar: bool
     ) -> str | None:
+        if not norm(expected):
+            return None
         slack = max(10 * tolerance, 1e-6) if tolerance < 1e-3 else min(tolerance, 0.05)
         dot = sum((actual[n].double() * expected[n]).sum().item() for n in expected)
         factor = dot / norm(expected) ** 2

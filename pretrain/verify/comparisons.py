@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import gc
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,13 @@ from pretrain.training.trainer import Trainer
 from pretrain.verify.comparing import Judge, usual_factors
 from pretrain.verify.observing import (
     Observation,
+    Rounding,
     SampleWatcher,
     Tensors,
     copy_weights,
     load_weights,
     micro_batch_count,
+    norm,
     observe_step,
     weights_after,
 )
@@ -88,14 +89,21 @@ def _against_reference(trainer: Trainer, step_count: int, notes: list[str]) -> d
         trainer.update.max_norm = limit
         return expected
 
-    summary = _compare_steps(trainer, step_count, expected_step, exact=False)
+    summary = _compare_steps(trainer, step_count, expected_step, False, Rounding())
     if config.train.loss_normalization == "local" and not summary["passed"]:
         notes.append(_local_note(summary))
     if summary["rounding"] > COARSE_ROUNDING:
+        finer = "fp64" if config.execution.precision == "fp32" else "fp32"
         notes.append(
             f"{config.execution.precision} alone moves this gradient by {summary['rounding']:.1%}. "
-            "For a sharper check, add execution.precision=fp32."
+            f"For a sharper check, add execution.precision={finer}."
         )
+    if not summary["has_gradient"]:
+        notes.append(
+            "The gradient was zero in every step: nothing is learned, and little is proved."
+        )
+    if reference and reference.dtype == torch.float32:
+        notes.append("The objective does not run in float64, so the reference ran in float32.")
     if (count := micro_batch_count(trainer)) < trainer.group.size:
         notes.append(f"Only {count} of the workers had work. Lower execution.micro_batch_size.")
     return summary
@@ -124,7 +132,7 @@ def _against_one_worker(trainer: Trainer, step_count: int, rounding: float) -> d
 
     torch.set_num_threads(trainer.hardware.threads)
     is_bitwise = trainer.plan.config.execution.bitwise
-    return _compare_steps(trainer, step_count, expected_step, is_bitwise, rounding)
+    return _compare_steps(trainer, step_count, expected_step, is_bitwise, Rounding(0, rounding))
 
 
 def _single_plan(trainer: Trainer) -> Plan:
@@ -143,21 +151,24 @@ def _compare_steps(
     step_count: int,
     expected_step: Callable[[Tensors], Expected | None],
     exact: bool,
-    rounding: float = 0.0,
+    rounding: Rounding,
 ) -> dict[str, Any]:
     group = trainer.group
     factors = usual_factors(group.size, micro_batch_count(trainer))
-    checks, replicas_identical = [], True
+    checks, replicas_identical, has_gradient = [], True, False
     for step in range(1, step_count + 1):
         before = copy_weights(trainer.objective) if group.rank == 0 else {}
         actual = observe_step(trainer)
         if other_side := expected_step(before):
             expected, apply = other_side
-            if math.isfinite(expected.rounding):
-                rounding = max(rounding, expected.rounding)
+            rounding = rounding.widened(expected.rounding)
+            has_gradient |= norm(expected.gradient) != 0
             judge = Judge(trainer.plan.config, step, exact, rounding, factors)
             checks += judge.compare(actual, expected, before, apply)
         digests = group.gather_values("weights", weights_digest(trainer.objective))
         replicas_identical &= len(set(digests)) == 1
-    summary = summarize(checks, replicas_identical) | {"rounding": rounding}
+    summary = summarize(checks, replicas_identical) | {
+        "rounding": rounding.gradient,
+        "has_gradient": has_gradient,
+    }
     return dict(group.gather_values("summary", summary)[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,27 @@ from pretrain.training.trainer import Trainer
 Tensors = dict[str, Tensor]
 
 
+SMALLEST_LOSS = 0.1  # A smaller loss is a difference of larger numbers, and has their rounding.
+
+
+class Rounding(NamedTuple):
+    """The relative errors that the run's precision alone causes."""
+
+    loss: float = 0.0
+    gradient: float = 0.0
+
+    def widened(self, other: Rounding) -> Rounding:
+        pairs = zip(self, other, strict=True)
+        return Rounding(*(max(own, new) if math.isfinite(new) else own for own, new in pairs))
+
+
 @dataclass
 class Observation:
     scalars: dict[str, float] = field(default_factory=dict)  # Under their names in metrics.jsonl.
     gradient: Tensors = field(default_factory=dict)  # The mean, before the clip.
     update: Tensors = field(default_factory=dict)
     weights: Tensors = field(default_factory=dict)  # After the step, if it was applied.
-    rounding: float = 0.0  # The relative error that the run's precision alone causes here.
+    rounding: Rounding = field(default_factory=Rounding)
 
 
 def copy_weights(module: torch.nn.Module) -> Tensors:

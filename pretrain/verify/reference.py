@@ -109,7 +109,9 @@ def _info_nce(
         )
 
     def summed_loss(chunk: Chunk) -> Tensor:
-        scores = embed(chunk, "anchor") @ embed(chunk, "candidate").T / temperature()
+        anchors, candidates = embed(chunk, "anchor"), embed(chunk, "candidate")
+        with torch.autocast(anchors.device.type, enabled=False):
+            scores = anchors @ candidates.T / temperature()
         positives = chunk.inputs["labels"]
         loss: Tensor = -scores.log_softmax(dim=1)[:, positives].trace()
         if options.symmetric:

@@ -11,7 +11,9 @@ from pretrain.training.optimizers import build_optimizer
 from pretrain.training.trainer import Trainer
 from pretrain.verify import reference
 from pretrain.verify.observing import (
+    SMALLEST_LOSS,
     Observation,
+    Rounding,
     Tensors,
     copy_gradients,
     gaps,
@@ -21,6 +23,7 @@ from pretrain.verify.observing import (
 )
 
 _LOGITS_PER_CHUNK = 1 << 25
+_UNMEASURED_FLOAT32_ROUNDING = Rounding(2.5e-5, 2.5e-5)
 
 
 class ReferenceRun:
@@ -29,22 +32,35 @@ class ReferenceRun:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.module = trainer.plan.materials.build_objective()
-        self.module.to(trainer.hardware.device, torch.float64).eval()
+        self.dtype = torch.float64
+        self.module.to(trainer.hardware.device, self.dtype).eval()
         self.optimizer = build_optimizer(trainer.plan.config.optimizer, self.module)
 
     def follow(self, weights: Tensors, samples: dict[int, list[int]]) -> Observation:
         """Compute, from `weights`, the step that the trainer has just taken."""
+        try:
+            return self._follow(weights, samples)
+        except RuntimeError as error:
+            # A user's objective may well bring float32 tensors of its own.
+            if self.dtype == torch.float32 or "double" not in str(error).lower():
+                raise
+            self.dtype = torch.float32
+            return self._follow(weights, samples)
+
+    def _follow(self, weights: Tensors, samples: dict[int, list[int]]) -> Observation:
         trainer, module, seen = self.trainer, self.module, Observation()
         load_weights(module, weights)
         module.zero_grad()
         terms = reference.reference_terms(trainer.plan.config.objective, module, self._chunk_size())
         chunks = self._chunks(samples)
         is_exact = trainer.hardware.precision == "fp64"
-        rounded = None if is_exact else self._gradient_in_run_precision(terms, chunks)
+        rounded = None if is_exact else self._in_run_precision(terms, chunks)
         seen.scalars = reference.backward_token_mean(terms, chunks)
         seen.gradient = copy_gradients(module)
-        if rounded and norm(seen.gradient):
-            seen.rounding = math.hypot(*gaps(rounded, seen.gradient).values()) / norm(seen.gradient)
+        if rounded:
+            seen.rounding = _rounding(rounded, seen)
+        if self.dtype == torch.float32:
+            seen.rounding = seen.rounding.widened(_UNMEASURED_FLOAT32_ROUNDING)
         seen.scalars["grad_norm"] = reference.clip(module, trainer.update.max_norm)
         seen.update = copy_gradients(module)
         return seen
@@ -54,9 +70,9 @@ class ReferenceRun:
             parameter_group["lr"] = self.trainer.learning_rate
         return weights_after(self.module, update, self.optimizer.step)
 
-    def _gradient_in_run_precision(
+    def _in_run_precision(
         self, terms: dict[str, reference.Term], chunks: list[reference.Chunk]
-    ) -> Tensors:
+    ) -> Observation:
         """How much rounding costs depends on the weights, so it is measured, on the reference."""
         loss_scale = self.trainer.update.loss_scale
         scale = loss_scale.scale if loss_scale else 1
@@ -69,18 +85,21 @@ class ReferenceRun:
             return reference.Term(term.weight * scale, term.count, summed_loss)
 
         self.module.float()
-        reference.backward_token_mean({n: as_in_the_run(t) for n, t in terms.items()}, chunks)
+        losses = reference.backward_token_mean(
+            {n: as_in_the_run(t) for n, t in terms.items()}, chunks
+        )
+        losses["loss"] /= scale
         gradient = copy_gradients(self.module, scale)
         self.module.zero_grad()
-        self.module.double()
-        return gradient
+        self.module.to(self.dtype)
+        return Observation(losses, gradient)
 
     def _chunk_size(self) -> int:
         """Small, for the memory's sake, and never the micro-batch size: a loss that is a mean
         where it should be a sum shows only if the two sides cut the batch differently."""
         plan = self.trainer.plan
         logits_per_row = plan.config.data.max_length * plan.materials.source.config.vocab_size
-        half = plan.config.execution.micro_batch_size // 2
+        half = min(plan.config.execution.micro_batch_size, plan.config.train.batch_size) // 2
         return max(1, min(half, _LOGITS_PER_CHUNK // logits_per_row)) if half else 2
 
     def _chunks(self, samples: dict[int, list[int]]) -> list[reference.Chunk]:
@@ -100,3 +119,11 @@ class ReferenceRun:
                     target[: len(tokens)] = torch.tensor(tokens)
             chunks.append(chunk.to(trainer.hardware.device))
         return chunks
+
+
+def _rounding(rounded: Observation, exact: Observation) -> Rounding:
+    loss = max(
+        abs(rounded.scalars[n] - v) / max(abs(v), SMALLEST_LOSS) for n, v in exact.scalars.items()
+    )
+    gap = math.hypot(*gaps(rounded.gradient, exact.gradient).values())
+    return Rounding(loss, gap / (norm(exact.gradient) or math.inf))

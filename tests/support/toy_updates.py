@@ -77,3 +77,16 @@ def gathered_rows(group):
     (everyones.T * torch.arange(4.0) * (group.rank + 1)).sum().backward()  # Not contiguous.
     gradient = None if rows.grad is None else rows.grad[:, 0].tolist()
     return everyones[:, 0].tolist(), (own.start, own.stop), gradient
+
+
+def gather_with_an_empty_worker_under_local(group):
+    (weight,) = _scalars(1)
+
+    def losses(tokens):
+        everyones, _ = gather(weight.expand(tokens.count), group)
+        return {"term": tokens.count * everyones.sum()}
+
+    Update([weight], group, {"term": 1.0}, None, "local").compute(
+        [Tokens([3, 1, 0][group.rank])], losses
+    )
+    return weight.grad.item()
