@@ -11,7 +11,7 @@ setup(
     description="BERT and ELECTRA pretraining whose update does not depend on the worker count",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.10",
+    python_requires=">=3.11",
     packages=[*find_packages(include=["pretrain", "pretrain.*"]), "pretrain.configs"],
     package_dir={"pretrain": "pretrain", "pretrain.configs": "configs"},
     package_data={"pretrain": ["py.typed"], "pretrain.configs": ["*.yaml"]},

@@ -11,8 +11,8 @@ fail() {
 }
 
 if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
-  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
-    fail "'$python' is not Python 3.10 or later. Install one, and name it: PYTHON=python3.12 $0"
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+    fail "'$python' is not Python 3.11 or later. Install one, and name it: PYTHON=python3.12 $0"
   "$python" -m venv .venv ||
     fail "'$python' cannot make a virtual environment. On Debian or Ubuntu: apt install python3-venv"
 fi

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pretrain.data.examples import ExampleSet
 from pretrain.data.order import evaluation_draws
-from pretrain.objectives.base import CoupledObjective
+from pretrain.objectives.base import Batch, CoupledObjective
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.resuming import note_execution_changes
@@ -156,12 +156,20 @@ def closing(trainer: Trainer, held_out: Mapping[str, float], digests: Mapping[st
 
 
 def _filled_in_masks(trainer: Trainer, row_count: int = 4, context: int = 8) -> Iterator[str]:
-    """The text around the middle mask of a few evenly spaced held-out rows."""
+    """The text around the middle mask of a few held-out rows: those that are most like prose."""
     examples, tokenizer = trainer.plan.eval_examples, trainer.plan.materials.tokenizer.stock
     assert examples is not None
-    draws = evaluation_draws(trainer.plan.config.seed, len(examples), row_count)
-    for index in range(len(draws)):
-        batch = trainer.objective.make_batch(examples.rows(draws[index : index + 1]))
+    draws = evaluation_draws(trainer.plan.config.seed, len(examples), 8 * row_count)
+    batches = [
+        trainer.objective.make_batch(examples.rows(draws[n : n + 1])) for n in range(len(draws))
+    ]
+
+    def word_share(batch: Batch) -> float:
+        tokens = tokenizer.convert_ids_to_tokens(batch.inputs["input_ids"][0].tolist())
+        return sum(map(str.isalpha, tokens)) / len(tokens)
+
+    masked = [batch for batch in batches if "masked_positions" in batch.extras]
+    for batch in sorted(masked, key=word_share, reverse=True)[:row_count]:
         with evaluating(trainer.objective, trainer.hardware):
             outputs = trainer.objective.forward(batch.to(trainer.hardware.device)).outputs
         if "log_probabilities" not in outputs or not len(outputs["log_probabilities"]):
