@@ -34,7 +34,7 @@ class Corpus:
 
     def _parts(self, start: int, end: int) -> Iterator[tuple[Shard, int, Bounds]]:
         """Each shard that the range touches, with its offset and the range within it."""
-        first = int(np.searchsorted(self.shard_starts, start, side="right")) - 1
+        first = _shard_holding(self.shard_starts, start)
         for index in range(first, int(np.searchsorted(self.shard_starts, end, side="left"))):
             shard, offset = self.shards[index], int(self.shard_starts[index])
             yield shard, offset, (max(start - offset, 0), min(end - offset, shard.length))
@@ -58,7 +58,7 @@ class Corpus:
         return found[(found > start) & (found < end)]
 
     def document_at(self, position: int) -> int:
-        index = int(np.searchsorted(self.shard_starts, position, side="right")) - 1
+        index = _shard_holding(self.shard_starts, position)
         shard = self.shards[index]
         line = shard.line_at(position - int(self.shard_starts[index]))
         return int(
@@ -66,8 +66,13 @@ class Corpus:
         )
 
     def lines_of(self, document: int) -> list[Bounds]:
-        index = int(np.searchsorted(self.first_documents, document, side="right")) - 1
+        index = _shard_holding(self.first_documents, document)
         shard, own = self.shards[index], document - int(self.first_documents[index])
         first = shard.document_ends[own - 1] if own else 0
         lines = shard.lines[first : shard.document_ends[own]] + self.shard_starts[index]
         return [(start, end) for start, end in lines.tolist()]
+
+
+def _shard_holding(firsts: NDArray[np.int64], number: int) -> int:
+    """`firsts` holds each shard's first token or document, in the corpus's numbering."""
+    return int(np.searchsorted(firsts, number, side="right")) - 1

@@ -57,11 +57,13 @@ class Trainer:
     def compute_update(self, step: int) -> tuple[StepResult, int]:
         """Leave the update of `step` in `.grad`. Also returns the real tokens in its batch."""
         micro_batches, token_count = self.batches.own_share(step)
-        if isinstance(self.objective, CoupledObjective):
-            return self.update.compute(
-                micro_batches, self._coupled_loss(self.objective)
-            ), token_count
-        return self.update.compute(micro_batches, self._summed_losses), token_count
+        objective = self.objective
+        losses = (
+            self._coupled_loss(objective)
+            if isinstance(objective, CoupledObjective)
+            else self._summed_losses
+        )
+        return self.update.compute(micro_batches, losses), token_count
 
     def take_step(self) -> StepResult:
         result = self.begin_step()

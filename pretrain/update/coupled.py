@@ -46,7 +46,7 @@ class CoupledLoss:
             embeddings[view], places[view] = gather_parts(
                 own, gradients.group, view, gradients.flat
             )
-        own_places = [{v: places[v][m.index] for v in self.views} for m in micro_batches]
+        placed = [(m, {v: places[v][m.index] for v in self.views}) for m in micro_batches]
 
         # Every worker's anchors use every worker's candidates, so these gradients are summed too,
         # by the same kind of reducer. Like the loss, the sum is k times that of one device.
@@ -54,9 +54,7 @@ class CoupledLoss:
         cache = type(gradients)(leaves.values(), gradients.group, name="embeddings ")
         for _ in cache.tries():
             cache.begin(micro_batch_count)
-            for index, (micro_batch, own_rows) in enumerate(
-                zip(micro_batches, own_places, strict=True)
-            ):
+            for index, (micro_batch, own_rows) in enumerate(placed):
                 sums = self.summed_losses(micro_batch, leaves, own_rows)
                 cache.add(normalize(index, sums), 1.0, only_own_parameters=True)
             cache.reduce(1.0, alongside={})
@@ -64,9 +62,7 @@ class CoupledLoss:
 
         # The losses now reach only their own parameters, such as a learned temperature. The
         # gradient of (embedding . cached) does the rest.
-        for index, (micro_batch, own_rows) in enumerate(
-            zip(micro_batches, own_places, strict=True)
-        ):
+        for index, (micro_batch, own_rows) in enumerate(placed):
             carried = [
                 (self.encode(micro_batch, v) * cached[v][own_rows[v]]).sum() for v in self.views
             ]

@@ -79,7 +79,8 @@ def observe_step(trainer: Trainer, applies: bool = True) -> Observation:
     losses = [name for name in logged if name.partition("/")[0] == "loss"]
     seen.scalars = {name: logged[name] for name in (*losses, "grad_norm")}
     if trainer.group.rank == 0:
-        seen.update, seen.weights = copy_gradients(module), copy_weights(module) if applies else {}
+        seen.update = copy_gradients(module)
+        seen.weights = copy_weights(module) if applies else {}
     return seen
 
 
