@@ -39,7 +39,8 @@ setup(
             "mypy",
             "types-PyYAML",
             "types-tqdm",
-        ]
+        ],
+        "benchmarks": ["accelerate", "datasets"],
     },
     entry_points={"console_scripts": ["pretrain = pretrain.cli.main:main"]},
 )

@@ -1,3 +1,3 @@
 """BERT and ELECTRA pretraining whose update does not depend on the number of workers."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -30,6 +30,12 @@ def check_combinations(config: Config) -> None:
         )
     if config.data.segments == 2 and config.data.max_length < 5:
         raise SettingError("data.max_length", "two segments need 5 tokens or more. Raise it.")
+    if config.execution.compile and config.execution.bitwise:
+        raise SettingError(
+            "execution.compile",
+            "which kernels it picks depends on the shapes that a worker meets first, so bitwise "
+            "mode cannot use it. Set one of the two to false.",
+        )
     schedule = config.schedule
     if schedule.decay_ratio is not None and schedule.name != "wsd":
         raise SettingError("schedule.decay_ratio", "only the wsd schedule has one. Set it to null.")

@@ -211,6 +211,28 @@ class ExecutionConfig(Section):
         default=False,
         description="Sum gradients as integers, so that every worker count gives the same bits.",
     )
+    tf32: bool = Field(
+        default=False, description="On a GPU, multiply fp32 matrices with 10-bit fractions."
+    )
+    compile: bool = Field(
+        default=False, description="Run the layers through `torch.compile`. Meant for GPUs."
+    )
+    activation_checkpointing: bool = Field(
+        default=False, description="Compute each layer again in the backward pass, to save memory."
+    )
+    vocabulary_chunk_size: Count | None = Field(
+        default=None,
+        description="Hold the logits of this many masked tokens at a time, and compute them again "
+        "in the backward pass. `null`: a whole micro-batch's.",
+    )
+    peak_tflops: Positive | None = Field(
+        default=None,
+        description="A worker's peak, for `flop_utilization`. Known for common GPUs, and measured "
+        "on a CPU in `fp32`.",
+    )
+    profile: bool = Field(
+        default=False, description="Trace three early steps of worker 0 into `trace.json`."
+    )
     log_every: Count = Field(default=10, description="Steps between lines of metrics.")
     eval_every: Count | None = Field(
         default=500, description="Steps between evaluations, besides those at the start and end."

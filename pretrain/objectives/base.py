@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.config.schema import ExecutionConfig
 from pretrain.config.values import Section
 from pretrain.data.examples import ExampleSet
 from pretrain.data.split import Split
 from pretrain.data.tokenizer import Vocabulary
+from pretrain.models.flops import training_flops
 from pretrain.models.source import ModelSource
 
 
@@ -26,10 +30,13 @@ class Batch:
     extras: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> Batch:
+        return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         return Batch(
-            {name: tensor.to(device) for name, tensor in self.inputs.items()},
+            {name: change(tensor) for name, tensor in self.inputs.items()},
             self.counts,
-            {name: tensor.to(device) for name, tensor in self.extras.items()},
+            {name: change(tensor) for name, tensor in self.extras.items()},
         )
 
 
@@ -47,6 +54,7 @@ class Objective(torch.nn.Module, ABC):
     Options: type[Section] = Section  # The keys that the config's `objective` section may have.
     default_architecture = "bert"
     term_weights: dict[str, float]
+    _fast: ExecutionConfig | None = None  # Set by the trainer, on our own objectives only.
 
     def __init__(self, options: Any, source: ModelSource, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -71,6 +79,10 @@ class Objective(torch.nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Outcome: ...
+
+    def flops(self, lengths: NDArray[np.int64]) -> float:
+        """Of a forward and backward pass on examples of these lengths, for `flop_utilization`."""
+        return sum(training_flops(network, lengths) for network in self.networks().values())
 
     def statistic_sizes(self) -> dict[str, int]:
         """The length of each vector that `statistics` returns."""

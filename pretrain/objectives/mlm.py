@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
@@ -15,8 +17,10 @@ from pretrain.data.split import Split
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures import logits_at
+from pretrain.models.flops import training_flops
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Objective, Outcome, at_least_float32, share
+from pretrain.objectives.masked_pass import encoder_inputs, fast_masked_pass
 from pretrain.objectives.masking import choose_positions, masked_batch
 
 
@@ -55,15 +59,24 @@ class MaskedLanguageModel(Objective):
         return batch
 
     def forward(self, batch: Batch) -> Outcome:
-        encoded = self.model.base_model(**encoder_inputs(batch))
-        summed_loss, log_probabilities = predict_masked(self.model, encoded, batch)
-        outcome = Outcome({"mlm": summed_loss}, {"log_probabilities": log_probabilities})
+        if self._fast and torch.is_grad_enabled():
+            masked = fast_masked_pass(self.model, batch, self._fast.vocabulary_chunk_size)
+            outcome, hidden = Outcome({"mlm": masked.loss}), masked.hidden
+        else:
+            encoded = self.model.base_model(**encoder_inputs(batch))
+            summed_loss, log_probabilities = predict_masked(self.model, encoded, batch)
+            outcome = Outcome({"mlm": summed_loss}, {"log_probabilities": log_probabilities})
+            hidden = encoded.last_hidden_state
         if self.task:
-            logits = at_least_float32(self.model.cls.seq_relationship(encoded.pooler_output))
+            pooled = self.model.base_model.pooler(hidden)
+            logits = at_least_float32(self.model.cls.seq_relationship(pooled))
             labels = batch.inputs["next_sentence_label"]
             outcome.summed_losses[self.task] = F.cross_entropy(logits, labels, reduction="sum")
             outcome.outputs["is_sentence_right"] = logits.argmax(dim=1) == labels
         return outcome
+
+    def flops(self, lengths: NDArray[np.int64]) -> float:
+        return training_flops(self.model, lengths, self.options.mask_prob)
 
     def statistic_sizes(self) -> dict[str, int]:
         return {"correct": 1, "sentences": 1}
@@ -77,11 +90,6 @@ class MaskedLanguageModel(Objective):
         if self.task:
             metrics[f"{self.task}_accuracy"] = share(totals["sentences"], counts[self.task])
         return metrics
-
-
-def encoder_inputs(batch: Batch) -> dict[str, Tensor]:
-    names = ("input_ids", "attention_mask", "token_type_ids")
-    return {name: batch.inputs[name] for name in names if name in batch.inputs}
 
 
 def predict_masked(model: Any, encoded: Any, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -41,6 +41,11 @@ def find_objective(section: Any) -> tuple[type[Objective], Any]:
         raise SettingError(f"objective.{key}".rstrip("."), problem) from error
 
 
+def is_built_in(objective: Objective) -> bool:
+    """Not even a subclass: its code may rely on anything that the stock models do."""
+    return type(objective) in (MaskedLanguageModel, ReplacedTokenDetection, Contrastive)
+
+
 def _import_objective(name: str) -> type[Objective]:
     module_name, _, class_name = name.partition(":")
     if os.getcwd() not in sys.path:

@@ -9,9 +9,13 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
@@ -19,6 +23,7 @@ from pretrain.config.objectives import RtdOptions
 from pretrain.data.examples import Rows
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.errors import SettingError
+from pretrain.models.flops import training_flops
 from pretrain.models.generator import (
     GENERATOR_FOLDER,
     disentangle_embeddings,
@@ -29,8 +34,9 @@ from pretrain.models.generator import (
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Objective, Outcome, at_least_float32, share
 from pretrain.objectives.detection_metrics import HISTOGRAM_SIZE, detection_metrics, histogram
+from pretrain.objectives.masked_pass import encoder_inputs, fast_masked_pass, ready_inputs
 from pretrain.objectives.masking import choose_positions, masked_batch, position_keys
-from pretrain.objectives.mlm import count_correct, encoder_inputs, predict_masked
+from pretrain.objectives.mlm import count_correct, predict_masked
 from pretrain.objectives.sampling import gumbel_noise, sample_tokens
 
 log = logging.getLogger(__name__)
@@ -87,9 +93,17 @@ class ReplacedTokenDetection(Objective):
 
     def forward(self, batch: Batch) -> Outcome:
         inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
-        encoded = self.generator.base_model(**inputs)
-        generator_loss, log_probabilities = predict_masked(self.generator, encoded, batch)
-        samples = self._sample(log_probabilities, batch)
+        real, outputs = inputs["attention_mask"], {}
+        if self._fast and torch.is_grad_enabled():
+            chunk_size, sample = self._fast.vocabulary_chunk_size, partial(self._sample, batch)
+            masked = fast_masked_pass(self.generator, batch, chunk_size, sample)
+            generator_loss, samples = masked.loss, masked.seen
+            inputs = ready_inputs(self.discriminator, batch)
+        else:
+            encoded = self.generator.base_model(**inputs)
+            generator_loss, log_probabilities = predict_masked(self.generator, encoded, batch)
+            samples = self._sample(batch, log_probabilities, slice(None))
+            outputs["log_probabilities"] = log_probabilities
 
         original_ids = _fill_in(inputs["input_ids"], positions, batch.extras["masked_ids"])
         corrupted_ids = _fill_in(inputs["input_ids"], positions, samples)
@@ -99,23 +113,20 @@ class ReplacedTokenDetection(Objective):
             self.discriminator(**inputs | {"input_ids": corrupted_ids}).logits
         )
         losses = F.binary_cross_entropy_with_logits(logits, replaced.to(logits), reduction="none")
-        return Outcome(
-            {"mlm": generator_loss, "rtd": (losses * inputs["attention_mask"]).sum()},
-            {
-                "log_probabilities": log_probabilities,
-                "corrupted_ids": corrupted_ids,
-                "replaced": replaced,
-                "logits": logits.detach(),
-            },
-        )
+        outputs |= {"corrupted_ids": corrupted_ids, "replaced": replaced, "logits": logits.detach()}
+        return Outcome({"mlm": generator_loss, "rtd": (losses * real).sum()}, outputs)
 
-    def _sample(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
+    def _sample(self, batch: Batch, logits: Tensor, tokens: slice) -> Tensor:
+        """Replacements for those of the batch's masked tokens."""
         if self.options.temperature != 1 or self.options.disallow_correct:
-            scores = log_probabilities / self.options.temperature
+            logits = logits / self.options.temperature
             if self.options.disallow_correct:
-                scores.scatter_(1, batch.extras["masked_ids"][:, None], -math.inf)
-            log_probabilities = F.log_softmax(scores, dim=1)
-        return sample_tokens(log_probabilities, batch.extras["noise"])
+                logits.scatter_(1, batch.extras["masked_ids"][tokens, None], -math.inf)
+        return sample_tokens(logits, batch.extras["noise"][tokens])
+
+    def flops(self, lengths: NDArray[np.int64]) -> float:
+        generator = training_flops(self.generator, lengths, self.options.mask_prob)
+        return generator + training_flops(self.discriminator, lengths)
 
     def statistic_sizes(self) -> dict[str, int]:
         return {"correct": 1, "detection": HISTOGRAM_SIZE}

@@ -28,10 +28,11 @@ def gumbel_noise(keys: Keys, vocab_size: int) -> Tensor:
 
 
 def sample_tokens(log_probabilities: Tensor, noise: Tensor) -> Tensor:
+    """Logits serve as well: a row's offset changes nothing."""
     vocab_size = log_probabilities.shape[1]
     size = _group_size(vocab_size)
     whole_groups = vocab_size // size
-    probabilities = log_probabilities.exp()
+    probabilities = log_probabilities.softmax(dim=1)
     masses = [probabilities[:, : whole_groups * size].unflatten(1, (whole_groups, size)).sum(dim=2)]
     if vocab_size % size:
         masses.append(probabilities[:, whole_groups * size :].sum(dim=1, keepdim=True))

@@ -18,6 +18,7 @@ from pretrain.config.schema import ExecutionConfig
 from pretrain.distributed.cores import usable_core_count
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError, SettingError
+from pretrain.fast.allocator import keep_freed_memory
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -55,9 +56,12 @@ def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
     if uses_gpus(execution, group.local_size):
         device = torch.device("cuda", group.local_rank)
         torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_tf32 = execution.tf32
         if execution.bitwise:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+    else:
+        keep_freed_memory()
     threads = execution.threads
     if threads == "auto":
         # The thread count changes rounding, so in bitwise mode it must not follow the workers.
@@ -74,6 +78,8 @@ def describe_arithmetic(execution: ExecutionConfig, hardware: Hardware) -> dict[
     return {
         "execution.micro_batch_size": str(execution.micro_batch_size),
         "execution.precision": execution.precision,
+        "execution.tf32": str(execution.tf32).lower(),
+        "execution.vocabulary_chunk_size": str(execution.vocabulary_chunk_size or "null"),
         "execution.threads": str(hardware.threads),
         "CPU": cpu,
         "GPU": torch.cuda.get_device_name(hardware.device) if is_gpu else "none",
@@ -97,6 +103,7 @@ def explaining_out_of_memory(execution: ExecutionConfig) -> Iterator[None]:
         )
         if size == 1:
             remedy = (
-                "execution.micro_batch_size is 1, so lower data.max_length or the model's size."
+                "execution.micro_batch_size is 1, so set execution.activation_checkpointing, or "
+                "lower data.max_length or the model's size."
             )
         raise PretrainError(f"out of memory. {remedy}") from error

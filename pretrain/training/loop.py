@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from pretrain.config.schema import Config
@@ -19,6 +19,7 @@ from pretrain.training.output_folder import claim_output_folder
 from pretrain.training.preparation import plan_run
 from pretrain.training.recorder import Recorder
 from pretrain.training.schedules import warmup_length
+from pretrain.training.speed import SpeedMeter, tracing
 from pretrain.training.trainer import Trainer
 from pretrain.update.step import StepResult
 
@@ -44,7 +45,8 @@ def train(config: Config, group: Group) -> Trainer:
         if group.rank == 0:
             reports.opening(trainer)
             recorder = stack.enter_context(closing(Recorder(trainer)))
-        held_out = _take_steps(trainer, recorder)
+        with tracing(trainer) as after_step:
+            held_out = _take_steps(trainer, recorder, after_step)
         if recorder:
             digests = recorder.export()
             recorder.progress.close()
@@ -54,16 +56,19 @@ def train(config: Config, group: Group) -> Trainer:
     return trainer
 
 
-def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]:
+def _take_steps(
+    trainer: Trainer, recorder: Recorder | None, after_step: Callable[[], object]
+) -> dict[str, float]:
     """Returns the last held-out metrics."""
     execution, last_step = trainer.plan.config.execution, trainer.plan.step_count
     held_out = _evaluate(trainer) if trainer.step == 0 else {}
     if recorder and held_out:
         recorder.record(held_out)
-    throughput = _Throughput(trainer.token_count)
+    speed = SpeedMeter(trainer)
     skipped_in_a_row = 0
     while trainer.step < last_step:
         result = trainer.take_step()
+        after_step()
         step, is_last = trainer.step, trainer.step == last_step
         skipped_in_a_row = 0 if result.is_finite else skipped_in_a_row + 1
         if skipped_in_a_row:
@@ -72,8 +77,7 @@ def _take_steps(trainer: Trainer, recorder: Recorder | None) -> dict[str, float]
         evaluates = trainer.plan.eval_examples and (is_last or is_due(step, execution.eval_every))
         metrics = {}
         if step == 1 or is_last or evaluates or is_due(step, execution.log_every):
-            rate = throughput.tokens_per_second_since_last(trainer.token_count)
-            metrics = trainer.step_metrics(result) | {"tokens_per_second": rate}
+            metrics = trainer.step_metrics(result) | speed.since_last()
         if evaluates:
             metrics |= (held_out := _evaluate(trainer))
             is_warm = step > warmup_length(trainer.plan.config.schedule)
@@ -103,17 +107,6 @@ def _evaluate(trainer: Trainer) -> dict[str, float]:
     return evaluate(
         plan.config, trainer.objective, plan.eval_examples, trainer.hardware, trainer.group
     )
-
-
-class _Throughput:
-    def __init__(self, token_count: int) -> None:
-        self.token_count, self.time = token_count, time.perf_counter()
-
-    def tokens_per_second_since_last(self, token_count: int) -> float:
-        now = time.perf_counter()
-        rate = (token_count - self.token_count) / (now - self.time)
-        self.token_count, self.time = token_count, now
-        return rate
 
 
 def _report_skipped(trainer: Trainer, result: StepResult, skipped_in_a_row: int) -> None:

@@ -88,6 +88,8 @@ def note_execution_changes(
         "precision": "rounding",
         "device": "dropout's draws and rounding",
         "bitwise": "rounding",
+        "tf32": "rounding",
+        "compile": "dropout's draws and rounding",
     }
     earlier = checkpoint.config.execution
     for key, effect in effects.items():

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from pretrain import __version__
 from pretrain.distributed.group import Group
+from pretrain.fast.networks import apply_choices, use_cpu_kernels
 from pretrain.objectives.base import CoupledObjective, Outcome
+from pretrain.objectives.registry import is_built_in
 from pretrain.randomness import torch_seed
 from pretrain.training.batches import MicroBatch, StepBatches
 from pretrain.training.checkpoints import MODEL_FOLDER, OPTIMIZER_FILE, Checkpoint, Checkpoints
@@ -34,6 +36,7 @@ class Trainer:
         self.hardware = claim_hardware(config.execution, group)
         self.objective = plan.materials.build_objective().to(self.hardware.device).train()
         self.batches = StepBatches(config, plan.train_examples, self.objective, group)
+        self._speed_up()
         self.optimizer = build_optimizer(config.optimizer, self.objective)
         self.update = Update(
             self.objective.parameters(),
@@ -49,6 +52,16 @@ class Trainer:
         self.token_count = 0
         if plan.checkpoint:
             self._restore(plan.checkpoint)
+
+    def _speed_up(self) -> None:
+        execution, objective = self.plan.config.execution, self.objective
+        if is_built_in(objective):
+            objective._fast = execution
+            self.batches.prefetch_for(self.hardware.device)
+        for network in objective.networks().values():
+            if objective._fast and self.hardware.device.type == "cpu" and not execution.compile:
+                use_cpu_kernels(network, execution.precision)
+            apply_choices(network, execution)
 
     @property
     def learning_rate(self) -> float:

@@ -61,8 +61,9 @@ class Tally:
 
     def losses(self) -> Tensor:
         """A row per micro-batch, zero in other workers' rows, so that summing it rounds nothing."""
-        for cell, share in self._shares.items():
-            self._table[cell] = share.item()
+        if self._shares:
+            rows, columns = map(list, zip(*self._shares, strict=True))
+            self._table[rows, columns] = torch.stack(list(self._shares.values())).cpu()
         return self._table
 
     def term_losses(self) -> dict[str, float]:

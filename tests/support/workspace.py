@@ -27,6 +27,8 @@ MODERNBERT = [
 ]
 DROPOUT = ["model.config.hidden_dropout_prob=0.1", "model.config.attention_probs_dropout_prob=0.1"]
 
+SPEED_FIGURES = {"tokens_per_second", "flop_utilization", "data_wait_share"}
+
 CONFIG = """\
 output_dir: {root}/out
 model:
@@ -144,9 +146,9 @@ def assert_refused(result, *fragments):
 
 
 def read_metrics(output_dir):
-    """The rows of metrics.jsonl, without the one figure that depends on the clock."""
+    """The rows of metrics.jsonl, without the figures that depend on the clock."""
     rows = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in row.items() if k != "tokens_per_second"} for row in rows]
+    return [{k: v for k, v in row.items() if k not in SPEED_FIGURES} for row in rows]
 
 
 def read_weights(folder):

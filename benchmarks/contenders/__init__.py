@@ -1,0 +1,1 @@
+"""The product and its peers, as workers. Each takes the folder of a `Job` as its argument."""

@@ -1,0 +1,27 @@
+"""`pretrain train` with its default settings, and a clock on its steps."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+
+from benchmarks.job import Job
+from benchmarks.turns import Clock
+from pretrain.cli.main import main
+from pretrain.fast import linear
+from pretrain.training.trainer import Trainer
+from pretrain.update.step import StepResult
+
+if __name__ == "__main__":
+    folder, clock, take_step = Job.of_worker().folder, Clock(), Trainer.take_step
+
+    def clocked_step(trainer: Trainer) -> StepResult:
+        result = take_step(trainer)
+        clock.step_done(trainer.batches.seconds_waited)
+        return result
+
+    if os.environ.get("BENCHMARK_VARIANT") == "mkl":  # With the peers' matrix library.
+        linear.onednn_is_faster = cache(lambda: False)
+    Trainer.take_step = clocked_step  # type: ignore[method-assign, assignment]
+    sys.exit(main(["train", f"{folder}/run.yaml", *sys.argv[2:]]))

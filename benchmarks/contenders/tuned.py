@@ -1,0 +1,62 @@
+"""A hand-tuned DDP script: the vocabulary head at masked positions only, and fused AdamW."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.contenders import stock
+from benchmarks.job import Job
+from benchmarks.turns import Clock
+
+
+class MaskedOnly(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Any:
+        model, masked = self.model, labels != -100
+        if not isinstance(model, stock.Electra):
+            hidden = model.bert(input_ids, attention_mask=attention_mask)[0][masked]
+            return F.cross_entropy(model.cls(hidden), labels[masked])
+        generator = model.generator
+        hidden = generator.electra(input_ids, attention_mask=attention_mask)[0][masked]
+        logits = generator.generator_lm_head(generator.generator_predictions(hidden))
+        detection_loss = model.detect(logits, input_ids, attention_mask, labels)
+        return F.cross_entropy(logits, labels[masked]) + detection_loss
+
+
+def main(job: Job) -> None:
+    device = stock.claim_device(job, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo" if job.device == "cpu" else "nccl")
+    model = DistributedDataParallel(
+        MaskedOnly(stock.load_model(job)).to(device),
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=job.lr, eps=1e-6, fused=True)
+    _, count = job.micro_batch_on(dist.get_world_size())
+    clock = Clock()
+    for number, batch in enumerate(stock.loader(job, dist.get_rank(), dist.get_world_size()), 1):
+        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+        with model.no_sync() if number % count else nullcontext():
+            with stock.autocast(job):
+                loss = model(**inputs)
+            (loss / count).backward()
+        if number % count == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            clock.step_done()
+
+
+if __name__ == "__main__":
+    main(Job.of_worker())

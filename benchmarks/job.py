@@ -1,0 +1,109 @@
+"""One piece of work, written out so that the product and its peers can all do it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+BIN = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Job:
+    """Beside it lie run.yaml for the product, and model/ and rows.npz for the peers."""
+
+    folder: str
+    steps: int
+    batch_size: int
+    micro_batch_size: int
+    precision: str
+    device: str
+    lr: float
+    warmup_steps: int
+    seed: int
+    flops_per_step: list[float]  # Of the model with its vocabulary head at masked positions only.
+    tokens_per_step: list[int]
+
+    @classmethod
+    def of_worker(cls) -> Job:
+        return cls(**json.loads(Path(sys.argv[1], "job.json").read_text()))
+
+    @property
+    def model_folder(self) -> Path:
+        return Path(self.folder, "model")
+
+    def rows(self) -> list[list[int]]:
+        """Unmasked, in the order of the product's steps."""
+        stored = np.load(Path(self.folder, "rows.npz"))
+        return [row.tolist() for row in np.split(stored["tokens"], stored["ends"][:-1])]
+
+    def micro_batch_on(self, worker_count: int) -> tuple[int, int]:
+        """The size of a peer's micro-batch, and how many of them a worker has in a step."""
+        size = min(self.micro_batch_size, self.batch_size // worker_count)
+        return size, self.batch_size // worker_count // size
+
+
+def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
+    from pretrain.config.loader import load_config
+    from pretrain.data.order import training_draws
+    from pretrain.models.export import save_networks
+    from pretrain.training.output_folder import save_config
+    from pretrain.training.preparation import plan_run
+    from pretrain.training.schedules import warmup_length
+
+    plan = plan_run(load_config(config_name, [*overrides, f"output_dir={folder}"]))
+    config, objective = plan.config, plan.materials.build_objective()
+    save_config(config)
+    (folder / "config.yaml").rename(folder / "run.yaml")
+    save_networks(objective.networks(), plan.materials.tokenizer.stock, folder / "model")
+    tokens, lengths, flops = [], [], []
+    for step in range(1, plan.step_count + 1):
+        draws = training_draws(config.seed, step, config.train.batch_size, len(plan.train_examples))
+        rows = plan.train_examples.rows(draws)
+        tokens.append(rows.input_ids[rows.attention_mask == 1])
+        lengths.append(rows.attention_mask.sum(axis=1))
+        flops.append(objective.flops(lengths[-1]))
+    np.savez(folder / "rows.npz", tokens=np.concatenate(tokens), ends=np.cumsum(lengths))
+    job = Job(
+        str(folder),
+        plan.step_count,
+        config.train.batch_size,
+        config.execution.micro_batch_size,
+        config.execution.precision,
+        config.execution.device,
+        config.optimizer.lr,
+        warmup_length(config.schedule),
+        config.seed,
+        flops,
+        list(map(len, tokens)),
+    )
+    (folder / "job.json").write_text(json.dumps(asdict(job)))
+    return job
+
+
+def command(contender: str, job: Job, worker_count: int) -> tuple[list[str], dict[str, str]]:
+    """How that contender's users would launch it, and the environment that it gets."""
+    name, _, variant = contender.partition("+")
+    worker = ["-m", f"benchmarks.contenders.{name}", job.folder]
+    settings = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": "3600",  # A job is frozen while the others run.
+        "BENCHMARK_VARIANT": variant,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {}),
+    }
+    if variant == "malloc":
+        settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    if name in ("product", "horovod"):
+        # horovodrun itself, but for keeping its rendezvous server on loopback.
+        launcher = [sys.executable, "-m", "pretrain.distributed.horovodrun", "--gloo"]
+        placement = ["-np", str(worker_count), "-H", f"localhost:{worker_count}"]
+        return [*launcher, *placement, sys.executable, *worker], settings
+    placement = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]
+    return [str(BIN / "torchrun"), *placement, *worker], settings

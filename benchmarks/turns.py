@@ -1,0 +1,109 @@
+"""Several running jobs that take turns on the same cores, a few steps each.
+
+A shared machine's speed drifts within a minute, and starting a job takes half of one. So all jobs
+start once, and those whose turn it is not are frozen, background threads and all.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SOCKET_VARIABLE = "BENCHMARK_SOCKET"
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float
+    data_wait_seconds: float
+    peak_bytes: int
+
+
+class Clock:
+    """The worker's side. Without a `Runner` at the other end, it does nothing."""
+
+    def __init__(self) -> None:
+        self.connection = None
+        if address := os.environ.get(SOCKET_VARIABLE):
+            client = socket.socket(socket.AF_UNIX)
+            client.connect(address)
+            self.connection = Connection(client.detach())
+            self.connection.send(os.getpid())
+        self.steps_left, self.started, self.waited = WARM_UP_STEPS, time.perf_counter(), 0.0
+
+    def step_done(self, data_wait_seconds: float = 0.0) -> None:
+        """`data_wait_seconds` is the total since the job began."""
+        self.steps_left -= 1
+        if self.steps_left or not self.connection:
+            return
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            peak_bytes = torch.cuda.max_memory_allocated()
+        seconds = time.perf_counter() - self.started
+        self.connection.send(Turn(seconds, data_wait_seconds - self.waited, peak_bytes))
+        self.steps_left = self.connection.recv()
+        self.started, self.waited = time.perf_counter(), data_wait_seconds
+
+
+class Runner:
+    """Starts a job, lets it warm up, and freezes it."""
+
+    def __init__(
+        self, command: Sequence[str], worker_count: int, settings: Mapping[str, str], log: Path
+    ) -> None:
+        self.log = log
+        self.pids: list[int] = []
+        self.connections: list[Connection[Any, Any]] = []
+        address = str(log.with_suffix(".socket"))
+        with socket.create_server(address, family=socket.AF_UNIX) as server, log.open("w") as file:
+            server.settimeout(1)
+            environment = {**os.environ, **settings, SOCKET_VARIABLE: address}
+            self.process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+            while len(self.connections) < worker_count:
+                if self.process.poll() is not None:
+                    raise self._failure()
+                with suppress(TimeoutError):
+                    self.connections.append(Connection(server.accept()[0].detach()))
+                    self.pids.append(self.connections[-1].recv())
+        self._end_of_turn()
+
+    def take_turn(self, step_count: int) -> Turn:
+        self._signal(signal.SIGCONT)
+        for connection in self.connections:
+            connection.send(step_count)
+        return self._end_of_turn()
+
+    def _end_of_turn(self) -> Turn:
+        try:
+            turns = [connection.recv() for connection in self.connections]
+        except EOFError as error:
+            self.close()
+            raise self._failure() from error
+        self._signal(signal.SIGSTOP)
+        return Turn(*map(max, zip(*(vars(turn).values() for turn in turns), strict=True)))
+
+    def _signal(self, number: int) -> None:
+        for pid in self.pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _failure(self) -> RuntimeError:
+        return RuntimeError(f"{self.log.stem} failed:\n{self.log.read_text()[-4000:]}")
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)  # Its launcher then ends by itself.
+        self.process.wait()

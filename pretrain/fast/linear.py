@@ -1,0 +1,57 @@
+"""Float32 linear layers through oneDNN, on the processors where that doubles their speed.
+
+torch sends matrix products to MKL, which uses AVX-512 on Intel's processors only. oneDNN is in
+torch too, and uses it on AMD's as well. The choice rests on the processor and the shapes, never on
+a timing, so that it cannot differ between the workers of a bitwise run.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MIN_MULTIPLICATIONS = 1 << 23  # oneDNN compiles a kernel for each new shape.
+
+
+@cache
+def onednn_is_faster() -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return product
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.numel() * self.out_features < MIN_MULTIPLICATIONS:
+            return super().forward(input)
+        product: Tensor = _Linear.apply(input.flatten(0, -2), self.weight, self.bias)
+        return product.view(*input.shape[:-1], self.out_features)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return onednn_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        (rows, weight), gradient = ctx.saved_tensors, gradients[0].contiguous()
+        # oneDNN copies a transposed first operand, so the narrower one goes first.
+        if gradient.shape[1] <= rows.shape[1]:
+            weight_gradient = onednn_linear(gradient.T, rows.contiguous().T)
+        else:
+            weight_gradient = onednn_linear(rows.T, gradient.T).T
+        bias_gradient = gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
+        return onednn_linear(gradient, weight.T), weight_gradient, bias_gradient

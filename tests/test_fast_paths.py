@@ -1,0 +1,249 @@
+"""Each fast path against the stock model's loss and gradients."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from pretrain.config.schema import ExecutionConfig
+from pretrain.distributed.group import SingleWorker
+from pretrain.fast import attention, linear
+from pretrain.fast.dropout import dropout
+from pretrain.fast.vocabulary import summed_cross_entropy
+from pretrain.training.preparation import plan_run
+from pretrain.training.speed import gpu_peak_flops
+from pretrain.training.trainer import Trainer
+from support.workspace import DROPOUT, ELECTRA, MODERNBERT, SEGMENTS, assert_refused
+
+FP64 = "execution.precision=fp64"
+CHUNKS = "execution.vocabulary_chunk_size=3"
+CHECKPOINTING = "execution.activation_checkpointing=true"
+CASES = {
+    "bert": [],
+    "full rows": ["data.layout=blocks"],
+    "one layer": ["model.config.num_hidden_layers=1"],
+    "roberta": ["model.architecture=roberta"],
+    "electra as a masked LM": ["model.architecture=electra", "model.config.embedding_size=8"],
+    "rtd": ELECTRA,
+    "sentence order": [SEGMENTS, "objective.sentence_task=sop"],
+    "chunks": [CHUNKS],
+    "rtd in chunks": [*ELECTRA, CHUNKS, "objective={temperature: 2, disallow_correct: true}"],
+    "checkpointing": [*ELECTRA, CHECKPOINTING],
+}
+
+
+def trainer_for(workspace, *overrides):
+    config = workspace.config("train.max_grad_norm=null", *overrides)
+    return Trainer(plan_run(config), SingleWorker())
+
+
+def gradient_of(module):
+    return torch.cat([p.grad.flatten().cpu().double() for p in module.parameters()])
+
+
+def stock_step(trainer):
+    """transformers' own forward pass and losses on the whole batch, in a copy with no fast path."""
+    device = trainer.hardware.device
+    stock = trainer.plan.materials.build_objective().to(device)
+    batch = stock.make_batch(trainer.plan.train_examples.rows(trainer.batches.draws(1))).to(device)
+    networks, inputs = stock.networks(), batch.inputs
+    if "generator" not in networks:
+        loss = networks[""](**inputs).loss
+    else:
+        with torch.no_grad():
+            sampled = stock(batch).outputs
+        corrupted = inputs | {"input_ids": sampled["corrupted_ids"], "labels": sampled["replaced"]}
+        found = networks[""](**corrupted | {"labels": None}).logits
+        real = inputs["attention_mask"] == 1
+        detection = F.binary_cross_entropy_with_logits(
+            found[real], corrupted["labels"][real].to(found)
+        )
+        loss = networks["generator"](**inputs).loss + 50 * detection
+    loss.backward()
+    return loss.item(), gradient_of(stock)
+
+
+def assert_step_is_stock(trainer, tolerance):
+    result, _ = trainer.compute_update(1)
+    loss, expected = stock_step(trainer)
+    assert result.loss == pytest.approx(loss, rel=tolerance)
+    assert (gradient_of(trainer.objective) - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_step_is_the_stock_models(shared_workspace, case):
+    assert_step_is_stock(trainer_for(shared_workspace, FP64, *CASES[case]), 1e-11)
+
+
+def test_modernbert_in_chunks_with_checkpointing(shared_workspace):
+    trainer = trainer_for(shared_workspace, FP64, *MODERNBERT, CHUNKS, CHECKPOINTING)
+    assert_step_is_stock(trainer, 1e-6)  # transformers rotates in float32.
+
+
+def test_compiled_layers(shared_workspace):
+    trainer = trainer_for(shared_workspace, "execution={compile: true, micro_batch_size: 11}")
+    torch._dynamo.utils.counters.clear()
+    assert_step_is_stock(trainer, 1e-5)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_onednn_layers_on_any_processor(shared_workspace, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(linear, "MIN_MULTIPLICATIONS", 1)
+    trainer = trainer_for(shared_workspace, *ELECTRA)
+    with torch.profiler.profile() as profile:
+        trainer.compute_update(1)
+    assert "aten::addmm" not in {event.key for event in profile.key_averages()}
+    assert_step_is_stock(trainer, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("overrides", "tolerance"),
+    [
+        ([FP64, *ELECTRA, CHUNKS, CHECKPOINTING], 1e-11),
+        (["execution.compile=true"], 1e-5),
+        (["execution.tf32=true"], 1e-2),
+        (["execution.precision=bf16"], 5e-2),
+    ],
+)
+def test_the_step_is_the_stock_models_on_a_gpu(shared_workspace, overrides, tolerance):
+    trainer = trainer_for(shared_workspace, "execution.device=cuda", *overrides)
+    assert_step_is_stock(trainer, tolerance)
+    assert trainer.batches.own_share(2)[0][0].batch.inputs["input_ids"].is_pinned()
+
+
+@pytest.mark.parametrize("model", [[], MODERNBERT], ids=["bert", "modernbert"])
+def test_our_attention_in_a_whole_model(shared_workspace, model):
+    """At a rate that drops nothing here, and still takes the path that has dropout."""
+    key = "attention_dropout" if model else "attention_probs_dropout_prob"
+    trainer = trainer_for(shared_workspace, FP64, *model, f"model.config.{key}=1e-14")
+    assert_step_is_stock(trainer, 1e-6 if model else 1e-11)
+
+
+def test_attention_drops_probabilities_as_torch_would_with_the_same_mask():
+    query, key, value = torch.randn(3, 2, 2, 9, 4, dtype=torch.float64, requires_grad=True)
+    mask = (torch.arange(9) < torch.tensor([[9], [4]]))[:, None, None]
+    torch.manual_seed(1)
+    factors = dropout(torch.ones(2, 2, 9, 9, dtype=torch.float64), 0.25)
+    weights = (query @ key.mT / 2).masked_fill(~mask, -math.inf).softmax(-1)
+    expected = (weights * factors @ value).transpose(1, 2)
+    torch.manual_seed(1)
+    actual, _ = attention.attend(None, query, key, value, mask, dropout=0.25, scaling=0.5)
+    torch.testing.assert_close(actual, expected)
+    gradients = [
+        torch.autograd.grad(o.square().sum(), (query, key, value)) for o in (actual, expected)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 0.999, 1.0])
+def test_dropout_has_its_rate_keeps_the_mean_and_draws_anew(rate):
+    torch.manual_seed(0)
+    count, values = 1001 * 1001, torch.ones(1001, 1001, requires_grad=True)
+    first, second = dropout(values, rate), dropout(values, rate)
+    for dropped, expected in [
+        (first == 0, rate),
+        ((first == 0) & (second == 0), rate**2),
+        ((first == 0) & (first.roll(1) == 0), rate**2),
+    ]:
+        error = abs(dropped.double().mean().item() - expected)
+        assert error <= 6 * math.sqrt(expected * (1 - expected) / count)
+    if rate < 1:
+        assert abs(first.mean().item() - 1) <= 5 * math.sqrt(rate / (1 - rate) / count)
+    assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
+
+
+def test_checkpointing_replays_dropout_and_holds_less(shared_workspace):
+    gradients, held = [], []
+    for overrides in ([], [CHECKPOINTING, CHUNKS]):
+        trainer, sizes = trainer_for(shared_workspace, FP64, *ELECTRA, *DROPOUT, *overrides), []
+        note = lambda tensor, sizes=sizes: sizes.append(tensor.nbytes) or tensor  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.compute_update(1)
+        gradients.append(gradient_of(trainer.objective))
+        held.append(sum(sizes))
+    torch.testing.assert_close(*gradients, rtol=1e-10, atol=1e-13)
+    assert held[1] < held[0] / 2
+
+
+def test_cross_entropy_of_a_target_whose_probability_underflows():
+    logits = torch.tensor([[0.0, 500.0, -500.0], [1.0, 2.0, 3.0]], requires_grad=True)
+    targets = torch.tensor([2, 0])
+    losses = (
+        summed_cross_entropy(torch.clone, logits, targets)[0],
+        F.cross_entropy(logits, targets, reduction="sum"),
+    )
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * loss, logits) for loss in losses))
+
+
+def test_a_prefetched_step_is_the_one_built_on_demand(shared_workspace):
+    def contents(trainer, step):
+        return [m.batch.inputs["input_ids"].tolist() for m in trainer.batches.own_share(step)[0]]
+
+    trainer = trainer_for(shared_workspace)
+    for step in (1, 2, 2, 7, 8):
+        assert contents(trainer, step) == contents(trainer_for(shared_workspace), step)
+
+
+@pytest.mark.parametrize("objective", [[], ELECTRA], ids=["mlm", "rtd"])
+def test_flops_are_those_that_torch_counts(shared_workspace, objective):
+    full_rows = ["data={layout: blocks, max_length: 40}", "objective.mask_prob=1"]
+    plan = plan_run(shared_workspace.config(*objective, *full_rows))
+    stock, input_ids = plan.materials.build_objective(), torch.ones(3, 40, dtype=torch.int64)
+    with FlopCounterMode(display=False) as counter:
+        for network in stock.networks().values():
+            network.set_attn_implementation("eager")
+            network(input_ids).logits.sum().backward()
+    assert stock.flops(input_ids.sum(dim=1).numpy()) == counter.get_total_flops()
+
+
+def test_utilization_follows_the_peak_and_a_trace_is_written(workspace):
+    settings = "execution={peak_tflops: 1e-6, profile: true}"
+    output = workspace.train("out", "train.steps=7", "data.layout=blocks", settings)
+    row = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])
+    layers = 2 * (4 * 16 * 16 + 2 * 16 * 24 + 2 * 48 * 16)
+    per_token = 6 * (layers + 0.15 * (16 * 16 + 16 * 71))
+    expected = row["tokens_per_second"] * per_token / 1e6
+    assert row["flop_utilization"] == pytest.approx(expected, rel=0.02)  # One row is short.
+    assert 0 < row["data_wait_share"] < 1
+    events = json.loads((output / "trace.json").read_text())["traceEvents"]
+    assert sum(event["name"].startswith("Optimizer.step") for event in events) == 3
+
+
+def test_a_run_of_one_step_has_a_trace(workspace):
+    assert (
+        workspace.train("out", "train.steps=1", "execution.profile=true") / "trace.json"
+    ).exists()
+
+
+def test_the_peak_of_a_gpu_follows_its_name_and_the_precision():
+    def peak(name, **settings):
+        return gpu_peak_flops(name, ExecutionConfig(**settings))
+
+    assert peak("NVIDIA H100 PCIe", precision="bf16") < peak("NVIDIA H100 80GB", precision="bf16")
+    assert peak("NVIDIA A100-SXM4-40GB", tf32=True) == 8 * peak("NVIDIA A100-SXM4-40GB")
+    assert peak("Some other card") is None
+
+
+def test_compile_is_refused_in_bitwise_mode(workspace):
+    result = workspace.run("train", "execution={compile: true, bitwise: true}")
+    assert_refused(result, "execution.compile", "bitwise")
+
+
+def test_freed_memory_is_used_again_without_page_faults():
+    script = (
+        "import resource; from pretrain.fast.allocator import keep_freed_memory\n"
+        "def faults():\n"
+        "    before = resource.getrusage(0).ru_minflt; b'x' * (64 << 20)\n"
+        "    return resource.getrusage(0).ru_minflt - before\n"
+        "stock = faults(); keep_freed_memory(); faults(); print(stock, faults())"
+    )
+    stock, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert kept < stock / 10
