@@ -28,6 +28,7 @@ setup(
         "numpy>=2.0",
         "filelock>=3.15",
         "tqdm>=4.66",
+        "psutil>=5.9",
     ],
     extras_require={
         "test": [
@@ -39,6 +40,7 @@ setup(
             "mypy",
             "types-PyYAML",
             "types-tqdm",
+            "types-psutil",
         ],
         "benchmarks": ["accelerate", "datasets"],
     },

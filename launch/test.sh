@@ -3,4 +3,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 launch/setup.sh
+# The tests with two hosts need root for their namespaces, and an sshd. Without, they are skipped.
+if [[ $EUID == 0 && ! -d .venv/openssh ]] && command -v apt-get >/dev/null; then
+  tests/support/unpack-openssh.sh .venv/openssh
+fi
 exec .venv/bin/python -m pytest "$@"

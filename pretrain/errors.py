@@ -5,11 +5,19 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+STOPPED = 75  # EX_TEMPFAIL: the same command goes on from here.
+
 
 class PretrainError(Exception):
     """A failure whose cause and remedy are known."""
 
     exit_status = 1
+
+
+class StoppedError(PretrainError):
+    """The run was asked to stop early, and has saved and said so."""
+
+    exit_status = STOPPED
 
 
 class InputError(PretrainError):

@@ -60,6 +60,12 @@ def atomic_file(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_scratch_files(folder: Path) -> None:
+    """What a kill inside `atomic_file` has left. The caller must be the folder's only writer."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        path.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, text: str) -> None:
     with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")

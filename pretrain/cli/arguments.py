@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +12,7 @@ from pretrain import __version__
 from pretrain.errors import InputError
 
 _EPILOG = (
-    "Exit status: 0 done, 2 bad config or input, 1 anything else. "
+    "Exit status: 0 done, 2 bad config or input, 75 stopped early and saved, 1 anything else. "
     "First run: pretrain install-horovod && pretrain train quickstart -np 2"
 )
 
@@ -29,6 +30,37 @@ def _count(text: str) -> int:
 
 def _counts(text: str) -> list[int]:
     return list(dict.fromkeys(_count(part.strip()) for part in text.split(",")))
+
+
+def _count_or_zero(text: str) -> int:
+    return 0 if text == "0" else _count(text)
+
+
+def _add_cluster_flags(command: argparse.ArgumentParser, is_elastic: bool) -> None:
+    flags = command.add_argument_group("clusters")
+    hosts = flags.add_mutually_exclusive_group()
+    hosts.add_argument("-H", dest="hosts", metavar="HOSTS", help="host:slots,host:slots")
+    hosts.add_argument("--hostfile", type=Path, metavar="FILE", help="lines like: host slots=4")
+    flags.add_argument("-p", "--ssh-port", type=_count, metavar="PORT")
+    flags.add_argument("-i", "--ssh-identity-file", metavar="FILE")
+    flags.add_argument(
+        "--network-interface", metavar="NAME", help="default: the one that leads to the other hosts"
+    )
+    if not is_elastic:
+        return
+    hosts.add_argument(
+        "--host-discovery-script",
+        dest="discovery",
+        metavar="SCRIPT",
+        help="elastic: prints the hosts that there are now, a host:slots a line",
+    )
+    flags.add_argument("--min-np", type=_count, metavar="N", help="elastic: the fewest workers")
+    flags.add_argument(
+        "--max-np", type=_count, metavar="N", help="elastic: the most (default: -np)"
+    )
+    flags.add_argument(
+        "--max-restarts", type=_count_or_zero, metavar="N", help="relaunch after this many failures"
+    )
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -65,15 +97,13 @@ def _build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--save", type=Path, metavar="F.npz", help="write the whole global batch")
     evaluate = add("evaluate", "held-out metrics of the newest checkpoint or init_from, as JSON")
     for command in (train, evaluate):
-        command.add_argument(
-            "-np", type=_count, metavar="N", help="launch N workers with horovodrun"
-        )
+        command.add_argument("-np", type=_count, metavar="N", help="launch N Horovod workers")
     verify = add("verify", "prove that these worker counts take the single-device step")
     verify.add_argument("-np", type=_counts, metavar="N,N", help="worker counts (default: 2,3)")
     verify.add_argument("--steps", type=_count, default=3, help="steps to compare (default: 3)")
     verify.add_argument("--json", action="store_true", help="print the findings as JSON")
     for command in (train, evaluate, verify):
-        command.add_argument("-H", dest="hosts", metavar="HOSTS", help="host:slots,host:slots")
+        _add_cluster_flags(command, is_elastic=command is train)
 
     export = add("export", "write a checkpoint as a transformers folder", takes_config=False)
     export.add_argument(
@@ -106,4 +136,5 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 f"See: pretrain {arguments.command} --help"
             )
         arguments.overrides = [*arguments.overrides, *rest]
+    arguments.started_at = time.time()
     return arguments

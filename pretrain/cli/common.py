@@ -9,13 +9,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from pretrain.cli.placing import requested_placement
 from pretrain.config.loader import read_config
 from pretrain.config.schema import Config
 from pretrain.data.files import cache_dir, find_files
-from pretrain.distributed.launch import Placement, horovod_is_installed, launch, run_module
+from pretrain.distributed.launch import Placement, launch, run_module
 from pretrain.errors import InputError, SettingError
 from pretrain.storage import check_writable
 from pretrain.training.checkpoints import Checkpoint
+
+__all__ = [
+    "check_and_prepare",
+    "checked_config",
+    "launch_time",
+    "relaunch",
+    "requested_placement",
+    "warnings_left_to_workers",
+]
+
+STARTED_VARIABLE = "PRETRAIN_STARTED_AT"
 
 
 @contextmanager
@@ -25,7 +37,9 @@ def checked_config(
     """The config, after the checks that need no torch. Errors in the block get a file and line."""
     source = read_config(arguments.config, arguments.overrides)
     config = source.validate()
-    launches = getattr(arguments, "np", None) or arguments.command == "verify"
+    launches = (
+        any(vars(arguments).get(name) for name in ("np", "min_np")) or arguments.command == "verify"
+    )
     if launches and Path(arguments.config).is_fifo():
         raise InputError(
             f"{arguments.config} is a pipe, which workers cannot read again. Use a file."
@@ -50,32 +64,27 @@ def _check_exists(key: str, name: str | None) -> None:
         )
 
 
-def requested_placement(arguments: Namespace) -> Placement | None:
-    if arguments.np is None:
-        if arguments.hosts:
-            raise InputError("-H needs the worker count too. Add -np N.")
-        return None
-    placement = Placement(arguments.np, arguments.hosts)
-    if placement == Placement(1) and not horovod_is_installed():
-        return None
-    placement.check()
-    return placement
-
-
 def check_and_prepare(config: Config, placement: Placement, checkpoint: Checkpoint | None) -> None:
     """Meet every error that can be met before a worker starts, and prepare the data once."""
     from pretrain.training.hardware import uses_gpus
     from pretrain.training.preparation import plan_run
 
-    if placement.hosts is None:
+    if placement.is_local:
         uses_gpus(config.execution, placement.worker_count)
     plan_run(config, checkpoint)
+
+
+def launch_time(arguments: Namespace) -> float:
+    """When the user's command began, in seconds since 1970. The time limit counts from then."""
+    return float(os.environ.get(STARTED_VARIABLE) or arguments.started_at)
 
 
 def relaunch(arguments: Namespace, placement: Placement, *flags: str) -> int:
     """Run this command, less its placement, on every worker."""
     words = [arguments.command, arguments.config, *arguments.overrides, *flags]
-    return launch(placement, [*run_module("pretrain"), *words])
+    restarts = vars(arguments).get("max_restarts") or 0
+    environment = {STARTED_VARIABLE: str(launch_time(arguments))}
+    return launch(placement, [*run_module("pretrain"), *words], None, restarts, environment)
 
 
 @contextmanager

@@ -19,6 +19,8 @@ class _Handler(logging.Handler):
         self.stdout_is_data = stdout_is_data
 
     def emit(self, record: logging.LogRecord) -> None:
+        if launched_rank() and record.levelno < logging.ERROR:  # Ranks change in an elastic run.
+            return
         from tqdm import tqdm  # It prints above a progress bar instead of through it.
 
         is_warning = record.levelno >= logging.WARNING
@@ -32,7 +34,7 @@ def set_up_console(stdout_is_data: bool) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # Corpus text under an ASCII locale.
     logger = logging.getLogger("pretrain")
     logger.handlers = [_Handler(stdout_is_data)]
-    logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
+    logger.setLevel(logging.INFO)
     logger.propagate = False
 
 

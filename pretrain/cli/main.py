@@ -5,11 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from pretrain.cli.arguments import parse_arguments
 from pretrain.cli.console import report_error, set_up_console
-from pretrain.errors import PretrainError
+from pretrain.distributed.group import WorkerLostError
+from pretrain.distributed.reporting import exit_with, has_launcher
+from pretrain.errors import STOPPED, PretrainError, StoppedError
+from pretrain.signals import StopSignal
 
 INTERRUPTED = 130
 
@@ -20,18 +24,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         set_up_console(stdout_is_data=arguments.command in ("evaluate", "verify"))
         command = importlib.import_module(f"pretrain.cli.{arguments.command.replace('-', '_')}")
         return int(command.run(arguments))
+    except StoppedError:
+        return STOPPED
+    except StopSignal:
+        print("Stopped before any step. The same command continues the run.", file=sys.stderr)
+        return STOPPED
     except PretrainError as error:
-        report_error(str(error))
-        return error.exit_status
+        return _fail(error.exit_status, str(error), not isinstance(error, WorkerLostError))
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        if error.errno is None:
-            raise
-        place = f"{error.filename}: " if error.filename else ""
-        report_error(f"{place}{error.strerror}. Mend that, and run the same command again.")
-        return 1
     except KeyboardInterrupt:
-        report_error("interrupted. The same command continues from what was saved.")
-        return INTERRUPTED
+        if has_launcher():
+            return STOPPED
+        return _fail(INTERRUPTED, "interrupted. The same command continues from what was saved.")
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            place = f"{error.filename}: " if error.filename else ""
+            return _fail(1, f"{place}{error.strerror}. Mend that, and run the same command again.")
+        if has_launcher():  # Or each worker would print it.
+            exit_with(1, f"failed unexpectedly.\n{traceback.format_exc().rstrip()}")
+        raise
+
+
+def _fail(status: int, message: str, is_cause: bool = True) -> int:
+    if has_launcher():
+        exit_with(status, message, is_cause)
+    report_error(message)
+    return status

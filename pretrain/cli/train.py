@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from contextlib import nullcontext
 
 from pretrain.cli.common import (
     check_and_prepare,
     checked_config,
+    launch_time,
     relaunch,
     requested_placement,
     warnings_left_to_workers,
@@ -14,12 +16,16 @@ from pretrain.cli.common import (
 from pretrain.config.schema import Config
 from pretrain.distributed.joining import join_group
 from pretrain.distributed.launch import Placement
+from pretrain.distributed.reporting import has_launcher
+from pretrain.signals import stopping_at_once
 from pretrain.training.checkpoints import Checkpoints
 from pretrain.training.output_folder import claim_output_folder
 
 
 def run(arguments: Namespace) -> int:
-    with checked_config(arguments) as config:
+    # Our launcher's workers just die of a signal, which also works while they wait in hvd.init().
+    early_signals = nullcontext() if has_launcher() else stopping_at_once()
+    with early_signals, checked_config(arguments) as config:
         config.require_length()
         placement = requested_placement(arguments)
         if arguments.dry_run:
@@ -32,7 +38,7 @@ def run(arguments: Namespace) -> int:
 
         from pretrain.training.loop import train
 
-        train(config, group)
+        train(config, group, launch_time(arguments))
     return 0
 
 

@@ -8,10 +8,11 @@ from argparse import Namespace
 from typing import Any
 
 from pretrain.cli.common import check_and_prepare, checked_config
+from pretrain.cli.placing import placement_of
 from pretrain.config.schema import Config
 from pretrain.distributed.joining import join_group, launched_rank
 from pretrain.distributed.launch import Placement, launch, run_module
-from pretrain.errors import PretrainError
+from pretrain.errors import STOPPED, PretrainError
 from pretrain.verify.report import render_table, render_verdict
 
 DEFAULT_WORKER_COUNTS = (2, 3)
@@ -21,7 +22,7 @@ def run(arguments: Namespace) -> int:
     with checked_config(arguments) as config:
         if launched_rank() is not None and arguments.np is None:
             return _verify_as_worker(arguments, config)
-        placements = [Placement(n, arguments.hosts) for n in arguments.np or DEFAULT_WORKER_COUNTS]
+        placements = [placement_of(arguments, n) for n in arguments.np or DEFAULT_WORKER_COUNTS]
         for placement in placements:
             placement.check()
         check_and_prepare(config, max(placements, key=lambda p: p.worker_count), checkpoint=None)
@@ -47,7 +48,8 @@ def _verify_as_worker(arguments: Namespace, config: Config) -> int:
 def _launch(arguments: Namespace, placement: Placement) -> dict[str, Any]:
     words = [arguments.config, *arguments.overrides, "--steps", str(arguments.steps), "--json"]
     output = io.StringIO()
-    launch(placement, [*run_module("pretrain"), "verify", *words], stdout=output)
+    if launch(placement, [*run_module("pretrain"), "verify", *words], stdout=output) == STOPPED:
+        raise KeyboardInterrupt
     for line in output.getvalue().splitlines():
         if line.startswith('{"passed"'):
             return dict(json.loads(line)["results"][0])

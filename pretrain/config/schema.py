@@ -233,6 +233,20 @@ class ExecutionConfig(Section):
     profile: bool = Field(
         default=False, description="Trace three early steps of worker 0 into `trace.json`."
     )
+    gpus_without_nccl: bool = Field(
+        default=False, description="Allow several GPUs to sum through host memory, which is slow."
+    )
+    time_limit_minutes: Positive | None = Field(
+        default=None, description="Save and stop once a launch has run this long."
+    )
+    stop_margin_seconds: NonNegative = Field(
+        default=120.0,
+        description="Under Slurm, save and stop this long before the allocation ends. It must "
+        "cover a step and a save.",
+    )
+    hang_timeout_seconds: Positive | None = Field(
+        default=1800.0, description="End the job if a step or a save takes longer. `null`: never."
+    )
     log_every: Count = Field(default=10, description="Steps between lines of metrics.")
     eval_every: Count | None = Field(
         default=500, description="Steps between evaluations, besides those at the start and end."

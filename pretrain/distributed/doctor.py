@@ -31,7 +31,7 @@ def run_doctor() -> None:
     parts = {"Gloo": hvd.gloo_built, "NCCL": hvd.nccl_built, "MPI": hvd.mpi_built}
     _report("built with", ", ".join(name for name, built in parts.items() if built()))
     if gpus and not hvd.nccl_built():
-        _report("note", "GPUs will sum through host memory. Run: pretrain install-horovod --nccl")
+        _report("note", "several GPUs need NCCL. Run: pretrain install-horovod --nccl")
     if launch(Placement(2), run_module(__name__)):
         raise PretrainError("two workers could not sum a tensor. Run: pretrain install-horovod")
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from pretrain.distributed.watchdog import collective_call
+from pretrain.errors import PretrainError, first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,12 +27,33 @@ class Group(Protocol):
         """Every worker's `value`, by rank. It travels as JSON."""
 
 
+@runtime_checkable
+class ElasticGroup(Group, Protocol):
+    hosts_have_changed: bool  # Only some of the workers may have heard.
+
+    def rejoin(self) -> None:
+        """Form a new group with whoever is there now. A worker that is not wanted exits."""
+
+
+class WorkerLostError(PretrainError):
+    """Another worker failed first, and has the cause."""
+
+    @classmethod
+    def seen_by(cls, rank: int, error: Exception) -> WorkerLostError:
+        return cls(
+            f"worker {rank} lost contact with the others ({first_line(error)}). "
+            "Look for the first worker's error above."
+        )
+
+
 class SingleWorker:
     rank = local_rank = 0
     size = local_size = 1
 
     def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
         """The sum over one worker is the tensor itself."""
+        with collective_call("nothing"):  # The watchdog's sign of progress.
+            pass
 
     def gather_values(self, name: str, value: Any) -> list[Any]:
         return [value]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import resource
+import signal
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrain.distributed.group import WorkerLostError
+from pretrain.distributed.network import address_toward, binder, interface_toward
+from pretrain.distributed.reporting import has_launcher, tell_launcher
+from pretrain.distributed.watchdog import collective_call
 from pretrain.errors import PretrainError, first_line
 
 POLL_SECONDS = 0.0005
@@ -27,10 +33,6 @@ DEFAULT_SETTINGS = {
     # One worker may be saving or preparing data while the others wait.
     "HOROVOD_STALL_CHECK_TIME_SECONDS": "600",
 }
-
-
-class WorkerLostError(PretrainError):
-    """Another worker failed first, and has the cause."""
 
 
 def import_horovod() -> Any:
@@ -49,13 +51,21 @@ class HorovodGroup:
     def __init__(self) -> None:
         for name, value in DEFAULT_SETTINGS.items():
             os.environ.setdefault(name, value)
+        if address := os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR"):
+            interface = os.environ.setdefault("HOROVOD_GLOO_IFACE", interface_toward(address))
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         self.hvd = import_horovod()
+        self._join()
+
+    def _join(self) -> None:
         self.hvd.init()
         self.rank: int = self.hvd.rank()
         self.size: int = self.hvd.size()
         self.local_rank: int = self.hvd.local_rank()
         self.local_size: int = self.hvd.local_size()
         self.has_nccl = bool(self.hvd.nccl_built())
+        os.environ["HOROVOD_RANK"] = str(self.rank)  # An elastic worker's changes.
+        tell_launcher(rank=self.rank)
 
     def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
         buffers = {n: t if self.has_nccl else t.cpu() for n, t in tensors.items()}
@@ -64,26 +74,61 @@ class HorovodGroup:
             for name, buffer in buffers.items()
         ]
         for name, handle in zip(buffers, handles, strict=True):
-            self._wait(handle)
+            self._wait(name, handle)
             if buffers[name] is not tensors[name]:
                 tensors[name].copy_(buffers[name])
 
     def gather_values(self, name: str, value: Any) -> list[Any]:
         line = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
-        lines = self._wait(self._call(self.hvd.allgather_async, line, name=name))
+        lines = self._wait(name, self._call(self.hvd.allgather_async, line, name=name))
         return [json.loads(line) for line in lines.numpy().tobytes().splitlines()]
 
-    def _wait(self, handle: int) -> Any:
+    def _wait(self, name: str, handle: int) -> Any:
         # hvd.synchronize alone would spin on a core, and hold off signal handlers.
-        while not self.hvd.poll(handle):
-            time.sleep(POLL_SECONDS)
+        with collective_call(name):
+            while not self.hvd.poll(handle):
+                time.sleep(POLL_SECONDS)
         return self._call(self.hvd.synchronize, handle)
 
     def _call(self, function: Any, *arguments: Any, **options: Any) -> Any:
         try:
             return function(*arguments, **options)
         except self.hvd.HorovodInternalError as error:
-            raise WorkerLostError(
-                f"worker {self.rank} lost contact with the others ({first_line(error)}). "
-                "Look for the first worker's error above."
-            ) from error
+            raise WorkerLostError.seen_by(self.rank, error) from error
+
+
+class ElasticHorovodGroup(HorovodGroup):
+    def __init__(self) -> None:
+        self.hosts_have_changed = False
+        if has_launcher():
+            signal.signal(signal.SIGUSR2, self.on_hosts_updated)
+        else:
+            self._listen_to_horovodrun()
+        super().__init__()
+
+    def _join(self) -> None:
+        # With both this and the fusion threshold set, a second hvd.init() crashes.
+        os.environ.pop("HOROVOD_CYCLE_TIME", None)
+        # Horovod ends a worker that is no longer wanted by abort(), which should dump no core.
+        limits = resource.getrlimit(resource.RLIMIT_CORE)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, limits[1]))
+        super()._join()
+        resource.setrlimit(resource.RLIMIT_CORE, limits)
+
+    def _listen_to_horovodrun(self) -> None:
+        from horovod.common.elastic import notification_manager
+        from horovod.runner.common.util import network
+
+        network.find_port = binder(address_toward(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]))
+        notification_manager.init()
+        notification_manager.register_listener(self)
+
+    def on_hosts_updated(self, *_: Any) -> None:
+        self.hosts_have_changed = True
+
+    def rejoin(self) -> None:
+        self.hvd.shutdown()
+        self.hosts_have_changed = False
+        self._join()
+        if has_launcher():  # It repeats its news until that is acted on, so this may be stale.
+            self.hosts_have_changed = False

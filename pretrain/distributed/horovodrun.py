@@ -1,4 +1,4 @@
-"""horovodrun as `-np` runs it: on loopback for a local job, and with the worker's exit status."""
+"""horovodrun for any script, but on loopback for a local job, and with the worker's exit status."""
 
 from __future__ import annotations
 
@@ -6,15 +6,10 @@ import ctypes
 import re
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any
+
+from pretrain.distributed.network import LOOPBACK, binder
 
 PR_SET_PDEATHSIG = 1
-
-
-def _listen_on_loopback(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
-    server = make_server(("127.0.0.1", 0))
-    return server, server.server_address[1]
 
 
 def main() -> int:
@@ -29,7 +24,7 @@ def main() -> int:
     hosts, _ = parse_hosts_and_slots(launch.parse_args().hosts)
     if not filter_local_addresses(hosts):
         # The rendezvous server has no authentication, and would listen on every interface.
-        http_server.find_port = _listen_on_loopback
+        http_server.find_port = binder(LOOPBACK)
     try:
         launch.run_commandline()
     except (RuntimeError, ValueError) as error:

@@ -8,32 +8,51 @@ from functools import cache
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.errors import InputError
 
-# The variable in which each of the other launchers gives its process count.
-_OTHER_LAUNCHERS = {
+# The variables in which launchers give their process count, innermost launcher first.
+_COUNTS = {
+    "WORLD_SIZE": "torchrun",
     "LOCAL_WORLD_SIZE": "torchrun",
     "OMPI_COMM_WORLD_SIZE": "mpirun",
-    "PMI_SIZE": "mpiexec",
     "SLURM_STEP_NUM_TASKS": "srun",
+    "PMI_SIZE": "mpiexec",
 }
+_RANKS = {"horovodrun": "HOROVOD_RANK", "torchrun": "RANK", "srun": "SLURM_PROCID"}
+
+
+def _counting_variable() -> str | None:
+    return next((name for name in _COUNTS if os.environ.get(name, "1") not in ("", "1")), None)
+
+
+def other_launcher() -> str | None:
+    """The program that has started this process as a worker, if any."""
+    return "horovodrun" if "HOROVOD_RANK" in os.environ else _COUNTS.get(_counting_variable() or "")
 
 
 def launched_rank() -> int | None:
-    """This process's rank if horovodrun started it."""
-    rank = os.environ.get("HOROVOD_RANK")
+    """This process's rank if horovodrun, torchrun or srun started it."""
+    rank = os.environ.get(_RANKS.get(other_launcher() or "", ""))
     return None if rank is None else int(rank)
 
 
 @cache
 def join_group() -> Group:
     """Call this early: the workers wait for each other here."""
-    if launched_rank() is not None:
-        from pretrain.distributed.horovod_group import HorovodGroup
+    launcher = other_launcher()
+    if launcher is None:
+        return SingleWorker()
+    if launcher == "torchrun" and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        from pretrain.distributed.torch_group import TorchGroup
 
-        return HorovodGroup()
-    for variable, launcher in _OTHER_LAUNCHERS.items():
-        if os.environ.get(variable, "1") != "1":
-            raise InputError(
-                f"{launcher} started {os.environ[variable]} processes, which would each train "
-                "alone. Start one, with: pretrain train CONFIG -np N"
-            )
-    return SingleWorker()
+        return TorchGroup()
+    if launcher not in ("horovodrun", "srun"):
+        raise InputError(
+            f"{launcher} started {os.environ[str(_counting_variable())]} processes, which would "
+            "each train alone. Start one, with: pretrain train CONFIG -np N"
+        )
+    from pretrain.distributed.horovod_group import ElasticHorovodGroup, HorovodGroup, import_horovod
+    from pretrain.distributed.slurm import become_horovod_worker
+
+    if launcher == "srun":
+        import_horovod()  # For its error, where Horovod is missing.
+        become_horovod_worker()
+    return ElasticHorovodGroup() if os.environ.get("HOROVOD_ELASTIC") == "1" else HorovodGroup()

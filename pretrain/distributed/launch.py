@@ -1,31 +1,36 @@
-"""Starting workers through horovodrun, and relaying their output."""
+"""Starting Horovod workers, and seeing them to their end.
+
+The rendezvous server, the ranks and the elastic driver are horovodrun's own. The processes are
+started here, because horovodrun puts the environment on command lines, gives a signalled worker 5 s
+and a remote one none, and turns every exit status into 1.
+"""
 
 from __future__ import annotations
 
-import importlib.util
-import os
-import re
+import logging
 import signal
-import subprocess
 import sys
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import IO, TextIO
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TextIO
 
-from pretrain.distributed.joining import launched_rank
-from pretrain.errors import InputError, PretrainError
+from pretrain.distributed.crew import Crew
+from pretrain.distributed.diagnosis import diagnose
+from pretrain.distributed.elastic_launch import elastic_job
+from pretrain.distributed.network import meeting_address
+from pretrain.distributed.placement import Placement, horovod_is_installed
+from pretrain.distributed.rendezvous import assign_ranks, new_server
+from pretrain.errors import STOPPED
+from pretrain.signals import StopRequest, noting_stop_signals
 
-_WORKER_LINE = re.compile(r"\[(\d+)\]<std(?:out|err)>:(.*)", re.DOTALL)
-# What horovodrun and its shells say as they end the other workers. The exit status has the gist.
-_CHATTER = re.compile(
-    r"Process \d+ exit with status|Terminating remaining|\[\d+\]<stderr>:Terminated$"
-)
-_KILLED = 128 + signal.SIGKILL
+__all__ = ["Placement", "horovod_is_installed", "launch", "run_module"]
 
+log = logging.getLogger(__name__)
 
-def horovod_is_installed() -> bool:
-    return importlib.util.find_spec("horovod") is not None
+POLL_SECONDS = 0.05
+# After a failure, for the others to say what they saw. Those that do not are taken to hang.
+GRACE_SECONDS = 3.0
 
 
 def run_module(name: str) -> list[str]:
@@ -37,93 +42,60 @@ def run_module(name: str) -> list[str]:
     return ["-c", script]
 
 
-@dataclass(frozen=True)
-class Placement:
-    """How many workers, and on which hosts: `name:slots,name:slots`, or None for this one."""
-
-    worker_count: int
-    hosts: str | None = None
-
-    def check(self) -> None:
-        self.slots()
-        if launched_rank() is not None:
-            raise InputError("horovodrun has already started the workers. Drop -np and -H.")
-        if not horovod_is_installed():
-            raise InputError(
-                "-np needs Horovod, which is not installed. Build it: pretrain install-horovod. "
-                "One worker runs without it: drop -np."
-            )
-
-    def slots(self) -> str:
-        """Exactly `worker_count` slots, because horovodrun would fill any spare ones too."""
-        if self.hosts is None:
-            return f"localhost:{self.worker_count}"
-        chosen, needed = [], self.worker_count
-        for entry in self.hosts.split(","):
-            match = re.fullmatch(r"(\w[\w.-]*):([1-9]\d*)", entry.strip())
-            if not match:
-                raise InputError(f"-H: '{entry}' is not host:slots. Write it like -H a:4,b:4.")
-            if taken := min(needed, int(match[2])):
-                chosen.append(f"{match[1]}:{taken}")
-                needed -= taken
-        if needed:
-            raise InputError(
-                f"-H has {self.worker_count - needed} slots for {self.worker_count} workers. "
-                "Add slots, or lower -np."
-            )
-        return ",".join(chosen)
-
-
 def launch(
-    placement: Placement, python_arguments: Sequence[str], stdout: TextIO | None = None
+    placement: Placement,
+    python_arguments: Sequence[str],
+    stdout: TextIO | None = None,
+    max_restarts: int = 0,
+    environment: Mapping[str, str] | None = None,
 ) -> int:
-    """Run `python ARGUMENTS` on every worker, and return the status of the first to fail."""
+    """Run `python ARGUMENTS` on every worker. Returns 0, 1, 2, or 75 if a signal stopped them."""
     placement.check()
-    command = [
-        *(sys.executable, *run_module("pretrain.distributed.horovodrun"), "--gloo"),
-        *("-np", str(placement.worker_count), "-H", placement.slots()),
-        *(sys.executable, *python_arguments),
-    ]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env={**os.environ, "PYTHONUNBUFFERED": "1"},
-    ) as process:
-        relays = [
-            threading.Thread(target=_relay, args=pair)
-            for pair in ((process.stdout, stdout or sys.stdout), (process.stderr, sys.stderr))
-        ]
-        previous = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-        try:
-            for relay in relays:
-                relay.start()
-            status = process.wait()
-        finally:
-            process.terminate()
-            for relay in relays:
-                relay.join()
-            signal.signal(signal.SIGTERM, previous)
-    if status == _KILLED:
-        raise PretrainError(
-            "a worker was killed, most often because the machine ran out of memory. Lower "
-            "execution.micro_batch_size, which leaves the update as it is, or use fewer workers."
-        )
-    if status > 128:
-        print(f"error: a worker was ended by signal {status - 128}.", file=sys.stderr)
-    return status if status in (0, 2) else 1
+    with noting_stop_signals() as stop:
+        for restart in range(1, max_restarts + 2):
+            crew = Crew(placement, python_arguments, stdout or sys.stdout, environment or {})
+            status, message = _run_once(crew, stop)
+            if status != 1 or stop.is_made or restart > max_restarts:
+                break
+            cause = message or "A worker failed."
+            log.warning("%s\nRestart %d of %d, from the checkpoint.", cause, restart, max_restarts)
+    if message:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    return status
 
 
-def _relay(source: IO[bytes], target: TextIO) -> None:
-    """Worker 0 speaks for the run, so its lines lose horovodrun's prefix."""
-    for raw in source:
-        line = raw.decode(errors="replace")
-        if _CHATTER.match(line):
-            continue
-        if match := _WORKER_LINE.fullmatch(line):
-            line = match[2] if match[1] == "0" else f"[worker {match[1]}] {match[2]}"
-        try:
-            target.write(line)
-            target.flush()
-        except OSError:  # Whoever read us has gone. Keep draining, or the workers would block.
-            continue
+def _run_once(crew: Crew, stop: StopRequest) -> tuple[int, str | None]:
+    job = elastic_job if crew.placement.elasticity else _fixed_job
+    with closing(crew), job(crew) as is_over:
+        last_signalled = 0.0
+        while not is_over():
+            if stop.is_made and all(worker.status is not None for worker in crew.workers):
+                return STOPPED, None
+            # Again and again, because an elastic job may have new workers.
+            if stop.is_made and time.monotonic() - last_signalled > 1:
+                crew.signal(signal.SIGUSR1)
+                last_signalled = time.monotonic()
+            time.sleep(POLL_SECONDS)
+        crew.wait(GRACE_SECONDS)
+    return diagnose(crew.workers)
+
+
+@contextmanager
+def _fixed_job(crew: Crew) -> Iterator[Callable[[], bool]]:
+    """Starts the workers, and yields a test of whether the job is over."""
+    slots = assign_ranks(crew.placement.slots())
+    address = meeting_address([slot.hostname for slot in slots], crew.placement.interface)
+    server = new_server(address)
+    port = server.start()
+
+    def is_over() -> bool:
+        statuses = [worker.status for worker in crew.workers]
+        return any(statuses) or None not in statuses
+
+    try:
+        server.init(slots)
+        for slot in slots:
+            crew.start(slot, address, port)
+        yield is_over
+    finally:
+        server.stop()

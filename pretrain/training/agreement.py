@@ -4,47 +4,63 @@ from __future__ import annotations
 
 import socket
 
-from pretrain.config.schema import Config
-from pretrain.distributed.group import Group
-from pretrain.errors import PretrainError, SettingError
+import numpy
+import tokenizers
+import torch
+import transformers
+
+from pretrain import __version__
+from pretrain.errors import PretrainError
 from pretrain.models.export import weights_digest
-from pretrain.storage import value_digest
-from pretrain.training.checkpoints import Checkpoint, Checkpoints
 from pretrain.training.hardware import describe_arithmetic
+from pretrain.training.resuming import flatten_config
+from pretrain.training.sharing import agree_on_checkpoint
 from pretrain.training.trainer import Trainer
 
+__all__ = ["agree_on_checkpoint", "check_replicas"]
 
-def agree_on_checkpoint(config: Config, group: Group) -> Checkpoint | None:
-    """Worker 0 checks the files and chooses; the others follow."""
-    checkpoints = Checkpoints(config.output_dir)
-    newest = checkpoints.newest() if group.rank == 0 else None
-    step = group.gather_values("checkpoint", newest and newest.step)[0]
-    if newest or step is None:
-        return newest
-    if not checkpoints.path(step).is_dir():
-        raise SettingError(
-            "output_dir",
-            f"{socket.gethostname()} cannot see {checkpoints.path(step)}. Put it on a file system "
-            "that the hosts share, or copy it there.",
-        )
-    return Checkpoint.open(checkpoints.path(step), check_files=False)
+LONGEST_VALUE_SHOWN = 31  # Digests are longer, and tell a reader nothing.
 
 
-def check_replicas(trainer: Trainer) -> None:
+def check_replicas(trainer: Trainer, weights_only: bool = False) -> None:
     if trainer.group.size == 1:
         return
+    own = {} if weights_only else _premises(trainer)
+    own["weights"] = weights_digest(trainer.objective)
+    replicas = trainer.group.gather_values("replicas", [socket.gethostname(), own])
+    first = replicas[0][1]
+    for rank, (host, theirs) in enumerate(replicas):
+        pairs = {name: (theirs.get(name), first.get(name)) for name in first | theirs}
+        if differences := [_describe(n, *pair) for n, pair in pairs.items() if pair[0] != pair[1]]:
+            remedy = (
+                "That points to faulty hardware. Nothing was saved from these weights, so run "
+                "the same command again, without that host."
+                if weights_only
+                else "Give every host the same files, versions and hardware."
+            )
+            raise PretrainError(
+                f"{f'after step {trainer.step}' if trainer.step else 'before step 1'}, worker "
+                f"{rank} on {host} differs from worker 0 in: {', '.join(differences)}. {remedy}"
+            )
+
+
+def _premises(trainer: Trainer) -> dict[str, str]:
     plan = trainer.plan
-    own = {
-        "config": value_digest(plan.config.model_dump(mode="json")),
-        **plan.digests,
-        "weights": weights_digest(trainer.objective),
+    libraries = (torch, transformers, tokenizers, numpy)
+    premises = {
+        **{key: str(value) for key, value in flatten_config(plan.config).items()},
+        **{f"the content of {key}": digest for key, digest in plan.digests.items()},
+        "the content of data.eval": plan.eval_examples.corpus.digest if plan.eval_examples else "",
+        # Builds of one release, such as +cu126 and +cu130, may work together.
+        **{library.__name__: library.__version__.partition("+")[0] for library in libraries},
+        "horovod-pretrain": __version__,
+        "the kind of device": trainer.hardware.device.type,
     }
     if plan.config.execution.bitwise:
-        own |= describe_arithmetic(plan.config.execution, trainer.hardware)
-    replicas = trainer.group.gather_values("replicas", [socket.gethostname(), own])
-    for rank, (host, digests) in enumerate(replicas):
-        if differing := [name for name in own if digests[name] != replicas[0][1][name]]:
-            raise PretrainError(
-                f"after step {trainer.step}, worker {rank} on {host} differs from worker 0 in: "
-                f"{', '.join(differing)}. Give every host the same files, versions and hardware."
-            )
+        premises |= describe_arithmetic(plan.config.execution, trainer.hardware)
+    return premises
+
+
+def _describe(name: str, theirs: str | None, first: str | None) -> str:
+    is_short = max(len(str(theirs)), len(str(first))) <= LONGEST_VALUE_SHOWN
+    return f"{name} ({theirs} against {first})" if is_short else name

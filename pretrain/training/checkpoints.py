@@ -13,7 +13,14 @@ from typing import Any
 
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.errors import InputError
-from pretrain.storage import atomic_file, atomic_folder, file_digest, remove_folder, value_digest
+from pretrain.storage import (
+    atomic_file,
+    atomic_folder,
+    file_digest,
+    remove_folder,
+    remove_scratch_files,
+    value_digest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +92,7 @@ class Checkpoint:
         # The weights go last, so that an export cut short is not taken for a current one.
         for source in sorted(files, key=lambda path: path.suffix == ".safetensors"):
             copy = target / source.relative_to(self.model_folder)
+            remove_scratch_files(copy.parent)
             if not (is_current and copy.exists()):
                 with atomic_file(copy) as partial:
                     shutil.copyfile(source, partial)

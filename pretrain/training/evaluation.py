@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,8 @@ from pretrain.distributed.group import Group, SingleWorker
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome, share
 from pretrain.training.hardware import Hardware
 from pretrain.update.gathering import gather_parts
+
+ROUNDS_BETWEEN_CALLS = 4
 
 
 @contextmanager
@@ -29,8 +31,14 @@ def evaluating(objective: Objective, hardware: Hardware) -> Iterator[None]:
 
 
 def evaluate(
-    config: Config, objective: Objective, examples: ExampleSet, hardware: Hardware, group: Group
+    config: Config,
+    objective: Objective,
+    examples: ExampleSet,
+    hardware: Hardware,
+    group: Group,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
+    """`between_batches` is called now and then, equally often on every worker."""
     terms = list(objective.term_weights)
     sizes = {
         "examples": 1,
@@ -43,7 +51,13 @@ def evaluate(
 
     draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
     with evaluating(objective, hardware):
-        for pool in _own_pools(config, objective, draws, group):
+        pools = _pools(config, objective, draws)
+        for number, first in enumerate(range(0, len(pools), group.size)):
+            if number % ROUNDS_BETWEEN_CALLS == 0:
+                between_batches()
+            if first + group.rank >= len(pools):
+                break
+            pool = pools[first + group.rank]
             totals["examples"] += len(pool)
             size = config.execution.micro_batch_size
             batches = [
@@ -75,14 +89,14 @@ def evaluate(
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
-def _own_pools(config: Config, objective: Objective, draws: Draws, group: Group) -> Iterator[Draws]:
-    """This worker's sets of examples that must be taken together."""
+def _pools(config: Config, objective: Objective, draws: Draws) -> list[Draws]:
+    """The sets of examples that must be taken together."""
     if isinstance(objective, CoupledObjective):
         # As many negatives as in training, and interleaved so that neighbours do not compete.
         count = math.ceil(len(draws) / config.train.batch_size)
-        return (draws[first::count] for first in range(group.rank, count, group.size))
+        return [draws[first::count] for first in range(count)]
     size = config.execution.micro_batch_size
-    return (draws[s : s + size] for s in range(group.rank * size, len(draws), group.size * size))
+    return [draws[start : start + size] for start in range(0, len(draws), size)]
 
 
 def _outcomes(objective: Objective, batches: list[Batch]) -> Iterator[Outcome]:

@@ -54,6 +54,12 @@ def uses_gpus(execution: ExecutionConfig, local_worker_count: int) -> bool:
 def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
     device = torch.device("cpu")
     if uses_gpus(execution, group.local_size):
+        if group.size > 1 and not (getattr(group, "has_nccl", True) or execution.gpus_without_nccl):
+            raise SettingError(
+                "execution.gpus_without_nccl",
+                "this Horovod has no NCCL, so every gradient would pass through host memory. Run: "
+                "pretrain install-horovod --nccl. To accept the slowness, set this to true.",
+            )
         device = torch.device("cuda", group.local_rank)
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = execution.tf32

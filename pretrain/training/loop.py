@@ -2,116 +2,95 @@
 
 from __future__ import annotations
 
+import gc
 import logging
-import math
-from collections.abc import Callable
+import time
 from contextlib import ExitStack, closing
 
 from pretrain.config.schema import Config
-from pretrain.distributed.group import Group
-from pretrain.errors import PretrainError
-from pretrain.training import reports
-from pretrain.training.agreement import agree_on_checkpoint, check_replicas
-from pretrain.training.checkpoints import is_due
-from pretrain.training.evaluation import evaluate, warning_about
+from pretrain.distributed import watchdog
+from pretrain.distributed.group import ElasticGroup, Group, WorkerLostError
+from pretrain.distributed.reporting import tell_launcher
+from pretrain.errors import StoppedError
+from pretrain.signals import noting_stop_signals
+from pretrain.training import elastic, reports
+from pretrain.training.agreement import check_replicas
 from pretrain.training.hardware import explaining_out_of_memory
 from pretrain.training.output_folder import claim_output_folder
 from pretrain.training.preparation import plan_run
 from pretrain.training.recorder import Recorder
-from pretrain.training.schedules import warmup_length
-from pretrain.training.speed import SpeedMeter, tracing
+from pretrain.training.sharing import agree_on_checkpoint
+from pretrain.training.steps import MAX_SKIPPED_IN_A_ROW, Steps
+from pretrain.training.stopping import HOSTS_CHANGED, Stopping
 from pretrain.training.trainer import Trainer
-from pretrain.update.step import StepResult
+
+__all__ = ["MAX_SKIPPED_IN_A_ROW", "train"]
 
 log = logging.getLogger(__name__)
 
-MAX_SKIPPED_IN_A_ROW = 5
-_AFTER_DIVERGENCE = (
-    "Earlier checkpoints are kept. Try execution.precision=fp32, or a new phase from one of them "
-    "with a lower optimizer.lr."
-)
 
+def train(config: Config, group: Group, started_at: float | None = None) -> Trainer:
+    """Train, or resume, to the end. Every worker of `group` calls this with the same config.
 
-def train(config: Config, group: Group) -> Trainer:
-    """Train, or resume, to the end. Every worker of `group` calls this with the same config."""
+    Raises `StoppedError` if it stopped early and saved. The time limit counts from `started_at`.
+    """
     config.require_length()
+    started_at = started_at or time.time()
+    while True:
+        try:
+            return _train_with_these_workers(config, group, started_at)
+        except (elastic.HostsChangedError, WorkerLostError):
+            if not isinstance(group, ElasticGroup):
+                raise
+        gc.collect()  # The old trainer, before a new one is built.
+        group.rejoin()
+
+
+def _train_with_these_workers(config: Config, group: Group, started_at: float) -> Trainer:
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(config.execution))
+        claim = stack.enter_context(ExitStack())
         if group.rank == 0:
-            stack.enter_context(claim_output_folder(config))
+            claim.enter_context(claim_output_folder(config))
+        if isinstance(group, ElasticGroup):
+            elastic.check_shared_folder(config, group)
         trainer = Trainer(plan_run(config, agree_on_checkpoint(config, group)), group)
         check_replicas(trainer)
+        stopping = Stopping(config, group, stack.enter_context(noting_stop_signals()), started_at)
+        try:
+            with watchdog.watching(group.rank, config.execution.hang_timeout_seconds):
+                is_finished = _run(trainer, stopping)
+        except WorkerLostError:
+            claim.close()
+            if isinstance(group, ElasticGroup):
+                elastic.rescue(trainer)
+            raise
+        if is_finished:
+            tell_launcher(is_done=True)
+            return trainer
+    if stopping.reason == HOSTS_CHANGED:
+        raise elastic.HostsChangedError
+    raise StoppedError(f"stopped after step {trainer.step}.")
+
+
+def _run(trainer: Trainer, stopping: Stopping) -> bool:
+    """Whether the run has reached its end."""
+    with ExitStack() as stack:
         recorder = None
-        if group.rank == 0:
+        if trainer.group.rank == 0:
             reports.opening(trainer)
             recorder = stack.enter_context(closing(Recorder(trainer)))
-        with tracing(trainer) as after_step:
-            held_out = _take_steps(trainer, recorder, after_step)
+        steps = Steps(trainer, recorder, stopping)
+        is_finished = steps.take_all()
         if recorder:
-            digests = recorder.export()
             recorder.progress.close()
-            reports.closing(trainer, held_out, digests)
-        # A worker that exits takes the group down, so none may before worker 0 has finished.
-        group.gather_values("finished", None)
-    return trainer
-
-
-def _take_steps(
-    trainer: Trainer, recorder: Recorder | None, after_step: Callable[[], object]
-) -> dict[str, float]:
-    """Returns the last held-out metrics."""
-    execution, last_step = trainer.plan.config.execution, trainer.plan.step_count
-    held_out = _evaluate(trainer) if trainer.step == 0 else {}
-    if recorder and held_out:
-        recorder.record(held_out)
-    speed = SpeedMeter(trainer)
-    skipped_in_a_row = 0
-    while trainer.step < last_step:
-        result = trainer.take_step()
-        after_step()
-        step, is_last = trainer.step, trainer.step == last_step
-        skipped_in_a_row = 0 if result.is_finite else skipped_in_a_row + 1
-        if skipped_in_a_row:
-            _report_skipped(trainer, result, skipped_in_a_row)
-
-        evaluates = trainer.plan.eval_examples and (is_last or is_due(step, execution.eval_every))
-        metrics = {}
-        if step == 1 or is_last or evaluates or is_due(step, execution.log_every):
-            metrics = trainer.step_metrics(result) | speed.since_last()
-        if evaluates:
-            metrics |= (held_out := _evaluate(trainer))
-            is_warm = step > warmup_length(trainer.plan.config.schedule)
-            if is_warm and (warning := warning_about(trainer.objective, held_out)):
-                log.warning("step %d: %s", step, warning)
-        intervals = (execution.checkpoint_every, execution.keep_checkpoints_every)
-        # One skipped step may be a bad batch. Two, or the held-out loss, show bad weights.
-        if is_last and (skipped_in_a_row > 1 or not math.isfinite(held_out.get("eval/loss", 0))):
-            raise PretrainError(
-                f"the run has diverged by its last step, {step}. {_AFTER_DIVERGENCE}"
-            )
-        # A skipped step's weights are suspect, and must not push a good checkpoint out.
-        saves = is_last or (result.is_finite and any(is_due(step, n) for n in intervals))
-        if saves:
-            check_replicas(trainer)
-        if recorder:
-            recorder.record(metrics)
-            if saves:
-                recorder.save()
-    return held_out
-
-
-def _evaluate(trainer: Trainer) -> dict[str, float]:
-    plan = trainer.plan
-    if plan.eval_examples is None:
-        return {}
-    return evaluate(
-        plan.config, trainer.objective, plan.eval_examples, trainer.hardware, trainer.group
-    )
-
-
-def _report_skipped(trainer: Trainer, result: StepResult, skipped_in_a_row: int) -> None:
-    terms = [f"loss/{term}" for term, loss in result.term_losses.items() if not math.isfinite(loss)]
-    cause = f"step {trainer.step}: {' and '.join(terms) or 'the gradient'} is not finite"
-    if skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-        raise PretrainError(f"{cause}, for {skipped_in_a_row} steps in a row. {_AFTER_DIVERGENCE}")
-    log.warning("%s, so the step is skipped.", cause)
+            if is_finished:
+                watchdog.note_place("exporting")
+                reports.closing(trainer, steps.held_out, recorder.export())
+            else:
+                reports.stopped(trainer, str(stopping.reason), stopping.reason != HOSTS_CHANGED)
+            if is_finished or stopping.reason != HOSTS_CHANGED:
+                stopping.stop_file.unlink(missing_ok=True)
+    # A worker that exits takes the group down, so none may before worker 0 has finished.
+    trainer.group.gather_values("finished", None)
+    return is_finished

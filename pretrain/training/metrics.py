@@ -6,9 +6,12 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
+from pretrain.training.events import EventFile
+
+SPEED_FIGURES = ("tokens_per_second", "flop_utilization", "data_wait_share")  # By the clock.
 
 
 def as_json(metrics: Mapping[str, float]) -> str:
@@ -22,23 +25,21 @@ class MetricsLog:
         path = output_dir / "metrics.jsonl"
         self.file = path.open("a", encoding="utf-8")
         self.file.truncate(_bytes_before(path, first_step))
-        self.tensorboard = SummaryWriter(
-            output_dir / "tensorboard", purge_step=first_step, flush_secs=10
-        )
+        self.tensorboard = EventFile(output_dir / "tensorboard", first_step)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         self.file.write(as_json({"step": step, **metrics}) + "\n")
         self.file.flush()
-        for name, value in metrics.items():
-            self.tensorboard.add_scalar(name, value, step)
+        self.tensorboard.write(step, metrics)
 
     def flush_to_disk(self) -> None:
-        os.fsync(self.file.fileno())
-        self.tensorboard.flush()
+        for file in (self.file, self.tensorboard.file):
+            os.fsync(file.fileno())
 
     def close(self) -> None:
-        self.file.close()
-        self.tensorboard.close()
+        for file in (self.file, self.tensorboard.file):
+            with suppress(OSError):  # Only if `write` has raised it already.
+                file.close()
 
 
 def _bytes_before(path: Path, first_step: int) -> int:

@@ -16,6 +16,7 @@ from pretrain.errors import SettingError
 from pretrain.storage import check_writable, write_atomically
 from pretrain.training.checkpoints import Checkpoints
 
+LOCK_FILE = ".lock"
 CONFIG_HEADER = "# Resolved by horovod-pretrain, and rewritten at each launch.\n"
 
 
@@ -27,7 +28,7 @@ def claim_output_folder(config: Config) -> Iterator[None]:
         _check_nothing_to_lose(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=0)
     except Timeout as error:
@@ -37,7 +38,7 @@ def claim_output_folder(config: Config) -> Iterator[None]:
     try:
         yield
     finally:
-        if is_new and os.listdir(folder) == [".lock"]:  # A refused run leaves nothing behind.
+        if is_new and os.listdir(folder) == [LOCK_FILE]:  # A refused run leaves nothing behind.
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 

@@ -38,7 +38,7 @@ class Progress:
         is_time = now - self.last_line_time >= MIN_SECONDS_BETWEEN_LINES
         if "loss" in metrics and (is_time or held_out or step == self.step_count):
             self.last_line_time = now
-            seconds_per_step = (now - self.started) / (step - self.steps_done_before)
+            seconds_per_step = (now - self.started) / max(1, step - self.steps_done_before)
             eta = format_duration(seconds_per_step * (self.step_count - step))
             self._print(step, f"{_format_training(metrics)}  ETA {eta}")
         if held_out:

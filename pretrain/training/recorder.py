@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
+from pretrain.errors import PretrainError
+from pretrain.storage import remove_scratch_files
 from pretrain.training.checkpoints import Checkpoints
 from pretrain.training.metrics import MetricsLog
 from pretrain.training.output_folder import save_config
 from pretrain.training.progress import Progress
 from pretrain.training.trainer import Trainer
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+
+
+@contextmanager
+def explaining_disk_errors(output_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers raise their own, with the OS's words.
+        causes = [os.strerror(number) for number in _DISK_ERRORS]
+        if not (cause := next((cause for cause in causes if cause in str(error)), None)):
+            raise
+        steps = Checkpoints(output_dir).steps()
+        kept = f"The checkpoint of step {steps[-1]} is intact. " if steps else ""
+        raise PretrainError(
+            f"cannot write to {output_dir}: {cause}. {kept}Make room there or mend the disk, and "
+            "run the same command again."
+        ) from error
 
 
 class Recorder:
@@ -19,28 +42,32 @@ class Recorder:
         self.output_dir = Path(self.config.output_dir)
         self.checkpoints = Checkpoints(self.output_dir)
         self.newest_checkpoint = trainer.plan.checkpoint
-        self.checkpoints.set_aside_after(trainer.step)
-        save_config(self.config)
-        self.log = MetricsLog(self.output_dir, first_step=trainer.step + 1 if trainer.step else 0)
+        is_logged = trainer.step > 0 and not trainer.last_metrics
+        with explaining_disk_errors(self.output_dir):
+            self.checkpoints.set_aside_after(trainer.step)
+            remove_scratch_files(self.output_dir)
+            save_config(self.config)
+            self.log = MetricsLog(self.output_dir, first_step=trainer.step + is_logged)
         self.progress = Progress(trainer.step, trainer.plan.step_count)
 
     def record(self, metrics: Mapping[str, float]) -> None:
-        """Called after every step, with no metrics if it is not a logged one."""
-        if self.trainer.step:
-            self.progress.advance()
         if metrics:
-            self.log.write(self.trainer.step, metrics)
+            with explaining_disk_errors(self.output_dir):
+                self.log.write(self.trainer.step, metrics)
             self.progress.show(self.trainer.step, metrics)
 
-    def save(self) -> None:
-        self.log.flush_to_disk()  # A resume will not log these steps again.
-        self.newest_checkpoint = self.trainer.save(self.checkpoints)
-        self.checkpoints.prune(self.config.execution)
+    def save(self, with_last_metrics: bool = False, prunes: bool = True) -> None:
+        with explaining_disk_errors(self.output_dir):
+            self.log.flush_to_disk()  # A resume will not log these steps again.
+            self.newest_checkpoint = self.trainer.save(self.checkpoints, with_last_metrics)
+            if prunes:
+                self.checkpoints.prune(self.config.execution)
 
     def export(self) -> dict[str, str]:
         """Returns the SHA-256 of each file of weights, by its name in the export."""
         assert self.newest_checkpoint is not None
-        self.newest_checkpoint.export(self.output_dir / "export")
+        with explaining_disk_errors(self.output_dir):
+            self.newest_checkpoint.export(self.output_dir / "export")
         return self.newest_checkpoint.weights_digests
 
     def close(self) -> None:

@@ -127,6 +127,12 @@ def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: 
     )
 
 
+def stopped(trainer: Trainer, reason: str, is_for_good: bool) -> None:
+    saved = f"after step {trainer.step}, and saved" if trainer.step else "before step 1"
+    sequel = "The same command continues the run." if is_for_good else "The workers regroup."
+    log.info("Stopped by %s %s. %s", reason, saved, sequel)
+
+
 def closing(trainer: Trainer, held_out: Mapping[str, float], digests: Mapping[str, str]) -> None:
     output_dir = Path(trainer.plan.config.output_dir)
     lines = []

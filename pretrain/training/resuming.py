@@ -31,7 +31,7 @@ _FREE_KEYS = (
 
 
 def check_same_settings(config: Config, checkpoint: Checkpoint) -> None:
-    old, new = _flatten(checkpoint.config), _flatten(config)
+    old, new = flatten_config(checkpoint.config), flatten_config(config)
     for key in ("model.init_from", "objective.generator_init_from"):
         if new.get(key) and os.path.abspath(new[key]) == old.get(key):
             new[key] = old[key]  # The same folder, which has since gone.
@@ -125,7 +125,7 @@ def _show(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _flatten(config: Config) -> dict[str, Any]:
+def flatten_config(config: Config) -> dict[str, Any]:
     def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
             if isinstance(value, dict):

@@ -50,6 +50,7 @@ class Trainer:
         self.after_forward: Callable[[MicroBatch, Outcome], None] | None = None
         self.step = 0  # The last one taken.
         self.token_count = 0
+        self.last_metrics: dict[str, float] = {}  # Of that step, if they may be missing in the log.
         if plan.checkpoint:
             self._restore(plan.checkpoint)
 
@@ -84,8 +85,8 @@ class Trainer:
         return result
 
     def begin_step(self) -> StepResult:
-        self.step += 1
-        result, token_count = self.compute_update(self.step)
+        result, token_count = self.compute_update(self.step + 1)
+        self.step += 1  # Only now: a step in which a worker is lost has not been taken.
         self.token_count += token_count
         return result
 
@@ -132,7 +133,7 @@ class Trainer:
             "tokens": self.token_count,
         }
 
-    def save(self, checkpoints: Checkpoints) -> Checkpoint:
+    def save(self, checkpoints: Checkpoints, with_last_metrics: bool = False) -> Checkpoint:
         def write_files(folder: Path) -> None:
             tokenizer = self.plan.materials.tokenizer.stock
             save_objective(self.objective, tokenizer, self.plan.config.data.max_length, folder)
@@ -151,12 +152,15 @@ class Trainer:
             "digests": self.plan.digests,
             "config": self.plan.config.model_dump(mode="json"),
         }
+        if with_last_metrics and self.last_metrics:
+            state["unlogged_metrics"] = self.last_metrics
         return checkpoints.write(state, write_files)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """The weights have come from the checkpoint already, through the plan's model source."""
         self.step = checkpoint.step
         self.token_count = checkpoint.state["tokens"]
+        self.last_metrics = checkpoint.state.get("unlogged_metrics", {})
         tensors = load_file(checkpoint.folder / OPTIMIZER_FILE)
         restore_optimizer(self.optimizer, self.objective, tensors)
         if self.update.loss_scale and checkpoint.state["loss_scale"]:

@@ -64,6 +64,8 @@ class Update:
         self.loss_scale = loss_scale
         self.gradients = (FixedPointSum if bitwise else GradientSum)(parameters, group)
         self.after_reduce: Callable[[], None] | None = None  # To look at `.grad` before the clip.
+        # Tensors to be summed in place along with the gradient, which spares them a round trip.
+        self.passengers: Callable[[], Mapping[str, Tensor]] = dict
 
     def compute(
         self,
@@ -109,7 +111,8 @@ class Update:
             self.gradients.add(terms, scale)
 
         # 3. Sum over the workers, once. The result is k times the mean gradient.
-        summed_gradient = self.gradients.reduce(scale, alongside={"losses": tally.losses()})
+        alongside = {"losses": tally.losses(), **self.passengers()}
+        summed_gradient = self.gradients.reduce(scale, alongside=alongside)
         if self.after_reduce:
             self.after_reduce()
 

@@ -11,6 +11,14 @@ from support.workspace import Result
 
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent.parent
+# The command, less the launcher's own look at the model and data, which takes an import of
+# transformers. Its workers are the usual ones.
+QUICK_PRETRAIN = [
+    sys.executable,
+    "-c",
+    "import sys; from pretrain.cli import common, main; "
+    "common.check_and_prepare = lambda *_, **__: None; sys.exit(main.main())",
+]
 
 
 def run_process(command, timeout_seconds=240, **options):

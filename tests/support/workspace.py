@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from pretrain.cli.main import main
 from pretrain.config.loader import load_config
+from pretrain.training.metrics import SPEED_FIGURES
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)
@@ -26,8 +27,6 @@ MODERNBERT = [
     "model.config={local_attention: 8, initializer_range: 0.2}",
 ]
 DROPOUT = ["model.config.hidden_dropout_prob=0.1", "model.config.attention_probs_dropout_prob=0.1"]
-
-SPEED_FIGURES = {"tokens_per_second", "flop_utilization", "data_wait_share"}
 
 CONFIG = """\
 output_dir: {root}/out

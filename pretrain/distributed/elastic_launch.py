@@ -1,0 +1,162 @@
+"""Horovod's elastic driver, in charge of our workers."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pretrain.distributed.crew import Crew
+from pretrain.distributed.diagnosis import diagnose
+from pretrain.distributed.network import LOOPBACK, is_this_host, meeting_address
+from pretrain.distributed.placement import Placement, parse_host_lines
+from pretrain.distributed.rendezvous import new_server
+from pretrain.errors import STOPPED, InputError, PretrainError, first_line
+
+log = logging.getLogger(__name__)
+
+RESET_LIMIT = 1000
+# A host with a failed worker is left out for a time in this range, which doubles with each failure.
+COOLDOWN_SECONDS = (30, 3600)
+SECONDS_FOR_DISCOVERY = 60
+
+
+class _Discovery:
+    def __init__(self, placement: Placement) -> None:
+        assert placement.elasticity
+        self.script = placement.elasticity.discovery_script
+        self.slots = self._ask() if self.script else placement.offered_slots()
+        self.address = meeting_address(self.slots, placement.interface)
+        self.last_problem = ""
+
+    def _ask(self) -> dict[str, int]:
+        try:
+            output = subprocess.check_output(
+                str(self.script), shell=True, text=True, timeout=SECONDS_FOR_DISCOVERY
+            )
+        except subprocess.SubprocessError as error:
+            raise InputError(
+                f"--host-discovery-script: {first_line(error)}. It must be executable, and print "
+                "a host:slots a line."
+            ) from error
+        return parse_host_lines(output, f"output of {self.script}")
+
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        """The driver calls this every second. A script that fails changes nothing."""
+        try:
+            slots = self._ask() if self.script else self.slots
+            if self.address == LOOPBACK and not all(map(is_this_host, slots)):
+                raise InputError(
+                    "This job began on one host, and listens on loopback, so no other can join. "
+                    "Start it with --network-interface."
+                )
+            self.slots, self.last_problem = slots, ""
+        except InputError as error:
+            if str(error) != self.last_problem:
+                log.warning("%s", error)
+            self.last_problem = str(error)
+        return self.slots
+
+
+def _new_driver(crew: Crew, server: Any, discovery: _Discovery) -> Any:
+    from horovod.runner.elastic.driver import ElasticDriver
+
+    class Driver(ElasticDriver):  # type: ignore[misc]
+        def get_worker_client(self, slot: Any) -> Any:
+            return self  # Workers hear of new hosts by a signal, and need no server for it.
+
+        def notify_hosts_updated(self, *_: Any) -> None:
+            crew.signal(signal.SIGUSR2)
+
+        def notify_if_outdated(self) -> None:
+            """Horovod tells of a change once, which a worker that is still starting would miss."""
+            with self._wait_hosts_cond:
+                self._notify_workers_host_changes(self._host_manager.current_hosts, None)
+
+        def resume(self) -> None:
+            ended = [worker for worker in crew.workers if worker.status is not None]
+            if ended and (cause := diagnose(ended)[1]):
+                log.warning("%s\nThe other hosts go on.", cause)
+            crew.workers[:] = [worker for worker in crew.workers if worker not in ended]
+            super().resume()
+
+        def _handle_worker_exit(self, *arguments: Any) -> None:
+            with suppress(RuntimeError):  # Raised in the first of two reports of one worker.
+                super()._handle_worker_exit(*arguments)
+
+    limits = crew.placement.elasticity
+    assert limits
+    counts = (limits.min_count, limits.max_count)
+    return Driver(server, discovery, *counts, None, RESET_LIMIT, COOLDOWN_SECONDS)
+
+
+def _new_handler(driver: Any) -> Any:
+    from horovod.runner.elastic.rendezvous import create_rendezvous_handler
+    from horovod.runner.http.http_server import RendezvousHandler
+
+    handler = create_rendezvous_handler(driver)
+    handler._put_value = RendezvousHandler._put_value  # The elastic one unpickles (CVE-2024-10190).
+    return handler
+
+
+@contextmanager
+def elastic_job(crew: Crew) -> Iterator[Callable[[], bool]]:
+    """Starts the workers, and yields a test of whether the job is over."""
+    logging.getLogger().addHandler(quiet := logging.NullHandler())  # The driver logs there.
+    crew.environment["HOROVOD_ELASTIC"] = "1"
+    discovery = _Discovery(crew.placement)
+    server = new_server(discovery.address)
+    driver = _new_driver(crew, server, discovery)
+    port = server.start(_new_handler(driver))
+    failures: list[Exception] = []
+    if (missing := crew.placement.worker_count - sum(discovery.slots.values())) > 0:
+        log.info("Waiting for %d more slots.", missing)
+
+    def run_worker(slot: Any, events: Sequence[threading.Event]) -> tuple[int, float]:
+        try:
+            worker = crew.start(slot, discovery.address, port)
+        except InputError as error:
+            failures.append(error)
+            return 1, time.time()
+        while (status := worker.status) is None:
+            if any(event.is_set() for event in events):
+                worker.kill()
+            worker.wait(0.2)
+        if not driver.has_rank_assignment(slot.hostname, slot.local_rank):
+            with suppress(ValueError):  # It was let go.
+                crew.workers.remove(worker)
+        while status in (2, STOPPED) and not driver.finished():  # The driver would replace it.
+            time.sleep(0.1)
+        return status, time.time()
+
+    def drive() -> None:
+        try:
+            driver.start(crew.placement.worker_count, run_worker)
+        except Exception as error:  # Horovod's time-out is a plain Exception.
+            failures.append(PretrainError(f"{first_line(error)}."))
+        while not driver.finished():
+            time.sleep(1)
+            driver.notify_if_outdated()
+
+    def is_over() -> bool:
+        if failures:
+            raise failures[0]
+        statuses = [worker.status for worker in list(crew.workers)]
+        if driver.finished() and not any(status is not None for status in statuses):
+            raise PretrainError(
+                f"the job has had too few hosts for too long, or {RESET_LIMIT} changes of them. "
+                "The same command continues it."
+            )
+        return driver.finished() or any(status in (2, STOPPED) for status in statuses)
+
+    threading.Thread(target=drive, daemon=True).start()
+    try:
+        yield is_over
+    finally:
+        driver.stop()
+        logging.getLogger().removeHandler(quiet)

@@ -1,0 +1,116 @@
+"""Under Slurm: making Horovod workers of srun's tasks, and finding when the allocation ends."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import re
+import socket
+import subprocess
+import time
+
+from pretrain.distributed.network import LOOPBACK, address_toward, interface_toward
+from pretrain.distributed.placement import join_slots
+from pretrain.distributed.rendezvous import assign_ranks, new_server, worker_environment
+from pretrain.errors import InputError, PretrainError, first_line
+
+log = logging.getLogger(__name__)
+
+PORT_VARIABLE = "PRETRAIN_PORT"
+SECONDS_TO_WAIT_FOR_TASK_0 = 600
+
+
+def expand_nodes(nodes: str) -> list[str]:
+    """`a[08-10,12],b` is a08, a09, a10, a12 and b."""
+    names: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
+        pieces = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_numbers(piece) if n % 2 else [piece] for n, piece in enumerate(pieces)]
+        names += map("".join, itertools.product(*choices))
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    bounds = [part.split("-") for part in ranges.split(",")]
+    return [str(n).zfill(len(b[0])) for b in bounds for n in range(int(b[0]), int(b[-1]) + 1)]
+
+
+def expand_counts(counts: str) -> list[int]:
+    """`2(x3),1` is 2, 2, 2 and 1."""
+    found = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(count) for count, repeats in found for _ in range(int(repeats or 1))]
+
+
+def become_horovod_worker() -> None:
+    """Set the variables that horovodrun would. The first task runs the rendezvous server."""
+    try:
+        nodes = expand_nodes(os.environ["SLURM_STEP_NODELIST"])
+        counts = expand_counts(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        node, local_rank, job, step = (
+            int(os.environ[f"SLURM_{name}"]) for name in ("NODEID", "LOCALID", "JOB_ID", "STEP_ID")
+        )
+    except KeyError as error:
+        raise InputError(
+            f"srun started {os.environ['SLURM_STEP_NUM_TASKS']} processes without {error}, so they "
+            "cannot find each other. Start one, with: pretrain train CONFIG -np N"
+        ) from error
+    slots = assign_ranks(join_slots(dict(zip(nodes, counts, strict=True))))
+    slot = slots[sum(counts[:node]) + local_rank]
+    # Below the range from which Linux numbers outgoing connections.
+    port = int(os.environ.get(PORT_VARIABLE) or 20000 + (job * 31 + step) % 12000)
+    # The first node's own name may well resolve to loopback there.
+    address = nodes[0] if node else address_toward(nodes[1]) if nodes[1:] else LOOPBACK
+    if slot.rank == 0:
+        _serve(address, port, slots)
+    _wait_for_server(address, port)
+    os.environ.update(worker_environment(slot, address, port))
+    os.environ.setdefault("HOROVOD_GLOO_IFACE", interface_toward(address))
+
+
+def _serve(address: str, port: int, slots: list[object]) -> None:
+    server = new_server(address, port)
+    try:
+        server.start()
+    except OSError as error:
+        raise PretrainError(
+            f"cannot listen on {address}:{port} ({error.strerror}). Set {PORT_VARIABLE} to a free "
+            "port."
+        ) from error
+    server.init(slots)
+
+
+def _wait_for_server(address: str, port: int) -> None:
+    deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_TASK_0
+    while True:
+        try:
+            socket.create_connection((address, port), timeout=10).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise PretrainError(
+                    f"task 0 does not answer at {address}:{port} ({first_line(error)}). Look for "
+                    f"its error, or set {PORT_VARIABLE} to a port that the firewall allows."
+                ) from error
+            time.sleep(0.2)
+
+
+def allocation_end() -> float | None:
+    """In seconds since 1970. None outside Slurm, or if there is no limit."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return None
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():  # Since Slurm 23.02.
+        return int(end) or None
+    try:
+        command = ["squeue", "--noheader", "--jobs", job, "--format", "%L"]
+        left = subprocess.check_output(command, text=True, timeout=60, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning(
+            "squeue did not tell when the allocation ends (%s). Set execution.time_limit_minutes.",
+            first_line(error),
+        )
+        return None
+    if not (match := re.match(r"\s*(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)\s", left)):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return time.time() + ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -1,0 +1,58 @@
+"""The collectives through torch.distributed, for workers that torchrun started."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pretrain.distributed.group import WorkerLostError
+from pretrain.distributed.watchdog import collective_call
+
+# One worker may prepare data for hours while the others wait. Hangs are the watchdog's to find.
+TIMEOUT = timedelta(days=1)
+
+
+class TorchGroup:
+    def __init__(self) -> None:
+        self.has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if self.has_nccl else "gloo"
+            dist.init_process_group(backend, timeout=TIMEOUT)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        self.rank: int = dist.get_rank()
+        self.size: int = dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.local_rank + 1))
+
+    def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
+        with self._calling(next(iter(tensors), "")):
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors.values()]:
+                work.wait()
+
+    def gather_values(self, name: str, value: Any) -> list[Any]:
+        """As JSON, where `all_gather_object` would unpickle what it receives."""
+        text = json.dumps(value).encode()
+        longest = torch.tensor(len(text))
+        with self._calling(name):
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
+            own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
+            texts = [torch.empty_like(own) for _ in range(self.size)]
+            dist.all_gather(texts, own)
+        return [json.loads(text.numpy().tobytes()) for text in texts]
+
+    @contextmanager
+    def _calling(self, name: str) -> Iterator[None]:
+        try:
+            with collective_call(name):
+                yield
+        except RuntimeError as error:
+            raise WorkerLostError.seen_by(self.rank, error) from error
