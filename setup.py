@@ -29,6 +29,9 @@ setup(
         "filelock>=3.15",
         "tqdm>=4.66",
         "psutil>=5.9",
+        "pyarrow>=17",
+        "sentencepiece>=0.2",
+        "backports.zstd>=1.0; python_version < '3.14'",
     ],
     extras_require={
         "test": [
@@ -36,13 +39,14 @@ setup(
             "pytest-timeout",
             "scipy",
             "sentence-transformers",
+            "accelerate",
+            "datasets",
             "ruff",
             "mypy",
             "types-PyYAML",
             "types-tqdm",
             "types-psutil",
-        ],
-        "benchmarks": ["accelerate", "datasets"],
+        ]
     },
     entry_points={"console_scripts": ["pretrain = pretrain.cli.main:main"]},
 )

@@ -95,16 +95,13 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def outcome(output_dir: Path) -> dict[str, Any]:
-    """The SHA-256 of each file of the export, and the log without its timings."""
+    """The export's files, the SHA-256 of its weights, and the log without its timings."""
     export = output_dir / "export"
     files = sorted(path for path in export.rglob("*") if path.is_file())
     rows = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
     return {
-        **{
-            str(path.relative_to(export)): file_digest(path)
-            for path in files
-            if path.suffix != ".md"
-        },
+        "files": [str(path.relative_to(export)) for path in files],
+        **{str(p.relative_to(export)): file_digest(p) for p in files if p.suffix == ".safetensors"},
         # Held-out sums are floats, added up over however many workers there are.
         "log": [
             {n: f"{v:.9g}" if "eval/" in n else v for n, v in row.items() if n not in SPEED_FIGURES}

@@ -162,3 +162,9 @@ def test_help_and_config_errors_do_not_import_torch(arguments):
     assert result.returncode == (0 if arguments == ["--help"] else 2)
     assert "pretrain.cli.main" in imported
     assert not imported & {"torch", "transformers", "horovod"}
+
+
+def test_tabs_are_spaces_except_in_quotes_and_a_tilde_is_home(write):
+    text = BASE.replace(": ", ":\t").replace("\n", "\t# note\n\t\n") + "seed:\t3\t"
+    assert load_config(write(text, "b.yaml")) == load_config(write(BASE), ["\ufeffseed=3"])
+    assert load_config(write(BASE), ['output_dir="~/a\tb"']).output_dir == f"{Path.home()}/a\tb"

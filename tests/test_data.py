@@ -107,7 +107,7 @@ def test_file_as_people_save_it_gives_the_same_corpus(workspace, content):
         ("a.txt", b"ba\r" * 6 + b"ba " * 9000 + b"\xe9", "a.txt:7: byte 0xe9"),
         ("a.txt", "ba".encode("utf-16-le"), "a.txt:1: a NUL byte"),
         ("a.txt", " \n\n", "hold no text"),
-        ("a.jsonl", '{"text": "ba"}\n', "only plain text"),
+        ("wiki_00", '{"text": "ba"}\n', "looks like JSON"),
     ],
     ids=["latin-1", "deep in a line", "binary", "empty", "structured"],
 )

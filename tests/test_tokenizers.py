@@ -1,11 +1,13 @@
+import gzip
 import random
+from collections import Counter
 
 import pytest
 from transformers import AutoTokenizer, RobertaTokenizer
 
-from pretrain.data.wordpiece import train_vocabulary
+from pretrain.data.wordpiece import sample_text, train_vocabulary
 from pretrain.training.preparation import gather_materials
-from support.workspace import SPECIALS, VOCABULARY, assert_refused
+from support.workspace import SPECIALS, VOCABULARY, assert_refused, made_up_lines
 
 GERMAN = "Über die Brücke fährt ein schöner Käfer. Schon ist er da.\n" * 20
 
@@ -103,3 +105,59 @@ def test_byte_level_words_do_not_fuse_across_a_line_break(workspace):
     ]
     corpus = gather_materials(workspace.config(*options)).examples("train").corpus
     assert stock.decode(corpus.read(0, corpus.length).tokens) == "a b</s>b</s>"
+
+
+SCRIPTS = "Über Brücken. Привет, мир! 你好，世界。 नमस्ते दुनिया สวัสดีชาวโลก 안녕하세요 [MASK] [SEP]"
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
+def test_other_algorithms_repeat_themselves_and_export_what_was_trained_on(workspace, algorithm):
+    corpus = workspace.write("a.txt", "\n".join([SCRIPTS] * 9 + made_up_lines(400, seed=1)))
+    options = [
+        f"data.train={corpus}",
+        f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 330}}",
+    ]
+    again = (
+        tokenizer_of(workspace, *options, f"data.cache_dir={workspace.root}/{n}") for n in "abc"
+    )
+    assert len({tokenizer.encoder_digest for tokenizer in again}) == 1
+
+    exported = AutoTokenizer.from_pretrained(workspace.train("out", *options) / "export")
+    stored = gather_materials(workspace.config(*options)).examples("train").corpus
+    tokens, word_starts = stored.read(*stored.lines_of(0)[0])
+    assert exported.decode(tokens).strip() == SCRIPTS.lower()
+    assert min(tokens) >= len(SPECIALS)
+    assert len(SCRIPTS.split()) <= word_starts.sum() < len(tokens)
+    framed = exported(SCRIPTS.partition(" [")[0])["input_ids"]
+    assert framed == [2, *tokens[: len(framed) - 2], 3]
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
+@pytest.mark.parametrize(
+    ("lowercase", "strip_accents", "expected"),
+    [(False, False, "Über"), (False, True, "Uber"), (True, True, "uber")],
+)
+def test_case_and_accents_are_separate_choices(
+    workspace, algorithm, lowercase, strip_accents, expected
+):
+    stock = tokenizer_of(
+        workspace,
+        f"data.train={workspace.write('de.txt', GERMAN)}",
+        f"tokenizer={{lowercase: {lowercase}, strip_accents: {strip_accents}}}",
+        f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 100_000}}",
+    ).stock
+    assert stock.decode(stock("Über")["input_ids"], skip_special_tokens=True).strip() == expected
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
+def test_a_vocabulary_too_small_for_the_alphabet_is_refused(workspace, algorithm):
+    result = workspace.run("prepare", f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 16}}")
+    assert_refused(result, "tokenizer.train.vocab_size", "Raise it")
+
+
+def test_the_sample_of_a_compressed_corpus_is_bounded_and_even(workspace):
+    lines = "".join(f"{number:07d}{' a' * 46}\n" for number in range(20_000))
+    sample = sample_text([workspace.write("a.txt.gz", gzip.compress(lines.encode()))], 100_000)
+    assert 50_000 <= sum(map(len, sample)) <= 125_000
+    quarters = Counter(int(line[:7]) // 5000 for line in sample)
+    assert max(quarters.values()) < 1.1 * min(quarters[number] for number in range(4))

@@ -88,7 +88,10 @@ def _build_parser() -> argparse.ArgumentParser:
     init = add("init", "copy a shipped config out for editing", takes_config=False)
     init.add_argument("name", nargs="?", metavar="NAME", help="leave it out to list them")
     init.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: NAME.yaml")
-    add("prepare", "tokenize and fetch hub files ahead of time")
+    prepare = add("prepare", "tokenize and fetch hub files ahead of time")
+    prepare.add_argument(
+        "--out", type=Path, metavar="DIR", help="also write a folder to move, for data.prepared"
+    )
     inspect = add("inspect", "show a step's examples as the model sees them")
     which = inspect.add_mutually_exclusive_group()
     which.add_argument("--step", type=_count, default=1, help="counted from 1 (default: 1)")

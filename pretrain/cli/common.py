@@ -45,12 +45,13 @@ def checked_config(
             f"{arguments.config} is a pipe, which workers cannot read again. Use a file."
         )
     with source.locating_errors():
-        if not cache_dir(config.data).is_dir():  # One that is prepared may well be read-only.
+        is_prepared = config.data.prepared is not None
+        if not (is_prepared or cache_dir(config.data).is_dir()):  # A full one may be read-only.
             check_writable(cache_dir(config.data), "data.cache_dir")
-        for split in splits:
+        for split in () if is_prepared else splits:
             find_files(config.data, split)
         if not Path(config.output_dir, "checkpoints").is_dir():  # A resume needs neither.
-            _check_exists("tokenizer.source", config.tokenizer.source)
+            _check_exists("tokenizer.source", None if is_prepared else config.tokenizer.source)
             _check_exists("model.init_from", config.model.init_from)
         yield config
 

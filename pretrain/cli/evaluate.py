@@ -68,7 +68,13 @@ def _evaluate(config: Config, group: Group) -> None:
     hardware = claim_hardware(config.execution, group)
     with explaining_out_of_memory(config.execution):
         objective = materials.build_objective().to(hardware.device)
-        metrics = evaluate(config, objective, materials.examples("eval"), hardware, group)
+        metrics = evaluate(
+            config,
+            objective,
+            materials.parts("eval") or materials.examples("eval"),
+            hardware,
+            group,
+        )
     if warning := warning_about(objective, metrics):
         log.warning(warning)
     if group.rank == 0:

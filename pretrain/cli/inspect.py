@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.cli.common import checked_config
-from pretrain.data.order import evaluation_draws, training_draws
+from pretrain.data.mixing import mixed_draws
+from pretrain.data.order import evaluation_draws
 from pretrain.errors import InputError, SettingError
 
 
@@ -29,8 +30,8 @@ def run(arguments: Namespace) -> int:
         if arguments.eval:
             draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
         else:
-            draws = training_draws(
-                config.seed, arguments.step, config.train.batch_size, len(examples)
+            draws = mixed_draws(
+                config.seed, arguments.step, config.train.batch_size, len(examples), materials.mix()
             )
         batch = materials.build_objective().make_batch(examples.rows(draws))
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in batch.inputs.items()}

@@ -19,6 +19,9 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and sys.getfilesystemencoding() == "ascii" and not sys.flags.ignore_environment:
+        # Under a C locale, no path with another letter could be opened.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     try:
         arguments = parse_arguments(argv)
         set_up_console(stdout_is_data=arguments.command in ("evaluate", "verify"))

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from pathlib import Path
 
 from pretrain.cli.common import checked_config
 from pretrain.data.files import cache_dir
+from pretrain.errors import InputError
 
 
 def run(arguments: Namespace) -> int:
+    target: Path | None = arguments.out and arguments.out.resolve()
+    if target and target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"--out: {target} exists and is not an empty folder. Name a new one.")
     with checked_config(arguments) as config:
+        from pretrain.data.prepared import write_prepared
+        from pretrain.training.data_reports import describe_data
         from pretrain.training.preparation import gather_materials
-        from pretrain.training.reports import describe_data
 
         materials = gather_materials(config)
-        describe_data(
-            materials.examples("train"), materials.examples("eval") if config.data.eval else None
-        )
+        train = materials.examples("train")
+        held_out = materials.examples("eval") if config.data.eval else None
+        describe_data(train, held_out, materials.parts("train"), materials.parts("eval"))
     print(f"tokenizer: {materials.tokenizer.vocabulary.size:,} entries")
-    print(f"Prepared in {cache_dir(config.data)}")
+    if target:
+        write_prepared(target, materials.opened, materials.tokenizer, config.tokenizer)
+        print(f"Prepared in {target}. Move that folder anywhere, and add data.prepared=FOLDER.")
+    else:
+        print(f"Prepared in {config.data.prepared or cache_dir(config.data)}")
     return 0

@@ -28,6 +28,7 @@ def check_combinations(config: Config) -> None:
         raise SettingError(
             "tokenizer", "none is given. Set tokenizer.source or tokenizer.train.vocab_size."
         )
+    _check_weights(config)
     if config.data.segments == 2 and config.data.max_length < 5:
         raise SettingError("data.max_length", "two segments need 5 tokens or more. Raise it.")
     if config.execution.compile and config.execution.bitwise:
@@ -49,6 +50,18 @@ def check_combinations(config: Config) -> None:
         check_coupled(config)
         if config.data.segments == 2:
             raise SettingError("data.segments", "a contrastive text is one segment. Set it to 1.")
+
+
+def _check_weights(config: Config) -> None:
+    for split in ("train", "eval"):
+        corpora = getattr(config.data, split)
+        weights = {n: c.weight for n, c in corpora.items()} if isinstance(corpora, dict) else {}
+        for name, weight in weights.items():
+            key = f"data.{split}.{name}.weight"
+            if weight and split == "eval":
+                raise SettingError(key, "held-out sets have no weights. Remove it.")
+            if not weight and split == "train" and any(weights.values()):
+                raise SettingError(key, "another corpus has one, so this needs one too. Add it.")
 
 
 def _check_sentence_task(config: Config) -> None:

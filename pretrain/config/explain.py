@@ -5,6 +5,7 @@ from __future__ import annotations
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pretrain.config.corpora import CorpusConfig
 from pretrain.config.keys import all_keys, kinds_of
 from pretrain.config.values import describe
 from pretrain.errors import did_you_mean, nearest
@@ -27,6 +28,8 @@ _OTHER_NAMES = {
     "save_steps": "execution.checkpoint_every",
     "correct_bias": "optimizer.bias_correction",
     "short_seq_prob": "data.short_sequence_prob",
+    "text_column": "data.text_field",
+    "text_column_name": "data.text_field",
     "scheduler": "schedule",
     "hidden_size": "model.config.hidden_size",
     "num_hidden_layers": "model.config.num_hidden_layers",
@@ -61,7 +64,7 @@ def explain(error: ValidationError) -> list[tuple[str, str]]:
 
 
 def _explain_one(finding: ErrorDetails) -> tuple[str, str]:
-    path = [part for part in finding["loc"] if isinstance(part, str)]
+    path = [part for part in finding["loc"] if isinstance(part, str) and part[:1] != "<"]
     # pydantic names the kind of a section as if it were a key: optimizer.adamw.lr.
     kind = path.pop(1) if len(path) > 1 and kinds_of(path[0]) else None
     key, context = ".".join(path), finding.get("ctx", {})
@@ -84,6 +87,11 @@ def _explain_one(finding: ErrorDetails) -> tuple[str, str]:
 def _remedy_for_unknown(path: list[str], kind: str | None) -> str:
     key, name, parent = ".".join(path), path[-1], ".".join(path[:-1])
     known = list(dict.fromkeys(all_keys()))
+    if name.isdecimal():  # As in {lr: 0,001}.
+        return " If that is the end of a number, write it with a point (0.15), and no comma."
+    if path[0] == "data" and len(path) == 4:
+        keys = list(CorpusConfig.model_fields)
+        return did_you_mean(name, keys) or f" The keys here are {', '.join(keys)}."
     if kind and key in known:
         owners = [n for n, section in kinds_of(parent).items() if name in section.model_fields]
         return f" It is an option of {' and '.join(owners)}, and {parent}.name is {kind}."

@@ -72,8 +72,8 @@ class ContrastiveOptions(Section):
     name: Literal["contrastive"] = "contrastive"
     pairs: Literal["auto", "records", "spans", "dropout"] = Field(
         default="auto",
-        description="`records`: from JSONL. `spans`: neighbours in a document. `dropout`: one "
-        "text twice. `auto`: `records` for JSONL files, else `spans`.",
+        description="`records`: from files of pairs. `spans`: neighbours in a document. "
+        "`dropout`: one text twice. `auto`: `records` if there are such, else `spans`.",
     )
     temperature: Positive = Field(default=0.05, description="Divides the similarities.")
     learn_temperature: bool = Field(default=False, description="Train it, from that value.")

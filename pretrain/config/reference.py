@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from pretrain.config.corpora import CorpusConfig
 from pretrain.config.keys import kinds_of, sections_of
 from pretrain.config.schema import DEFAULT_KINDS, Config
 from pretrain.config.values import Section
@@ -29,7 +30,7 @@ A command takes a YAML file or a shipped config's name, then any number of overr
 - Other paths are relative to the working directory, and `~` is expanded.
 - A key's type decides what its text means: `5e-4`, `1e6` and `1_000_000` are numbers, and `no` is a
   valid folder name.
-- A config holds at most 1 MB, 16 levels and 100,000 values after aliases are expanded.
+- A config holds at most 1 MB, 16 levels, and 100,000 values or 16 MB once aliases are expanded.
 """
 _TABLE_HEAD = ["", "| key | default | meaning |", "| --- | --- | --- |"]
 
@@ -47,6 +48,10 @@ def render_reference() -> str:
                 title += f" with `name: {name}`" + " (the default)" * (name == DEFAULT_KINDS[key])
             summary = ["", section.__doc__] if section.__doc__ else []
             lines += ["", f"## {title}", *summary, *_TABLE_HEAD, *_rows(section, key)]
+        if key == "data":
+            own = {n: CorpusConfig.model_fields[n] for n in ("files", "weight")}
+            lines += ["", "## `data.train.NAME`, `data.eval.NAME`", "", str(CorpusConfig.__doc__)]
+            lines += [*_TABLE_HEAD, *(_row(name, field) for name, field in own.items())]
     return "\n".join(lines) + "\n"
 
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from pretrain.config.combinations import check_combinations
+from pretrain.config.corpora import HeldOutText, ReadingOptions, TrainingText
 from pretrain.config.objectives import MlmOptions, ObjectiveOptions
 from pretrain.config.values import (
     Count,
     CountOrZero,
     Decay,
-    FilePatterns,
     ForeignFields,
     HubNameOrPath,
     Integer,
@@ -51,6 +51,9 @@ class ModelConfig(Section):
 
 
 class TokenizerTraining(Section):
+    algorithm: Literal["wordpiece", "bpe", "unigram"] = Field(
+        default="wordpiece", description="`bpe` is byte-level, and so has no unknown token."
+    )
     vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = Field(
         default=30522, description="Entries at most, special tokens included."
     )
@@ -64,7 +67,7 @@ class TokenizerConfig(Section):
         default=None, description="Hub name, folder or `vocab.txt`."
     )
     train: TokenizerTraining | None = Field(
-        default=None, description="Train a WordPiece vocabulary on `data.train` instead."
+        default=None, description="Train a vocabulary on `data.train` instead."
     )
     lowercase: bool | None = Field(
         default=None,
@@ -77,11 +80,21 @@ class TokenizerConfig(Section):
     )
 
 
-class DataConfig(Section):
-    train: FilePatterns = Field(description="Text to train on: a file, folder, glob, or a list.")
-    eval: FilePatterns | None = Field(default=None, description="Held-out text, likewise.")
+class DataConfig(ReadingOptions):
+    train: TrainingText = Field(
+        description="Text to train on: a file, folder, glob or a list; or named corpora."
+    )
+    eval: HeldOutText | None = Field(
+        default=None,
+        description="Held-out text, likewise; or a fraction of the documents, such as 0.01.",
+    )
+    prepared: LocalPath | None = Field(
+        default=None,
+        description="A folder from `prepare --out`, used in place of the text and the tokenizer.",
+    )
     eval_max_examples: Count | None = Field(
-        default=None, description="Evaluate on at most this many examples, evenly spaced."
+        default=None,
+        description="Evaluate on at most this many examples of each set, evenly spaced.",
     )
     cache_dir: LocalPath | None = Field(
         default=None,
@@ -93,8 +106,8 @@ class DataConfig(Section):
     layout: Literal["blocks", "lines", "documents"] = Field(
         default="blocks",
         description="`blocks`: full rows, with a separator between documents. `lines`: a row for "
-        "each line, and several for a long one. `documents`: as many whole lines of one document "
-        "as fit.",
+        "each line or record, and several for a long one. `documents`: as many whole lines of "
+        "one document as fit.",
     )
     segments: Annotated[Integer, Field(ge=1, le=2)] = Field(
         default=1, description="With 2, each row is cut in two, and has token types."

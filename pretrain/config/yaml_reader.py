@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from pretrain.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # After aliases are expanded.
+MAX_CHARACTERS = 1 << 24  # Likewise.
+# Quoted text and indentation, which keep their tabs, or else a tab.
+_TABS = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*'|^[ \t]+(?=[^\s#]))|\t""", re.MULTILINE)
 
 
 @dataclass
@@ -33,7 +37,7 @@ def read_file(path: Path, shown_name: str) -> Settings:
 
 
 def read_override(override: str) -> Settings:
-    key, equals, text = (part.strip() for part in override.partition("="))
+    key, equals, text = (part.strip() for part in override.replace("\ufeff", "").partition("="))
     parts = key.split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
         raise InputError(
@@ -74,9 +78,10 @@ class _Reader:
         self.name = name
         self.numbered = numbered
         self.places: dict[str, str] = {}
-        self.value_count = 0
+        self.value_count = self.character_count = 0
 
     def read(self, text: str, key: str) -> Any:
+        text = _TABS.sub(lambda match: match[1] or " ", text)  # YAML allows them, and PyYAML not.
         try:
             root = yaml.compose(text, Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
@@ -111,12 +116,13 @@ class _Reader:
 
     def _value(self, node: yaml.Node, key: str, depth: int) -> Any:
         self.value_count += 1
+        self.character_count += len(key) + (len(node.value) if isinstance(node.value, str) else 0)
         if depth > MAX_DEPTH:
             raise self._too_deep(node.start_mark.line)
-        if self.value_count > MAX_VALUES:
+        if self.value_count > MAX_VALUES or self.character_count > MAX_CHARACTERS:
             raise InputError(
                 f"{self._place(node.start_mark.line)}: the config expands to over {MAX_VALUES:,} "
-                "values. Use fewer aliases, and globs for long lists of files."
+                "values, or 16 MB. Use fewer aliases, and globs for long lists of files."
             )
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)

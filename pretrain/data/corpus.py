@@ -21,13 +21,16 @@ class Span(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Shard], part_sizes: Sequence[int] = ()) -> None:
+        """`part_sizes`, if it joins several corpora, is how many of the shards each one has."""
         self.counts: Counter[str] = Counter(files=len(shards))
         for shard in shards:
             self.counts.update(shard.counts)
         self.shards = [shard for shard in shards if shard.length]
         self.shard_starts = np.cumsum([0, *(shard.length for shard in self.shards)])
         self.length = int(self.shard_starts[-1])
+        firsts = np.cumsum([0, *(part_sizes or [len(shards)])])
+        self.part_starts = np.cumsum([0, *(shard.length for shard in shards)])[firsts]
         self.first_documents = np.cumsum([0, *(shard.counts["documents"] for shard in self.shards)])
         # Of the tokens, not the paths: a corpus that was moved or re-saved is the same corpus.
         self.digest = value_digest([shard.digest for shard in self.shards])

@@ -28,18 +28,21 @@ class Layout(Protocol):
 
 
 class Blocks:
-    """Spans of equal length, across line, document and file ends. Only the last may be short."""
+    """Spans of equal length, across line, document and file ends. A corpus's last may be short."""
 
     split_line_count = 0
 
     def __init__(self, corpus: Corpus, capacity: int) -> None:
         self.capacity = capacity
-        self.end = corpus.length - 1  # The row supplies the last document's separator.
-        self.span_count = -(-self.end // capacity)
+        self.starts = corpus.part_starts[:-1]
+        self.ends = corpus.part_starts[1:] - 1  # The row supplies the last document's separator.
+        self.first_spans = np.cumsum([0, *-((self.starts - self.ends) // capacity)])
+        self.span_count = int(self.first_spans[-1])
 
     def bounds(self, indices: Indices) -> tuple[Indices, Indices]:
-        starts = indices * self.capacity
-        return starts, np.minimum(starts + self.capacity, self.end)
+        parts = np.searchsorted(self.first_spans, indices, side="right") - 1
+        starts = self.starts[parts] + (indices - self.first_spans[parts]) * self.capacity
+        return starts, np.minimum(starts + self.capacity, self.ends[parts])
 
 
 class Lines:

@@ -1,21 +1,31 @@
-"""Reading JSONL files of pairs. A record becomes a document: anchor, positive, then negatives."""
+"""The text of a file in any format, as pieces."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import count, groupby
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from pretrain.data.text import Piece, read_chunks, read_pieces
+from pretrain.config.values import describe
+from pretrain.data import text as plain
+from pretrain.data.arrow_records import read_arrow
+from pretrain.data.fields import MISSING, choose_fields, field_of, has_field, sampled
+from pretrain.data.holding_out import one_side
+from pretrain.data.json_records import read_json
+from pretrain.data.pair_records import MAX_TEXT_CHARACTERS, SURROGATE, pair_pieces
+from pretrain.data.source import Reading, Record, Source, inner_suffix
+from pretrain.data.table_records import read_table
+from pretrain.data.text import ENDS_RECORD, Chunk, Piece, chunks_of, pieces_of, text_chunks
 from pretrain.errors import InputError
 
+__all__ = ["MAX_TEXT_CHARACTERS", "holds_pairs", "holds_records", "read_file", "read_source"]
+
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
-MAX_TEXT_CHARACTERS = 1 << 18  # Far more than any row holds.
-_LIKE_NEGATIVES = re.compile("(^|[^a-z])neg(s|ative)?s?($|[^a-z])", re.IGNORECASE)
-_EXAMPLE = 'Write each line like {"anchor": "...", "positive": "...", "negatives": ["..."]}.'
+_LINE_END = re.compile(r"\r\n?|\n")
+_LINE_ENDS_AND_SPACE = re.compile(r" ?[\r\n]\s*")
 
 
 def holds_records(path: Path) -> bool:
@@ -23,49 +33,105 @@ def holds_records(path: Path) -> bool:
 
 
 def read_file(path: Path, tally: Counter[str]) -> Iterator[Piece]:
-    return _read_records(path, tally) if holds_records(path) else read_pieces(path, tally)
+    """With the default options. A JSONL file is taken to hold pairs."""
+    return read_source(Reading(Source(path, is_pairs=holds_records(path)), tally))
 
 
-def _read_records(path: Path, tally: Counter[str]) -> Iterator[Piece]:
-    numbers = count()
-    for line_number, chunks in groupby(read_chunks(path), key=lambda chunk: chunk[0]):
-        line = "".join(text for _, text, _ in chunks)
-        tally["byte_order_marks"] += line.count("\ufeff")
-        # Files joined with `cat` may have a mark, and no line break, between two records.
-        line = line.replace("\ufeff", "").strip()
-        tally["blank_lines"] += not line
-        place = f"{path}:{line_number}"
-        while line:
-            try:
-                record, end = json.JSONDecoder().raw_decode(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{place}: not JSON ({error}). {_EXAMPLE}") from error
-            line, record_number = line[end:].lstrip(), next(numbers)
-            for text in _texts_of(record, place):
-                yield Piece(text[:MAX_TEXT_CHARACTERS], next(numbers), record_number, place)
+def read_source(reading: Reading) -> Iterator[Piece]:
+    source, rule = reading.source, reading.options.document
+    if source.is_pairs:
+        pieces = pair_pieces(_records(reading), reading)
+    elif source.format == "text":
+        _check_is_not_json(reading)
+        rule = "line" if rule == "record" else rule or "blank_line"
+        pieces = pieces_of(text_chunks(reading), rule, reading.tally)
+    else:
+        pieces = pieces_of(_record_chunks(reading), rule or "record", reading.tally)
+    return one_side(pieces, source.part) if source.part else pieces
 
 
-def _texts_of(record: object, place: str) -> list[str]:
-    if not isinstance(record, dict):
-        raise InputError(f"{place}: expected an object. {_EXAMPLE}")
-    for field in ("anchor", "positive"):
-        if field not in record:
-            raise InputError(f"{place}: no '{field}' among the fields {list(record)}. {_EXAMPLE}")
-    for field, value in record.items():
-        first = value[0] if isinstance(value, list) and value else value
-        holds_text = isinstance(first, str) and not re.search("(^|_)ids?$", field.lower())
-        if field != "negatives" and _LIKE_NEGATIVES.search(field) and holds_text:
-            raise InputError(f"{place}: '{field}' would be ignored. Put its text in 'negatives'.")
-    negatives = [] if record.get("negatives") is None else record["negatives"]
-    if not isinstance(negatives, list):
-        raise InputError(f"{place}: 'negatives' must be a list. {_EXAMPLE}")
-    fields = [("anchor", record["anchor"]), ("positive", record["positive"])]
-    fields += [("negatives", text) for text in negatives]
-    for field, text in fields:
-        if not isinstance(text, str) or not text.strip():
-            raise InputError(f"{place}: '{field}' holds {text!r:.40}, which is no text. Mend it.")
+def holds_pairs(source: Source) -> bool:
+    """By the fields that are asked for, or else by those of its first records."""
+    if source.format == "text":
+        return False
+    if source.options.text_field:
+        return len(source.options.text_field) > 1
+    reading = Reading(source, Counter())
+    reading.is_quiet = True
+    sample, _ = sampled(_records(reading))
+    return has_field(sample, "anchor") or has_field(sample, "positive")
+
+
+def _records(reading: Reading) -> Iterator[Record]:
+    kind = reading.source.format
+    if kind in ("parquet", "arrow"):
+        return read_arrow(reading)
+    return read_json(reading) if kind.startswith("json") else read_table(reading)
+
+
+def _check_is_not_json(reading: Reading) -> None:
+    """Read as plain text, it would train on its syntax without any error."""
+    if reading.options.format or inner_suffix(reading.path) == ".txt":
+        return
+    _, head, ends_line = next(chunks_of(reading), (0, "", True))
+    looks_like_json = bool(re.match(r'\ufeff?\{\s*"[^"]+"\s*:', head)) and not ends_line
+    with suppress(ValueError, RecursionError):
+        looks_like_json |= isinstance(json.loads(head.removeprefix("\ufeff")), dict)
+    if looks_like_json:
+        raise InputError(
+            f"{reading.path}:1: this looks like JSON, though its name does not say so. Set "
+            "data.format to jsonl, or to text."
+        )
+
+
+def _record_chunks(reading: Reading) -> Iterator[Chunk]:
+    sample, records = sampled(_records(reading))
+    names = choose_fields(sample, reading)
+    del sample
+    joins_lines = reading.source.joins_lines and reading.options.document in (None, "record")
+    line_number = 0
+    for place, fields in records:
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{place}: '{field}' has half a surrogate pair. Remove it.") from error
-    return [text for _, text in fields]
+            text = _text_of(fields, names)
+        except ValueError as error:
+            reading.reject(place, str(error))
+            continue
+        if not text or text.isspace():
+            if reading.options.document != "blank_line":
+                reading.tally["empty_records"] += 1
+                continue
+            text = ""
+        if joins_lines:
+            text = _LINE_ENDS_AND_SPACE.sub(" ", text.strip("\r\n"))
+        start = 0
+        while True:
+            line_end = _LINE_END.search(text, start)
+            end, following = line_end.span() if line_end else (len(text), len(text))
+            line_number += 1
+            while end - start > plain.PIECE_CHARACTERS:
+                yield line_number, text[start : start + plain.PIECE_CHARACTERS], 0
+                start += plain.PIECE_CHARACTERS
+            yield line_number, text[start:end], ENDS_RECORD if following == len(text) else 1
+            if (start := following) == len(text):
+                break
+
+
+def _text_of(fields: object, names: Sequence[str]) -> str:
+    values: list[object]
+    if fields is None or isinstance(fields, str):  # As in a JSON array of texts.
+        values = [fields]
+    elif isinstance(fields, dict):
+        values = [field_of(fields, name) for name in names]
+    else:
+        raise ValueError(f"expected a record with fields, got {describe(fields)}.")
+    texts = []
+    for name, value in zip(names, values, strict=False):
+        if value is MISSING:
+            raise ValueError(f"no '{name}' among the fields {list(fields or ())[:30]}. Add it.")
+        if isinstance(value, str):
+            if not value.isascii() and SURROGATE.search(value):
+                raise ValueError(f"'{name}' has half a surrogate pair, or a bad byte. Remove it.")
+            texts += [value] * bool(value)
+        elif value is not None and value == value:  # pandas writes a missing text as NaN.
+            raise ValueError(f"'{name}' holds {describe(value)}, which is no text. Mend it.")
+    return "\n".join(texts)

@@ -14,6 +14,7 @@ Nothing in it depends on the row length, so one shard serves every run.
 from __future__ import annotations
 
 import json
+import mmap
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,11 @@ ARRAY_FILES = ("tokens.bin", "word_starts.bin", "lines.bin", "documents.bin")
 def map_array(path: Path, dtype: str) -> NDArray[Any]:
     if path.stat().st_size == 0:
         return np.empty(0, dtype)
-    return np.memmap(path, dtype=dtype, mode="r").view(np.ndarray)
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if path.name in ("tokens.bin", "word_starts.bin"):
+        mapped.madvise(mmap.MADV_RANDOM)  # Or each row would bring up to megabytes from the disk.
+    return np.frombuffer(mapped, dtype)
 
 
 class Shard:

@@ -1,19 +1,31 @@
-"""Reading a text file in pieces of bounded size, however long its lines are."""
+"""Reading text in pieces of bounded size, however long its lines are."""
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
+from pretrain.data import source
+from pretrain.data.opening import (
+    UNDECODABLE,
+    UNPACKING_ERRORS,
+    damaged,
+    describe_undecodable,
+    open_text,
+)
+from pretrain.data.source import Reading, Source
 from pretrain.errors import InputError
 
 PIECE_CHARACTERS = 1 << 14
-_UNDECODABLE = re.compile("[\x00\udc80-\udcff]")
+ENDS_RECORD = 2
 _LAST_GAP = re.compile(r".*[^ \t](?=[ \t])", re.DOTALL)
+
+# A line's number, some of its text, and whether that ends it: 0, 1, or ENDS_RECORD.
+Chunk = tuple[int, str, int]
 
 
 class Piece(NamedTuple):
@@ -26,65 +38,97 @@ class Piece(NamedTuple):
 
 
 def read_pieces(path: Path, tally: Counter[str]) -> Iterator[Piece]:
-    """The text of `path`. A blank line ends a document. What is left out is counted in `tally`."""
+    """Plain text, in which a blank line ends a document. What is left out is counted in `tally`."""
+    return pieces_of(text_chunks(Reading(Source(path), tally)), "blank_line", tally)
+
+
+def read_chunks(path: Path) -> Iterator[tuple[int, str, bool]]:
+    """For files other than corpora, in which nothing may be skipped."""
+    return chunks_of(Reading(Source(path), Counter()))
+
+
+def pieces_of(chunks: Iterable[Chunk], document_rule: str, tally: Counter[str]) -> Iterator[Piece]:
     document_number = 0
     carried = ""
     line_has_text = False
-    for line_number, chunk, ends_line in read_chunks(path):
-        tally["byte_order_marks"] += chunk.count("\ufeff")  # `cat` leaves them anywhere.
-        text, carried = carried + chunk.replace("\ufeff", ""), ""
-        if not ends_line:
+    for line_number, chunk, ending in chunks:
+        if "\ufeff" in chunk:  # `cat` leaves them anywhere.
+            tally["byte_order_marks"] += chunk.count("\ufeff")
+            chunk = chunk.replace("\ufeff", "")
+        text, carried = carried + chunk, ""
+        if not ending:
             # Cut before a run of spaces, where every tokenizer would cut too.
             if gap := _LAST_GAP.match(text):
                 text, carried = text[: gap.end()], text[gap.end() :]
             elif text.strip():
                 tally["cuts_inside_words"] += 1
-        if text.strip() or (text and line_has_text):
+        if text and (line_has_text or not text.isspace()):
             line_has_text = True
             yield Piece(text, line_number, document_number)
-        if ends_line:
+        if ending:
             if not line_has_text:
                 tally["blank_lines"] += 1
-                document_number += 1
+            document_number += (
+                (document_rule == "blank_line" and not line_has_text)
+                or (document_rule == "record" and ending == ENDS_RECORD)
+                or document_rule == "line"
+            )
             line_has_text = False
 
 
-def read_chunks(path: Path) -> Iterator[tuple[int, str, bool]]:
-    """Yield (line number, text, whether it ends the line). Only LF, CRLF and CR end a line."""
+def chunks_of(reading: Reading) -> Iterator[tuple[int, str, bool]]:
+    """Only LF, CRLF and CR end a line. If bad lines may be skipped, bad bytes stay, marked."""
     line_number = 1
     try:
-        with _open(path) as file:
+        with open_text(reading) as file:
             chunk = file.readline(PIECE_CHARACTERS)
             while chunk:
-                if bad := _UNDECODABLE.search(chunk):
-                    raise _not_text(path, line_number, bad[0])
+                # A NUL in the first line shows that the whole file is no text.
+                is_strict = not reading.skips or (line_number == 1 and "\0" in chunk)
+                if is_strict and (bad := UNDECODABLE.search(chunk)):
+                    problem = describe_undecodable(bad[0], file.encoding)
+                    raise InputError(
+                        f"{reading.path}:{line_number}: {problem} A corpus's damaged lines are "
+                        "left out under data.bad_records=skip."
+                    )
                 following = file.readline(PIECE_CHARACTERS)
                 ends_line = chunk.endswith("\n") or not following
                 yield line_number, chunk.removesuffix("\n"), ends_line
                 line_number += ends_line
                 chunk = following
-    except UnicodeError as error:
-        raise InputError(
-            f"{path}:{line_number}: from about here on this is not the UTF-16 that its first bytes "
-            "announce. Save the file as UTF-8."
-        ) from error
+    except UNPACKING_ERRORS as error:
+        raise damaged(f"{reading.path}:{line_number}", error) from error
 
 
-def _open(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if is_utf16:
-        return path.open(encoding="utf-16")
-    return path.open(encoding="utf-8", errors="surrogateescape")  # So that we can name the line.
+def text_chunks(reading: Reading) -> Iterator[Chunk]:
+    """Of plain text. Of a very long line with a bad byte, only the chunk around it is skipped."""
+    if not reading.skips:
+        return chunks_of(reading)
+
+    def sound_chunks() -> Iterator[Chunk]:
+        starts_line = True
+        for line_number, chunk, ends_line in chunks_of(reading):
+            if not UNDECODABLE.search(chunk):
+                yield line_number, chunk, ends_line
+                starts_line = ends_line
+                continue
+            reading.reject(f"{reading.path}:{line_number}", "it has a byte that is no text.")
+            if not starts_line:
+                yield line_number, " ", ends_line
+                starts_line = ends_line
+
+    return sound_chunks()
 
 
-def _not_text(path: Path, line_number: int, character: str) -> InputError:
-    if character == "\x00":
-        return InputError(
-            f"{path}:{line_number}: a NUL byte, so this is a binary file, or UTF-16 without a "
-            "byte-order mark. Leave it out, or save it as UTF-8."
-        )
-    return InputError(
-        f"{path}:{line_number}: byte 0x{ord(character) - 0xDC00:02x} is not UTF-8. Convert the "
-        "file; from Latin-1 or Windows-1252: iconv -f cp1252 -t utf-8"
-    )
+def whole_lines(reading: Reading) -> Iterator[tuple[int, str]]:
+    for line_number, chunks in groupby(chunks_of(reading), key=lambda chunk: chunk[0]):
+        yield line_number, _joined(chunks, reading)
+
+
+def _joined(chunks: Iterable[Chunk], reading: Reading) -> str:
+    parts = []
+    for line_number, text, _ in chunks:
+        parts.append(text)
+        if (len(parts) - 1) * PIECE_CHARACTERS > source.MAX_RECORD_CHARACTERS:
+            raise reading.too_long(f"{reading.path}:{line_number}")
+    return "".join(parts)

@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -18,8 +18,11 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, BertTokenizer
 
 from pretrain.config.schema import TokenizerConfig
-from pretrain.data import wordpiece
+from pretrain.data import subwords, wordpiece
 from pretrain.data.files import content_digest
+from pretrain.data.records import holds_records
+from pretrain.data.sample import sample_sources
+from pretrain.data.source import Source
 from pretrain.errors import SettingError, first_line
 from pretrain.storage import build_once, value_digest
 
@@ -45,8 +48,17 @@ class Vocabulary:
         return np.setdiff1d(np.arange(self.size), self.special_ids)
 
 
+class Encoded(NamedTuple):
+    """Several texts' tokens, one text after the other."""
+
+    tokens: NDArray[np.int64]
+    word_starts: NDArray[np.bool_]  # Not yet set at the start of each text.
+    lengths: NDArray[np.int64]
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.stock: Any = AutoTokenizer.from_pretrained(folder)
         self.token_ids: dict[str, int] = self.stock.get_vocab()
         added = self.stock.added_tokens_decoder
@@ -64,6 +76,7 @@ class Tokenizer:
         self.encoder.no_truncation()
         self.encoder.no_padding()
         self.encoder.encode_special_tokens = True  # "[MASK]" in a corpus is text.
+        self.unknown_id: int | None = self.stock.unk_token_id
 
     @cached_property
     def encoder_digest(self) -> str:
@@ -91,24 +104,77 @@ class Tokenizer:
         # Some SentencePiece conversions take a whole text as one word, and mark spaces in tokens.
         return list(accumulate(int(token.startswith(("▁", " "))) for token in encoding.tokens))
 
+    @cached_property
+    def _starts_word(self) -> NDArray[np.bool_] | None:
+        """By id, for BERT's kind of tokenizer, in which the token itself tells."""
+        parts = json.loads(self.encoder.to_str())
+        splitter, model = parts["pre_tokenizer"] or {}, parts["model"]
+        prefix = model.get("continuing_subword_prefix")
+        if (splitter.get("type"), model["type"], prefix) != ("BertPreTokenizer", "WordPiece", "##"):
+            return None
+        starts = np.ones(self.vocabulary.size, bool)
+        starts[[id_ for token, id_ in model["vocab"].items() if token.startswith("##")]] = False
+        return starts
+
+    def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """On every core. Where `as_arrays` can do without offsets, they are not worked out."""
+        is_plain = self._starts_word is not None
+        encode = self.encoder.encode_batch_fast if is_plain else self.encoder.encode_batch
+        return list(encode(texts, add_special_tokens=False))
+
+    def as_arrays(self, encodings: Sequence[tokenizers.Encoding]) -> Encoded:
+        lengths = np.fromiter(map(len, encodings), np.int64)
+        count, roles = int(lengths.sum()), self.vocabulary
+        tokens = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int64, count)
+        if self._starts_word is not None:
+            return Encoded(tokens, self._starts_word[tokens], lengths)
+        if self.unknown_id is not None:  # Some models find "<mask>" in a text among their entries.
+            special = [roles.cls_id, roles.sep_id, roles.pad_id, roles.mask_id]
+            tokens[np.isin(tokens, special)] = self.unknown_id
+        words = np.fromiter(chain.from_iterable(map(self.word_ids, encodings)), np.int64, count)
+        return Encoded(tokens, np.diff(words, prepend=-1) != 0, lengths)
+
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in TOKENIZER_FILES)
 
 
 def train_tokenizer(config: TokenizerConfig, files: Sequence[Path], cache: Path) -> Tokenizer:
+    sources = [Source(path, is_pairs=holds_records(path)) for path in files]
+    return train_on_corpora(config, [(sources, 1.0)], cache)
+
+
+def train_on_corpora(
+    config: TokenizerConfig, corpora: Sequence[tuple[Sequence[Source], float]], cache: Path
+) -> Tokenizer:
+    """Each corpus comes with its share of the sample."""
     assert config.train is not None
     training = config.train
     lowercase, strip_accents = config.lowercase is not False, bool(config.strip_accents)
 
     def train() -> Any:
-        log.info("Training a WordPiece vocabulary of up to %d entries.", training.vocab_size)
-        texts = wordpiece.sample_text(files, training.sample_megabytes * 1e6)
-        entries = wordpiece.train_vocabulary(texts, training.vocab_size, lowercase, strip_accents)
+        name, size = training.algorithm, training.vocab_size
+        log.info("Training a %s vocabulary of up to %d entries.", name, size)
+        budget = training.sample_megabytes * 1e6
+        texts = [t for sources, share in corpora for t in sample_sources(sources, share * budget)]
+        if not texts:
+            raise SettingError("data.train", "these files hold no text. Name files that do.")
+        if name != "wordpiece":
+            trainer = subwords.train_bpe if name == "bpe" else subwords.train_unigram
+            return trainer(texts, size, lowercase, strip_accents)
+        entries = wordpiece.train_vocabulary(texts, size, lowercase, strip_accents)
         return BertTokenizer(vocab=entries, do_lower_case=lowercase, strip_accents=strip_accents)
 
-    corpus = [content_digest(path, cache) for path in files]
-    return _cached(cache, [corpus, training.model_dump(), lowercase, strip_accents], train)
+    every = [source for sources, _ in corpora for source in sources]
+    # The usual choices are left out, which keeps the names of vocabularies that are in caches.
+    settings = training.model_dump(
+        exclude={"algorithm"} if training.algorithm == "wordpiece" else None
+    )
+    identity = [[content_digest(s.path, cache) for s in every], settings, lowercase, strip_accents]
+    variants = [source.variant() for source in every]
+    if len(corpora) > 1 or any(variant not in ([], ["records"]) for variant in variants):
+        identity += [variants, [[len(sources), share] for sources, share in corpora]]
+    return _cached(cache, identity, train)
 
 
 def load_tokenizer(config: TokenizerConfig, source: str, key: str, cache: Path) -> Tokenizer:

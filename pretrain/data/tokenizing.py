@@ -1,42 +1,111 @@
-"""Writing a text file's shard, once, whoever asks first."""
+"""Writing each file's shard, once, whoever asks first."""
 
 from __future__ import annotations
 
-import json
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from pretrain.data.files import content_digest
-from pretrain.data.records import holds_records, read_file
-from pretrain.data.shard import ARRAY_FILES, FORMAT_VERSION, Shard
+from pretrain.data.records import holds_records, read_source
+from pretrain.data.shard import FORMAT_VERSION, Shard
+from pretrain.data.shard_writer import ShardWriter
+from pretrain.data.source import Reading, Source
 from pretrain.data.text import Piece
 from pretrain.data.tokenizer import Tokenizer
+from pretrain.distributed.cores import usable_core_count
 from pretrain.errors import InputError
-from pretrain.storage import build_once, file_digest, value_digest
+from pretrain.storage import build_once, value_digest
 
 log = logging.getLogger(__name__)
 
-BATCH_CHARACTERS = 1 << 20
+BATCH_CHARACTERS = 1 << 19
+SMALL_FILE_BYTES = 1 << 17  # These are written several at a time: most of their cost is the disk's.
+FILES_NAMED = 10
+SECONDS_BETWEEN_LINES = 10.0
 
 
 def shard_of(path: Path, tokenizer: Tokenizer, cache: Path, run_lines_on: bool) -> Shard:
+    return shards_of([Source(path, is_pairs=holds_records(path))], tokenizer, cache, run_lines_on)[
+        0
+    ]
+
+
+def shards_of(
+    sources: Sequence[Source], tokenizer: Tokenizer, cache: Path, run_lines_on: bool
+) -> list[Shard]:
     """With `run_lines_on`, a line break inside a document reads as a space."""
     spaced = run_lines_on and tokenizer.encodes_spaces
-    identity = [FORMAT_VERSION, content_digest(path, cache), tokenizer.encoder_digest, spaced]
-    identity += ["records"] * holds_records(path)
 
-    def write(folder: Path) -> None:
-        log.info("Tokenizing %s (%.1f MB).", path, path.stat().st_size / 1e6)
-        counts: Counter[str] = Counter()
-        pieces = read_file(path, counts)
-        _write_shard(folder, _space_lines(pieces) if spaced else pieces, tokenizer, counts)
+    def folder_of(source: Source) -> Path:
+        identity = [FORMAT_VERSION, content_digest(source.path, cache), tokenizer.encoder_digest]
+        return cache / "shards" / value_digest([*identity, spaced, *source.variant()])
 
-    return Shard(build_once(cache / "shards" / value_digest(identity), write))
+    def write(source: Source, folder: Path, scratch: Path) -> None:
+        reading = Reading(source, Counter())
+        progress.begin(reading)
+        pieces = read_source(reading)
+        _write_shard(
+            scratch, _space_lines(pieces) if spaced else pieces, tokenizer, reading, progress
+        )
+        if folder_of(source) != folder:
+            raise InputError(
+                f"{source.path} changed while it was read. Run again once it is whole."
+            )
+        progress.end(reading)
+
+    def build(folder: Path) -> None:
+        build_once(folder, partial(write, missing[folder], folder))
+
+    folders = list(map(folder_of, sources))
+    missing = {f: source for f, source in zip(folders, sources, strict=True) if not f.is_dir()}
+    sizes = {folder: source.path.stat().st_size for folder, source in missing.items()}
+    progress = _Progress(sum(sizes.values()), len(sizes))
+    small = [folder for folder, size in sizes.items() if size < SMALL_FILE_BYTES]
+    if len(small) > FILES_NAMED:
+        pool = ThreadPoolExecutor(min(16, 2 * usable_core_count()))
+        try:
+            list(pool.map(build, small))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for folder in missing:
+        build(folder)
+    return list(map(Shard, folders))
+
+
+class _Progress:
+    def __init__(self, byte_count: int, file_count: int) -> None:
+        self.byte_count, self.file_count = byte_count, file_count
+        self.bytes_done = self.files_done = 0
+        self.started = self.last_shown = time.monotonic()
+        if file_count > FILES_NAMED:
+            log.info("Tokenizing %s files (%.1f MB).", f"{file_count:,}", byte_count / 1e6)
+
+    def begin(self, reading: Reading) -> None:
+        if self.file_count <= FILES_NAMED:
+            log.info("Tokenizing %s (%.1f MB).", reading.path, reading.path.stat().st_size / 1e6)
+
+    def end(self, reading: Reading) -> None:
+        self.bytes_done += reading.path.stat().st_size
+        self.files_done += 1
+
+    def show(self, reading: Reading) -> None:
+        now, done = time.monotonic(), self.bytes_done + reading.position
+        if now - self.last_shown >= SECONDS_BETWEEN_LINES and done:
+            self.last_shown, rate = now, done / (now - self.started)
+            log.info(
+                "  %3.0f%%  %d of %d files done  %.1f MB/s  ETA %.0f min",
+                *(100 * done / self.byte_count, self.files_done, self.file_count, rate / 1e6),
+                (self.byte_count - done) / rate / 60,
+            )
 
 
 def _space_lines(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -51,111 +120,52 @@ def _space_lines(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
-    size = 0
+    size, limit = 0, BATCH_CHARACTERS * max(1, min(4, usable_core_count() // 8))
     for piece in pieces:
         batch.append(piece)
-        size += len(piece.text) + 32  # An encoding takes memory even when its text is short.
-        if size >= BATCH_CHARACTERS:
+        # Memory goes by tokens, of which other scripts have more, and by the number of texts.
+        size += len(piece.text) * (1 if piece.text.isascii() else 2) + 32
+        if size >= limit:
             yield batch
             batch, size = [], 0
-    yield batch
+    if batch:
+        yield batch
+
+
+def _encoded(
+    batches: Iterator[list[Piece]], tokenizer: Tokenizer
+) -> Iterator[tuple[list[Piece], list[Any]]]:
+    """The library encodes on every core, a batch ahead of this thread's reading and writing."""
+
+    def encode(batch: list[Piece]) -> tuple[list[Piece], list[Any]]:
+        return batch, tokenizer.encode_batch(list(map(attrgetter("text"), batch)))
+
+    head = list(islice(batches, 2))
+    if len(head) < 2:
+        yield from map(encode, head)
+        return
+    with ThreadPoolExecutor(2) as threads:
+        running = threads.submit(encode, head[0])
+        for batch in chain(head[1:], batches):
+            previous, running = running, threads.submit(encode, batch)
+            yield previous.result()
+        yield running.result()
 
 
 def _write_shard(
-    folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, counts: Counter[str]
+    folder: Path,
+    pieces: Iterable[Piece],
+    tokenizer: Tokenizer,
+    reading: Reading,
+    progress: _Progress,
 ) -> None:
     with ExitStack() as stack:
-        writer = _Writer(folder, stack, tokenizer, counts)
-        for batch in _batches(pieces):
-            texts = [piece.text for piece in batch]
-            encodings = tokenizer.encoder.encode_batch(texts, add_special_tokens=False)
-            for piece, encoding in zip(batch, encodings, strict=True):
-                if piece.required_at and not len(encoding):
-                    raise InputError(
-                        f"{piece.required_at}: {piece.text[:40]!r} has no token. Mend the record."
-                    )
-                writer.add(piece, encoding.ids, tokenizer.word_ids(encoding))
-            writer.flush()
+        writer = ShardWriter(folder, stack, tokenizer, reading.tally)
+        for batch, encodings in _encoded(_batches(pieces), tokenizer):
+            encoded = tokenizer.as_arrays(encodings)
+            for index in (encoded.lengths == 0).nonzero()[0]:
+                if place := batch[index].required_at:
+                    raise InputError(f"{place}: {batch[index].text[:40]!r} has no token. Mend it.")
+            writer.add(batch, encoded)
+            progress.show(reading)
         writer.finish()
-    header = {
-        "format_version": FORMAT_VERSION,
-        "token_type": writer.token_type,
-        "sizes": {name: (folder / name).stat().st_size for name in ARRAY_FILES},
-        "digest": value_digest([file_digest(folder / name) for name in ARRAY_FILES]),
-        "counts": counts,
-    }
-    (folder / "shard.json").write_text(json.dumps(header, indent=1))
-
-
-class _Writer:
-    """Appends to a shard's arrays, closing a line or document when the next one begins."""
-
-    def __init__(
-        self, folder: Path, stack: ExitStack, tokenizer: Tokenizer, counts: Counter[str]
-    ) -> None:
-        self.files = {n: stack.enter_context((folder / n).open("wb")) for n in ARRAY_FILES}
-        self.token_type = "<u2" if tokenizer.vocabulary.size <= 1 << 16 else "<u4"
-        self.sep_id = tokenizer.vocabulary.sep_id
-        self.unknown_id = tokenizer.stock.unk_token_id
-        self.counts = counts
-        self.tokens: list[int] = []
-        self.word_ids: list[int | None] = []
-        self.lines: list[int] = []
-        self.documents: list[int] = []
-        self.spare_bits = np.empty(0, bool)
-        self.current: Piece | None = None
-        self.position = self.line_start = self.document_start = 0
-        self.piece_starts: list[int] = []
-
-    def add(self, piece: Piece, token_ids: list[int], word_ids: Sequence[int | None]) -> None:
-        if self.current and piece.line_number != self.current.line_number:
-            self._end_line()
-            if piece.document_number != self.current.document_number:
-                self._end_document()
-        self.current = piece
-        self.counts["tokens"] += len(token_ids)
-        self._append(token_ids, word_ids)
-
-    def _append(self, token_ids: list[int], word_ids: Sequence[int | None]) -> None:
-        if token_ids:
-            self.piece_starts.append(len(self.tokens))
-            self.tokens += token_ids
-            self.word_ids += word_ids
-            self.position += len(token_ids)
-
-    def _end_line(self) -> None:
-        if self.position == self.line_start:
-            self.counts["lines_without_tokens"] += 1
-            return
-        self.lines += [self.line_start, self.position]
-        self.line_start = self.position
-        self.counts["lines"] += 1
-
-    def _end_document(self) -> None:
-        if self.position > self.document_start:
-            self._append([self.sep_id], [0])
-            self.line_start = self.document_start = self.position
-            self.documents.append(self.counts["lines"])
-            self.counts["documents"] += 1
-
-    def flush(self) -> None:
-        tokens = np.array(self.tokens, self.token_type)
-        self.counts["unknown_tokens"] += int(np.count_nonzero(tokens == self.unknown_id))
-        starts = np.diff(np.array(self.word_ids, np.int64), prepend=-1) != 0
-        starts[self.piece_starts] = True  # Word ids begin again in each piece.
-        bits = np.concatenate([self.spare_bits, starts])
-        whole_bytes = len(bits) // 8 * 8
-        self.spare_bits = bits[whole_bytes:]
-        self.files["tokens.bin"].write(tokens.tobytes())
-        self.files["word_starts.bin"].write(np.packbits(bits[:whole_bytes]).tobytes())
-        self.files["lines.bin"].write(np.array(self.lines, "<i8").tobytes())
-        self.files["documents.bin"].write(np.array(self.documents, "<i8").tobytes())
-        for pending in (self.tokens, self.word_ids, self.piece_starts, self.lines, self.documents):
-            pending.clear()
-
-    def finish(self) -> None:
-        if self.current:
-            self._end_line()
-            self._end_document()
-        self.flush()
-        self.files["word_starts.bin"].write(np.packbits(self.spare_bits).tobytes())

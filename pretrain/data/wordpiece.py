@@ -10,7 +10,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from pretrain.data.records import read_file
+from pretrain.data.records import holds_records
+from pretrain.data.sample import sample_sources, with_short_words
+from pretrain.data.source import Source
 from pretrain.data.text import read_chunks
 from pretrain.errors import InputError, SettingError
 
@@ -53,16 +55,7 @@ def infer_normalization(vocabulary: dict[str, int]) -> tuple[bool, bool]:
 
 
 def sample_text(files: Sequence[Path], budget_bytes: float) -> list[str]:
-    """Pieces taken at even intervals through the corpus, about `budget_bytes` in all."""
-    share = min(1.0, budget_bytes / max(1, sum(path.stat().st_size for path in files)))
-    sample, credit = [], 0.0
-    for path in files:
-        for piece in read_file(path, Counter()):
-            credit += share * len(piece.text)
-            if credit > 0:
-                credit -= len(piece.text)
-                sample.append(piece.text)
-    return sample
+    return sample_sources([Source(f, is_pairs=holds_records(f)) for f in files], budget_bytes)
 
 
 def train_vocabulary(
@@ -81,17 +74,15 @@ def train_vocabulary(
         tokenizer.normalizer = normalizer
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         tokenizer.train_from_iterator(
-            texts, trainers.WordPieceTrainer(show_progress=False, **options)
+            with_short_words(texts), trainers.WordPieceTrainer(show_progress=False, **options)
         )
         return tokenizer.get_vocab(with_added_tokens=False)
 
-    # WordPiece maps a word of over 100 characters to [UNK], and merging inside it is slow.
-    texts = [" ".join(w if len(w) <= 1000 else _spaced(w) for w in t.split(" ")) for t in texts]
     pieces = train(vocab_size=0)
     if not pieces:
         raise SettingError("data.train", "these files hold no text. Name files that do.")
     frequency: Counter[str] = Counter()
-    for text in texts:
+    for text in with_short_words(texts):
         frequency.update(normalizer.normalize_str(text))
     alphabet: list[str] = []
     inner_pieces: list[str] = []
@@ -107,7 +98,3 @@ def train_vocabulary(
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
     )
-
-
-def _spaced(word: str) -> str:
-    return " ".join(word[start : start + 100] for start in range(0, len(word), 100))

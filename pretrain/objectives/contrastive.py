@@ -14,7 +14,6 @@ from transformers import AutoModel
 
 from pretrain.config.objectives import ContrastiveOptions
 from pretrain.data.pairs import DropoutPairs, PairRows, Pairs, RecordPairs, SpanPairs
-from pretrain.data.records import holds_records
 from pretrain.data.split import Split
 from pretrain.data.tokenizer import Vocabulary
 from pretrain.models.export import sentence_transformers_files
@@ -57,7 +56,7 @@ class Contrastive(CoupledObjective):
     def examples(cls, options: ContrastiveOptions, split: Split) -> Pairs:
         kind = options.pairs
         if kind == "auto":
-            kind = "records" if any(map(holds_records, split.files())) else "spans"
+            kind = "records" if split.holds_pairs() else "spans"
         vocabulary, max_length = split.tokenizer.vocabulary, split.data.max_length
         if kind == "records":
             return RecordPairs(split.corpus(records=True), vocabulary, max_length)

@@ -61,7 +61,7 @@ class MaskedLanguageModel(Objective):
     def forward(self, batch: Batch) -> Outcome:
         if self._fast and torch.is_grad_enabled():
             masked = fast_masked_pass(self.model, batch, self._fast.vocabulary_chunk_size)
-            outcome, hidden = Outcome({"mlm": masked.loss}), masked.hidden
+            outcome, hidden = Outcome({"mlm": masked.loss}, masked.outputs), masked.hidden
         else:
             encoded = self.model.base_model(**encoder_inputs(batch))
             summed_loss, log_probabilities = predict_masked(self.model, encoded, batch)

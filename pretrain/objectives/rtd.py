@@ -93,17 +93,17 @@ class ReplacedTokenDetection(Objective):
 
     def forward(self, batch: Batch) -> Outcome:
         inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
-        real, outputs = inputs["attention_mask"], {}
+        real = inputs["attention_mask"]
         if self._fast and torch.is_grad_enabled():
             chunk_size, sample = self._fast.vocabulary_chunk_size, partial(self._sample, batch)
             masked = fast_masked_pass(self.generator, batch, chunk_size, sample)
-            generator_loss, samples = masked.loss, masked.seen
+            generator_loss, samples, outputs = masked.loss, masked.seen, masked.outputs
             inputs = ready_inputs(self.discriminator, batch)
         else:
             encoded = self.generator.base_model(**inputs)
             generator_loss, log_probabilities = predict_masked(self.generator, encoded, batch)
             samples = self._sample(batch, log_probabilities, slice(None))
-            outputs["log_probabilities"] = log_probabilities
+            outputs = {"log_probabilities": log_probabilities}
 
         original_ids = _fill_in(inputs["input_ids"], positions, batch.extras["masked_ids"])
         corrupted_ids = _fill_in(inputs["input_ids"], positions, samples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from pretrain.config.schema import Config
 from pretrain.data.examples import ExampleSet
 from pretrain.data.micro_batches import cut, deal
-from pretrain.data.order import Draws, training_draws
+from pretrain.data.mixing import Ingredient, mixed_draws
+from pretrain.data.order import Draws
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, Objective
 from pretrain.randomness import torch_seed
@@ -36,12 +38,18 @@ _Share = tuple[list[MicroBatch], int, float]
 
 class StepBatches:
     def __init__(
-        self, config: Config, examples: ExampleSet, objective: Objective, group: Group
+        self,
+        config: Config,
+        examples: ExampleSet,
+        objective: Objective,
+        group: Group,
+        mix: Sequence[Ingredient] = (),
     ) -> None:
         self.config = config
         self.examples = examples
         self.objective = objective
         self.group = group
+        self.mix = mix
         self.seconds_waited = 0.0
         self.flops = 0.0  # Of all workers, in the steps handed out so far.
         self._pins = False
@@ -56,8 +64,8 @@ class StepBatches:
             self._thread.submit(torch.cuda.set_device, device)
 
     def draws(self, step: int) -> Draws:
-        return training_draws(
-            self.config.seed, step, self.config.train.batch_size, len(self.examples)
+        return mixed_draws(
+            self.config.seed, step, self.config.train.batch_size, len(self.examples), self.mix
         )
 
     def own_share(self, step: int) -> tuple[list[MicroBatch], int]:

@@ -21,6 +21,7 @@ from pretrain.storage import (
     remove_scratch_files,
     value_digest,
 )
+from pretrain.training.model_card import write_model_card
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +80,11 @@ class Checkpoint:
         return {name.removeprefix(prefix): files[name] for name in sorted(names, key=len)}
 
     def export(self, target: Path) -> None:
-        """In a folder that exists, what its owner has added, such as a model card, stays."""
+        """In a folder that exists, what its owner has added stays."""
         if not target.exists():
             with atomic_folder(target) as partial:
                 shutil.copytree(self.model_folder, partial, dirs_exist_ok=True)
+                write_model_card(partial, self.state)
             return
         is_current = all(
             (target / name).is_file() and file_digest(target / name) == digest
@@ -96,6 +98,7 @@ class Checkpoint:
             if not (is_current and copy.exists()):
                 with atomic_file(copy) as partial:
                     shutil.copyfile(source, partial)
+        write_model_card(target, self.state)
 
 
 class Checkpoints:

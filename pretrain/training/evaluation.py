@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -33,12 +33,36 @@ def evaluating(objective: Objective, hardware: Hardware) -> Iterator[None]:
 def evaluate(
     config: Config,
     objective: Objective,
-    examples: ExampleSet,
+    examples: ExampleSet | Mapping[str, ExampleSet],
     hardware: Hardware,
     group: Group,
     between_batches: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """`between_batches` is called now and then, equally often on every worker."""
+    """Named sets get figures of their own, besides those of all together.
+
+    `between_batches` is called now and then, equally often on every worker.
+    """
+    sets = examples if isinstance(examples, Mapping) else {"": examples}
+    totals = {
+        name: _totals(config, objective, own, hardware, group, between_batches)
+        for name, own in sets.items()
+    }
+    sums = list(totals.values())
+    together = {key: torch.stack([own[key] for own in sums]).sum(dim=0) for key in sums[0]}
+    metrics = _metrics(objective, together, "eval/")
+    for name in filter(None, totals):
+        metrics |= _metrics(objective, totals[name], f"eval/{name}/")
+    return metrics
+
+
+def _totals(
+    config: Config,
+    objective: Objective,
+    examples: ExampleSet,
+    hardware: Hardware,
+    group: Group,
+    between_batches: Callable[[], None],
+) -> dict[str, torch.Tensor]:
     terms = list(objective.term_weights)
     sizes = {
         "examples": 1,
@@ -71,7 +95,13 @@ def evaluate(
                 for name, value in objective.statistics(batch, outcome).items():
                     totals[name] += value.cpu()
     group.sum_in_place({"evaluation": message})
+    return totals
 
+
+def _metrics(
+    objective: Objective, totals: dict[str, torch.Tensor], prefix: str
+) -> dict[str, float]:
+    terms = list(objective.term_weights)
     counts = {term: int(totals["counts"][index]) for index, term in enumerate(terms)}
     losses = {
         term: share(totals["losses"][index], counts[term]) for index, term in enumerate(terms)
@@ -86,7 +116,7 @@ def evaluate(
         "examples": int(totals["examples"]),
         **{f"count/{term}": counts[term] for term in terms},
     }
-    return {f"eval/{name}": value for name, value in metrics.items()}
+    return {prefix + name: value for name, value in metrics.items()}
 
 
 def _pools(config: Config, objective: Objective, draws: Draws) -> list[Draws]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,13 +44,16 @@ class MetricsLog:
 
 
 def _bytes_before(path: Path, first_step: int) -> int:
-    size = 0
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
+    """Read from the end, so that a late resume takes no longer than an early one."""
+    if not path.stat().st_size:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+        size = end = log.rfind(b"\n") + 1  # Without a torn last row.
+        while end:
+            start = log.rfind(b"\n", 0, end - 1) + 1
+            with suppress(ValueError, KeyError, TypeError):  # Not a row of ours.
+                if json.loads(log[start:end])["step"] < first_step:
                     break
-            except (ValueError, KeyError, TypeError):
-                pass  # Not a row of ours, but rows that are may follow it.
-            size += len(line)
+                size = start
+            end = start
     return size

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,9 +13,13 @@ import transformers
 from pretrain.config.combinations import check_coupled
 from pretrain.config.schema import Config, TokenizerConfig
 from pretrain.data.examples import ExampleSet
-from pretrain.data.files import cache_dir, find_files
+from pretrain.data.files import cache_dir, corpora_of
+from pretrain.data.mixing import Ingredient
+from pretrain.data.prepared import Prepared
+from pretrain.data.records import holds_pairs
+from pretrain.data.source import Source
 from pretrain.data.split import Split
-from pretrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
+from pretrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_on_corpora
 from pretrain.errors import SettingError
 from pretrain.models import configuring
 from pretrain.models.hub import fetch_model
@@ -21,6 +27,7 @@ from pretrain.models.source import ModelSource
 from pretrain.objectives.base import CoupledObjective, Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
+from pretrain.storage import value_digest
 from pretrain.training import resuming
 from pretrain.training.checkpoints import Checkpoint
 from pretrain.training.saving import load_unexported
@@ -35,11 +42,24 @@ class Materials:
     tokenizer: Tokenizer
     source: ModelSource
     checkpoint: Checkpoint | None
+    opened: dict[str, Any] = field(default_factory=dict)  # See `Split.opened`.
 
-    def examples(self, split: str) -> ExampleSet:
+    def examples(self, split: str, only: str | None = None) -> ExampleSet:
         """The examples of `data.train` or `data.eval`, tokenizing the files that need it."""
         objective_class, options = find_objective(self.config.objective)
-        return objective_class.examples(options, Split(split, self.config.data, self.tokenizer))
+        files = Split(split, self.config.data, self.tokenizer, only, self.opened)
+        return objective_class.examples(options, files)
+
+    def parts(self, split: str) -> dict[str, ExampleSet]:
+        """The examples of each corpus of that split, if they have names."""
+        return {n: self.examples(split, n) for n in corpora_of(self.config.data, split) if n}
+
+    def mix(self) -> list[Ingredient]:
+        """Empty unless the training corpora have weights."""
+        corpora = corpora_of(self.config.data, "train").items()
+        return [
+            Ingredient(n, len(self.examples("train", n)), c.weight) for n, c in corpora if c.weight
+        ]
 
     def build_objective(self) -> Objective:
         objective_class, options = find_objective(self.config.objective)
@@ -61,6 +81,8 @@ class Plan:
     step_count: int
     digests: dict[str, str]
     checkpoint: Checkpoint | None
+    mix: Sequence[Ingredient] = ()
+    eval_parts: Mapping[str, ExampleSet] = field(default_factory=dict)
 
     def epochs_after(self, step: int) -> float:
         return step * self.config.train.batch_size / len(self.train_examples)
@@ -72,16 +94,30 @@ def plan_run(config: Config, checkpoint: Checkpoint | None = None) -> Plan:
     materials = gather_materials(config, checkpoint)
     train_examples = materials.examples("train")
     eval_examples = materials.examples("eval") if config.data.eval else None
-    digests = {
-        "tokenizer": materials.tokenizer.vocabulary_digest,
-        "data.train": train_examples.corpus.digest,
-    }
+    mix, text_digest = materials.mix(), train_examples.corpus.digest
+    if mix or len(train_examples.corpus.part_starts) > 2:
+        total = sum(ingredient.weight for ingredient in mix)
+        shares = [[name, f"{weight / total:.12g}"] for name, _, weight in mix]
+        text_digest = value_digest(
+            [text_digest, train_examples.corpus.part_starts.tolist(), shares]
+        )
+    digests = {"tokenizer": materials.tokenizer.vocabulary_digest, "data.train": text_digest}
     if checkpoint:
         resuming.check_same_inputs(digests, checkpoint)
     step_count = run_length(config.train, len(train_examples))
     schedule = resuming.settle_schedule(config, step_count, checkpoint)
     config = materials.config.model_copy(update={"schedule": schedule})
-    return Plan(config, materials, train_examples, eval_examples, step_count, digests, checkpoint)
+    return Plan(
+        config,
+        materials,
+        train_examples,
+        eval_examples,
+        step_count,
+        digests,
+        checkpoint,
+        mix,
+        materials.parts("eval"),
+    )
 
 
 def gather_materials(config: Config, checkpoint: Checkpoint | None = None) -> Materials:
@@ -102,6 +138,8 @@ def gather_materials(config: Config, checkpoint: Checkpoint | None = None) -> Ma
         fields = configuring.chosen_fields(config.model, architecture)
         configuring.new_config(architecture, fields)
 
+    if config.data.prepared:
+        Prepared(config.data.prepared).check_whole()
     if checkpoint and checkpoint.config.tokenizer == config.tokenizer:
         tokenizer = Tokenizer(checkpoint.model_folder)
     else:
@@ -129,8 +167,10 @@ def _with_model_settled(config: Config, checkpoint: Checkpoint) -> Config:
 
 def _configured_tokenizer(config: Config, model_folder: Path | None) -> Tokenizer:
     cache, settings = cache_dir(config.data), config.tokenizer
-    if settings.train:
-        tokenizer = train_tokenizer(settings, find_files(config.data, "train"), cache)
+    if config.data.prepared:
+        tokenizer = _prepared_tokenizer(config, Prepared(config.data.prepared))
+    elif settings.train:
+        tokenizer = train_on_corpora(settings, _tokenizer_corpora(config), cache)
     elif settings.source:
         tokenizer = load_tokenizer(settings, settings.source, "tokenizer.source", cache)
     else:
@@ -145,3 +185,28 @@ def _configured_tokenizer(config: Config, model_folder: Path | None) -> Tokenize
                 "To use their own tokenizer, set tokenizer=null.",
             )
     return tokenizer
+
+
+def _prepared_tokenizer(config: Config, prepared: Prepared) -> Tokenizer:
+    source, cache = config.tokenizer.source, cache_dir(config.data)
+    if source and Path(source).exists():
+        prepared.check_tokenizer(
+            load_tokenizer(config.tokenizer, source, "tokenizer.source", cache)
+        )
+    return prepared.tokenizer(config.tokenizer)
+
+
+def _tokenizer_corpora(config: Config) -> list[tuple[list[Source], float]]:
+    """The training text, with each corpus's share by weight. No held-out document is in it."""
+    objective_class, options = find_objective(config.objective)
+    kind = (
+        getattr(options, "pairs", "auto") if issubclass(objective_class, CoupledObjective) else ""
+    )
+    corpora = list(corpora_of(config.data, "train").values())
+    groups = []
+    for sources in (corpus.sources() for corpus in corpora):
+        is_pairs = kind == "records" or (kind == "auto" and holds_pairs(sources[0]))
+        groups.append([replace(s, is_pairs=is_pairs and s.format != "text") for s in sources])
+    if total := sum(corpus.weight or 0 for corpus in corpora):
+        return [(g, (c.weight or 0) / total) for g, c in zip(groups, corpora, strict=True)]
+    return [([source for group in groups for source in group], 1.0)]

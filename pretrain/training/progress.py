@@ -65,8 +65,12 @@ def _format_training(metrics: Mapping[str, float]) -> str:
 
 def format_held_out(metrics: Mapping[str, float]) -> str:
     """The few figures that show whether the run is learning."""
-    shown = ("eval/loss", "_accuracy", "_auc")
-    return "  ".join(f"{n[5:]} {v:.4f}" for n, v in metrics.items() if n.endswith(shown))
+    shown = ("/loss", "_accuracy", "_auc")
+    return "  ".join(
+        f"{n[5:]} {v:.4f}"
+        for n, v in metrics.items()
+        if n.endswith(shown) and n.startswith("eval/")
+    )
 
 
 def format_duration(seconds: float) -> str:

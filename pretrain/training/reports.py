@@ -1,4 +1,4 @@
-"""What a run says in words: about its data, at its start, and at its end."""
+"""What a run says in words: at its start, and at its end."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pretrain.data.examples import ExampleSet
 from pretrain.data.order import evaluation_draws
 from pretrain.objectives.base import Batch, CoupledObjective
+from pretrain.training.data_reports import counted, describe_data, describe_mix
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.resuming import note_execution_changes
@@ -20,60 +20,24 @@ from pretrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-HIGH_UNKNOWN_SHARE = 0.05
-_EXCEPTIONS = {
-    "blank_lines": "blank lines skipped",
-    "lines_without_tokens": "lines without tokens skipped",
-    "byte_order_marks": "byte-order marks removed",
-    "cuts_inside_words": "cuts inside overlong words",
-    "unknown_tokens": "unknown tokens",
-}
-
-
-def describe_data(train: ExampleSet, held_out: ExampleSet | None) -> None:
-    _describe_examples("train", train)
-    if held_out:
-        _describe_examples("eval", held_out)
-        if {s.digest for s in train.corpus.shards} & {s.digest for s in held_out.corpus.shards}:
-            log.warning(
-                "A file of data.eval is in data.train too, so its metrics are not held out."
-            )
-
-
-def _describe_examples(split: str, examples: ExampleSet) -> None:
-    counts = examples.corpus.counts
-    kept = ", ".join(_counted(counts[n], n) for n in ("files", "documents", "lines", "tokens"))
-    others = {text: counts[name] for name, text in _EXCEPTIONS.items()}
-    others |= examples.notes
-    notes = "".join(f"; {text}: {count:,}" for text, count in others.items() if count)
-    log.info("data.%s: %s from %s%s", split, _counted(len(examples), "examples"), kept, notes)
-    unknown_share = counts["unknown_tokens"] / counts["tokens"]
-    if unknown_share > HIGH_UNKNOWN_SHARE:
-        log.warning(
-            "%.0f%% of data.%s is the unknown token. Use a tokenizer made for this text.",
-            100 * unknown_share,
-            split,
-        )
-
-
-def _counted(count: int, plural: str) -> str:
-    return f"{count:,} {plural[:-1] if count == 1 else plural}"
-
 
 def opening(trainer: Trainer) -> None:
     plan, config, hardware = trainer.plan, trainer.plan.config, trainer.hardware
-    describe_data(plan.train_examples, plan.eval_examples)
-    parameters = _counted(sum(p.numel() for p in trainer.objective.parameters()), "parameters")
+    describe_data(
+        plan.train_examples, plan.eval_examples, plan.materials.parts("train"), plan.eval_parts
+    )
+    describe_mix(plan.mix, plan.step_count * config.train.batch_size)
+    parameters = counted(sum(p.numel() for p in trainer.objective.parameters()), "parameters")
     log.info("model: %s for %s, %s", config.model.architecture, config.objective.name, parameters)
     log.info(
         "run: %s of %s (%.3g epochs) on %s (%s, %s, %s each)",
-        _counted(plan.step_count, "steps"),
-        _counted(config.train.batch_size, "examples"),
+        counted(plan.step_count, "steps"),
+        counted(config.train.batch_size, "examples"),
         plan.epochs_after(plan.step_count),
-        _counted(trainer.group.size, "workers"),
+        counted(trainer.group.size, "workers"),
         hardware.device.type,
         hardware.precision,
-        _counted(hardware.threads, "threads"),
+        counted(hardware.threads, "threads"),
     )
     _warn_of_idle_workers(
         config.train.batch_size, config.execution.micro_batch_size, trainer.group.size
@@ -86,7 +50,7 @@ def opening(trainer: Trainer) -> None:
     if warmup_length(config.schedule) > plan.step_count:
         log.warning("The run ends before its warm-up of %d steps.", warmup_length(config.schedule))
     if plan.checkpoint and trainer.step == plan.step_count:
-        log.info("All %s are done already.", _counted(plan.step_count, "steps"))
+        log.info("All %s are done already.", counted(plan.step_count, "steps"))
     elif plan.checkpoint:
         log.info("Resuming from %s.", plan.checkpoint.folder)
         note_execution_changes(config, plan.checkpoint, arithmetic)
@@ -138,7 +102,7 @@ def closing(trainer: Trainer, held_out: Mapping[str, float], digests: Mapping[st
     lines = []
     if held_out:
         lines += ["", f"Held-out metrics after step {trainer.step}:"]
-        lines += [f"  {name:<30}{round(value, 4)}" for name, value in held_out.items()]
+        lines += [f"  {name:<29} {round(value, 4)}" for name, value in held_out.items()]
         if filled := list(_filled_in_masks(trainer)):
             lines += ["", "Filled-in masks, as [guess|original]:", *filled]
     tensorboard = Path(sys.executable).with_name("tensorboard")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain.config.combinations import check_schedule_covers_run
+from pretrain.config.corpora import ReadingOptions
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.errors import SettingError
 from pretrain.training.checkpoints import Checkpoint
@@ -27,6 +28,8 @@ _FREE_KEYS = (
     "data.train",
     "data.eval",
     "data.cache_dir",
+    "data.prepared",
+    *(f"data.{key}" for key in ReadingOptions.model_fields),
 )
 
 
@@ -47,7 +50,11 @@ def check_same_inputs(digests: dict[str, str], checkpoint: Checkpoint) -> None:
     """`digests` holds, by config key, a digest of what that key led to."""
     for key, digest in digests.items():
         if checkpoint.state["digests"][key] != digest:
-            raise _refusal(key, "its content is not what the run has used so far", checkpoint)
+            raise _refusal(
+                key,
+                "its content, or the way it is read or mixed, is not what the run has used so far",
+                checkpoint,
+            )
 
 
 def settle_schedule(

@@ -101,11 +101,12 @@ class Steps:
         self.held_out = evaluate(
             plan.config,
             trainer.objective,
-            plan.eval_examples,
+            plan.eval_parts or plan.eval_examples,
             trainer.hardware,
             trainer.group,
             self.stopping.interrupt_evaluation,
         )
+        trainer.held_out, trainer.held_out_step = self.held_out, trainer.step
         is_warm = trainer.step > warmup_length(plan.config.schedule)
         if is_warm and (warning := warning_about(trainer.objective, self.held_out)):
             log.warning("step %d: %s", trainer.step, warning)

@@ -35,7 +35,7 @@ class Trainer:
         self.group = group
         self.hardware = claim_hardware(config.execution, group)
         self.objective = plan.materials.build_objective().to(self.hardware.device).train()
-        self.batches = StepBatches(config, plan.train_examples, self.objective, group)
+        self.batches = StepBatches(config, plan.train_examples, self.objective, group, plan.mix)
         self._speed_up()
         self.optimizer = build_optimizer(config.optimizer, self.objective)
         self.update = Update(
@@ -51,6 +51,8 @@ class Trainer:
         self.step = 0  # The last one taken.
         self.token_count = 0
         self.last_metrics: dict[str, float] = {}  # Of that step, if they may be missing in the log.
+        self.held_out: dict[str, float] = {}  # The latest, for the model card.
+        self.held_out_step = 0
         if plan.checkpoint:
             self._restore(plan.checkpoint)
 
@@ -152,6 +154,8 @@ class Trainer:
             "digests": self.plan.digests,
             "config": self.plan.config.model_dump(mode="json"),
         }
+        if self.held_out:
+            state |= {"held_out": self.held_out, "held_out_step": self.held_out_step}
         if with_last_metrics and self.last_metrics:
             state["unlogged_metrics"] = self.last_metrics
         return checkpoints.write(state, write_files)
@@ -161,6 +165,8 @@ class Trainer:
         self.step = checkpoint.step
         self.token_count = checkpoint.state["tokens"]
         self.last_metrics = checkpoint.state.get("unlogged_metrics", {})
+        self.held_out = checkpoint.state.get("held_out", {})
+        self.held_out_step = checkpoint.state.get("held_out_step", 0)
         tensors = load_file(checkpoint.folder / OPTIMIZER_FILE)
         restore_optimizer(self.optimizer, self.objective, tensors)
         if self.update.loss_scale and checkpoint.state["loss_scale"]:

@@ -1,0 +1,100 @@
+"""Choosing the field of a file's records that holds the text."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from pretrain.data.source import Reading, Record
+from pretrain.errors import InputError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+RECORDS_SAMPLED = 100
+CHARACTERS_SAMPLED = 1 << 20
+MISSING = object()
+_NOT_TEXT = re.compile(r"[\d\s.,:+\-/%eETZ]*|(?i:true|false|nan|null|n/?a)")
+
+
+def is_text(value: object) -> bool:
+    """Not a number, date or flag, which CSV would also give as a string."""
+    return isinstance(value, str) and not _NOT_TEXT.fullmatch(value)
+
+
+def field_of(fields: object, name: str) -> object:
+    """By its exact name, else in any letter case, else as `outer.inner`. Or `MISSING`."""
+    if not isinstance(fields, Mapping):
+        return MISSING
+    if name in fields:
+        return fields[name]
+    alike = [key for key in fields if key.replace("\ufeff", "").casefold() == name.casefold()]
+    if len(alike) == 1:
+        return fields[alike[0]]
+    outer, dot, inner = name.partition(".")
+    return field_of(field_of(fields, outer), inner) if dot else MISSING
+
+
+def sampled(records: Iterator[Record]) -> tuple[list[Record], Iterator[Record]]:
+    """The first few that have fields, and all of them again."""
+    head, sample, size = [], [], 0
+    for record in records:
+        head.append(record)
+        values = [record.fields]
+        if isinstance(record.fields, Mapping):
+            sample.append(record)
+            values = list(record.fields.values())
+        size += 100 + sum(len(value) for value in values if isinstance(value, str))
+        if len(sample) >= RECORDS_SAMPLED or size >= CHARACTERS_SAMPLED:
+            break
+    return sample, chain(head, records)
+
+
+def has_field(sample: Sequence[Record], name: str) -> bool:
+    return any(field_of(record.fields, name) is not MISSING for record in sample)
+
+
+def check_asked_fields(sample: Sequence[Record], asked: Sequence[str]) -> None:
+    for name in asked if sample else ():
+        if not has_field(sample, name):
+            names = list(_columns(sample))
+            raise InputError(
+                f"{sample[0].place}: data.text_field is '{name}', and the fields are {names[:30]}."
+                f"{did_you_mean(name, names) or ' Name one of them.'}"
+            )
+
+
+def choose_fields(sample: Sequence[Record], reading: Reading) -> Sequence[str]:
+    if asked := reading.options.text_field:
+        check_asked_fields(sample, asked)
+        return asked
+    if not sample or has_field(sample, "text"):
+        return ["text"]
+    columns = _columns(sample)
+    candidates = [name for name, holds_text in columns.items() if holds_text]
+    if len(candidates) == 1:
+        if not reading.is_quiet:
+            log.info("Reading the field '%s' of %s.", candidates[0], reading.path)
+        return candidates
+    if {"anchor", "positive"} <= {name.casefold() for name in candidates}:
+        remedy = "For pairs, set objective.name to contrastive; else choose with data.text_field."
+    elif candidates:
+        remedy = f"Choose one, such as data.text_field={candidates[-1]}"
+    else:
+        remedy = (
+            "Each record needs a field of text; data.text_field=outer.inner names a nested one."
+        )
+    found = f"several hold text: {candidates[:30]}" if candidates else "none holds text: "
+    found += "" if candidates else str(list(columns)[:30])
+    raise InputError(f"{sample[0].place}: no field is named 'text', and {found}. {remedy}")
+
+
+def _columns(sample: Sequence[Record]) -> dict[str, bool]:
+    """Each field's name, and whether it holds text."""
+    columns: dict[str, bool] = {}
+    for record in sample:
+        assert isinstance(record.fields, Mapping)
+        for name, value in record.fields.items():
+            columns[name] = columns.get(name, False) or is_text(value)
+    return columns

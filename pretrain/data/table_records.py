@@ -1,0 +1,107 @@
+"""Records from CSV and TSV."""
+
+from __future__ import annotations
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+
+from pretrain.data import source
+from pretrain.data.source import Reading, Record
+from pretrain.data.table_header import Header, find_header
+from pretrain.data.text import whole_lines
+from pretrain.errors import InputError
+
+_Row = tuple[int, int, list[str] | csv.Error]  # With its first and last line.
+
+
+def read_table(reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(source.MAX_RECORD_CHARACTERS)
+    if not (header := find_header(reading)):
+        return
+    reading.tally["title_lines"] += header.line_number - 1
+    width = len(header.names)
+    names = [
+        n if n not in header.names[:i] else f"{n} ({i + 1})" for i, n in enumerate(header.names)
+    ]
+    for first, last, row in _rows(reading, header, _has_quoting(reading, header)):
+        place = f"{reading.path}:{first}"
+        if isinstance(row, csv.Error) and "field limit" in str(row):
+            raise reading.too_long(place)
+        if isinstance(row, csv.Error) or not _fits(row, width):
+            cause = row if isinstance(row, csv.Error) else f"{len(row)} cells for {width} columns"
+            problem = f"{cause}. Quote text that holds {header.delimiter!r}, and double its quotes."
+            if last > first and isinstance(row, csv.Error):  # Skipping it would lose many rows.
+                raise InputError(f"{place}: a quote opens here, and on line {last}: {problem}")
+            reading.reject(place, problem)
+        elif not any(map(str.strip, row)):
+            yield Record(place, "")
+        elif list(map(str.strip, row)) == header.names:  # From files joined with `cat`.
+            reading.tally["repeated_headers"] += 1
+        else:
+            yield Record(place, dict(zip(names, row, strict=False)))
+
+
+def _fits(row: list[str], width: int) -> bool:
+    return not any(map(str.strip, row[width:] if len(row) >= width else row))
+
+
+def _rows(reading: Reading, header: Header, has_quoting: bool) -> Iterator[_Row]:
+    last = header.line_number
+
+    def lines() -> Iterator[str]:
+        nonlocal last
+        header_line = ""
+        for number, line in whole_lines(reading):
+            parts = line.split("\ufeff")
+            reading.tally["byte_order_marks"] += len(parts) - 1
+            if number == header.line_number:
+                header_line = parts[-1]
+            elif number > header.line_number:
+                last = number
+                if len(parts) > 1 and parts[-1] == header_line:  # `cat`, and no final newline.
+                    parts.pop()
+                    reading.tally["repeated_headers"] += 1
+                yield "".join(parts) + "\n"
+
+    reader = csv.reader(
+        lines(),
+        delimiter=header.delimiter,
+        strict=True,
+        skipinitialspace=has_quoting and header.delimiter != "\t",
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+    )
+    while True:
+        first = last + 1
+        try:
+            row: list[str] | csv.Error = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = error
+        yield first, last, row
+
+
+def _has_quoting(reading: Reading, header: Header) -> bool:
+    """Spreadsheets quote TSV cells, and most scripts do not. The reading that fits is taken."""
+    if reading.source.format != "tsv":
+        return reading.source.format == "csv"
+
+    def survey(has_quoting: bool) -> tuple[int, int | None]:
+        """The number of faulty rows, and where the first row of several lines starts."""
+        faults, spread = 0, None
+        for first, last, row in _rows(Reading(reading.source, Counter()), header, has_quoting):
+            faults += isinstance(row, csv.Error) or not _fits(row, len(header.names))
+            spread = spread or (first if last > first else None)
+        return faults, spread
+
+    faults, spread = survey(True)
+    if not (faults or spread):
+        return True
+    faults_without, _ = survey(False)
+    if spread and faults == faults_without:
+        raise InputError(
+            f"{reading.path}:{spread}: a quote here may open a cell of several lines, or be part "
+            "of the text. Set data.format to csv for the first, or to tsv-unquoted."
+        )
+    return faults <= faults_without

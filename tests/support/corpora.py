@@ -1,0 +1,61 @@
+"""One small corpus, saved in every way, and reading any file back as documents."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+
+from pretrain.config.corpora import ReadingOptions
+from pretrain.data.records import read_source
+from pretrain.data.source import Reading, Source
+
+PACKERS = {
+    "gz": gzip.compress,
+    "xz": lzma.compress,
+    "bz2": bz2.compress,
+    "zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
+}
+
+
+def as_table(rows, delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows([rows[0], *map(dict.values, rows)])
+    return text.getvalue()
+
+
+def as_parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+    return file.getvalue()
+
+
+def saved_as(rows):
+    """By suffix, the bytes of a file with these records."""
+    texts = {
+        "jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
+        "json": json.dumps(rows),
+        "indented.json": json.dumps(rows, indent=2, ensure_ascii=False),
+        "lines.json": "\n".join(map(json.dumps, rows)),
+        "stream.json": "\n".join(json.dumps(row, indent=1) for row in rows),
+        "csv": as_table(rows),
+        "semicolons.csv": as_table(rows, ";", quoting=csv.QUOTE_ALL),
+        "tsv": as_table(rows, "\t"),
+    }
+    return {suffix: text.encode() for suffix, text in texts.items()} | {"parquet": as_parquet(rows)}
+
+
+def read_back(path, is_pairs=False, **options):
+    """Each document's lines, and what was counted."""
+    tally, documents = Counter(), {}
+    for piece in read_source(
+        Reading(Source(path, ReadingOptions(**options), None, is_pairs), tally)
+    ):
+        lines = documents.setdefault(piece.document_number, {})
+        lines[piece.line_number] = lines.get(piece.line_number, "") + piece.text
+    return [list(lines.values()) for lines in documents.values()], dict(+tally)
