@@ -20,7 +20,7 @@ from pretrain.training.metrics import SPEED_FIGURES
 class Run:
     def __init__(self, command: Sequence[object], output_dir: Path, **options: Any) -> None:
         self.output_dir = output_dir
-        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 - closed in __exit__.
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 - see `close`.
         words = list(map(str, command))
         self.process = subprocess.Popen(words, stdout=self._log, stderr=self._log, **options)
         self._seen: set[psutil.Process] = set()
@@ -29,6 +29,9 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for process in self.family():
             with suppress(psutil.Error):
                 process.kill()
@@ -58,7 +61,7 @@ class Run:
     def last_step(self) -> int:
         """In the log, and 0 if there is none."""
         with suppress(OSError, IndexError, ValueError):
-            rows = (self.output_dir / "metrics.jsonl").read_bytes().split(b"\n")
+            rows = (self.output_dir / "metrics.jsonl").read_bytes().rsplit(b"\n", 2)
             return int(json.loads(rows[-2])["step"])
         return 0
 
@@ -66,8 +69,8 @@ class Run:
         deadline = time.monotonic() + seconds
         while not condition():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the run did not get that far:\n{self.output}")
-            time.sleep(0.002)
+                raise RuntimeError(f"the run did not get that far:\n{self.output[-9000:]}")
+            time.sleep(0.01)
         self.family()
 
     def wait_for_steps(self, count: int) -> None:

@@ -12,10 +12,10 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from benchmarks.figures import spread
 from benchmarks.job import Job, command, write_job
 from benchmarks.turns import WARM_UP_STEPS, Runner, Turn
 
@@ -61,11 +61,6 @@ def measure(job: Job, arguments: argparse.Namespace) -> dict[str, list[Turn]]:
             for name in list(runners)[:: -1 if number % 2 else 1]:
                 turns[name].append(runners[name].take_turn(arguments.steps))
     return turns
-
-
-def spread(values: Sequence[float], style: str) -> str:
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{median:{style}} ({low:{style}} to {high:{style}})"
 
 
 def report(job: Job, turns: dict[str, list[Turn]], steps_per_turn: int) -> None:

@@ -222,7 +222,7 @@ def test_prepared_data_moves_and_trains_without_text_tokenizer_or_cache(workspac
 
 def test_a_killed_preparation_is_redone_and_keeps_the_files_it_finished(workspace):
     workspace.write("all/a.txt", "ba")
-    workspace.write("all/b.txt.gz", gzip.compress(b"ba bes bi bo\n" * 300_000))
+    workspace.write("all/b.txt.gz", gzip.compress(b"ba bes bi bo\n" * 100_000))
     arguments = workspace.arguments("prepare", "out", f"data.train={workspace.root}/all")
     with subprocess.Popen([sys.executable, "-m", "pretrain", *arguments]) as process:
         while not any(
@@ -233,7 +233,7 @@ def test_a_killed_preparation_is_redone_and_keeps_the_files_it_finished(workspac
             time.sleep(0.02)
         process.kill()
     again = run_command(*arguments).stdout
-    assert ("a.txt" in again, "b.txt" in again, "1,500,001 tokens" in again) == (False, True, True)
+    assert ("a.txt" in again, "b.txt" in again, "500,001 tokens" in again) == (False, True, True)
 
 
 def test_progress_is_shown_and_a_file_that_changes_meanwhile_is_refused(workspace, monkeypatch):

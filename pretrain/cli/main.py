@@ -14,6 +14,7 @@ from pretrain.distributed.group import WorkerLostError
 from pretrain.distributed.reporting import exit_with, has_launcher
 from pretrain.errors import STOPPED, PretrainError, StoppedError
 from pretrain.signals import StopSignal
+from pretrain.startup import collect_rarely
 
 INTERRUPTED = 130
 
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and sys.getfilesystemencoding() == "ascii" and not sys.flags.ignore_environment:
         # Under a C locale, no path with another letter could be opened.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
+    if argv is None:
+        collect_rarely()
     try:
         arguments = parse_arguments(argv)
         set_up_console(stdout_is_data=arguments.command in ("evaluate", "verify"))

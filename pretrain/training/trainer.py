@@ -16,6 +16,7 @@ from pretrain.fast.networks import apply_choices, use_cpu_kernels
 from pretrain.objectives.base import CoupledObjective, Outcome
 from pretrain.objectives.registry import is_built_in
 from pretrain.randomness import torch_seed
+from pretrain.startup import collect_as_usual
 from pretrain.training.batches import MicroBatch, StepBatches
 from pretrain.training.checkpoints import MODEL_FOLDER, OPTIMIZER_FILE, Checkpoint, Checkpoints
 from pretrain.training.hardware import claim_hardware, describe_arithmetic
@@ -37,6 +38,7 @@ class Trainer:
         self.objective = plan.materials.build_objective().to(self.hardware.device).train()
         self.batches = StepBatches(config, plan.train_examples, self.objective, group, plan.mix)
         self._speed_up()
+        collect_as_usual()
         self.optimizer = build_optimizer(config.optimizer, self.objective)
         self.update = Update(
             self.objective.parameters(),

@@ -1,12 +1,16 @@
 """Real processes, each with a time limit. One horovodrun launch serves many jobs."""
 
+import atexit
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
+from benchmarks.disturbing import Run
 from support.workspace import Result
 
 BIN = Path(sys.executable).parent
@@ -46,6 +50,39 @@ def horovodrun(worker_count, *python_arguments, **options):
     return run_process(command, **options)
 
 
+class _Launch:
+    """Workers that serve one list of jobs after another, and are frozen in between."""
+
+    def __init__(self, worker_count, inbox):
+        self.worker_count, self.inbox, self.served = worker_count, inbox, 0
+        inbox.mkdir()
+        placement = ["--gloo", "-np", worker_count, "-H", f"localhost:{worker_count}"]
+        command = [sys.executable, "-m", "pretrain.distributed.horovodrun", *placement]
+        command += [sys.executable, "-m", "support.worker", inbox]
+        patient = os.environ | {"HOROVOD_GLOO_TIMEOUT_SECONDS": "7200"}
+        self.run = Run(command, inbox, cwd=TESTS, env=patient)
+
+    def serve(self, folder):
+        self._signal(signal.SIGCONT)
+        (self.inbox / str(self.served)).symlink_to(folder)
+        self.served += 1
+        self.run.wait_until(lambda: len(list(folder.glob("*.done"))) == self.worker_count, 400)
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number):
+        for worker in self.run.workers():
+            worker.send_signal(number)
+
+
+_launches = {}
+
+
+@atexit.register
+def end_launches():
+    while _launches:
+        _launches.popitem()[1].run.close()
+
+
 def run_jobs(worker_count, jobs, folder):
     """Run `jobs`, {name: ["module.function", *arguments]}, on every worker, in order.
 
@@ -53,10 +90,13 @@ def run_jobs(worker_count, jobs, folder):
     """
     folder.mkdir()
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    result = horovodrun(
-        worker_count, "-m", "support.worker", folder, cwd=TESTS, timeout_seconds=400
-    )
-    assert result.status == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    if worker_count not in _launches:
+        _launches[worker_count] = _Launch(worker_count, folder / "inbox")
+    try:
+        _launches[worker_count].serve(folder)
+    except BaseException:
+        end_launches()
+        raise
     by_rank = [
         torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(worker_count)
     ]

@@ -1,20 +1,22 @@
-"""What each worker of `run_jobs` runs."""
+"""What each worker of `run_jobs` runs: one list of jobs after another, as they appear."""
 
 import faulthandler
 import importlib
+import itertools
 import json
 import sys
+import time
 from pathlib import Path
 
-import torch
-
 from pretrain.distributed.joining import join_group
+from pretrain.startup import collect_rarely
 
 SECONDS_PER_JOB = 150
 
 
-def main(folder):
-    group = join_group()
+def run(group, folder):
+    import torch
+
     results = {}
     for name, (target, *arguments) in json.loads((folder / "jobs.json").read_text()).items():
         print(f"job {name}", file=sys.stderr, flush=True)
@@ -24,6 +26,17 @@ def main(folder):
         results[name] = job(group, *arguments)
     torch.save(results, folder / f"{group.rank}.pt")
     group.gather_values("jobs done", None)
+    faulthandler.cancel_dump_traceback_later()
+    (folder / f"{group.rank}.done").touch()
+
+
+def main(inbox):
+    collect_rarely()
+    group = join_group()
+    for number in itertools.count():
+        while not (inbox / str(number)).exists():
+            time.sleep(0.02)
+        run(group, inbox / str(number))
 
 
 if __name__ == "__main__":
