@@ -34,6 +34,15 @@ def test_stored_shard_reads_whole():
     assert shard.word_starts(0, shard.length).tolist() == is_start
 
 
+def test_stored_prepared_folder_gives_the_mix_and_the_split_that_it_gave(tmp_path, monkeypatch):
+    """`metrics.jsonl` is from a run on the raw text, which is not kept."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("prepared-1"), tmp_path / "copy"))
+    assert run_command("train", "run.yaml", "data.prepared=prepared").status == 0
+    expected = [pytest.approx(row, rel=1e-5) for row in read_metrics(tmp_path / "copy")]
+    assert read_metrics(tmp_path / "copy/out") == expected
+    assert len(expected) == 4
+
+
 def test_dropout_seeds_are_those_of_format_1():
     """The stored run has no dropout, because torch's draws differ between processors."""
     assert torch_seed(0, "dropout", 3, 1) == 4530396373598465274

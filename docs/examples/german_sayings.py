@@ -1,0 +1,29 @@
+"""Makes corpus/ and labelled.csv from the German sayings in Debian's fortunes-de package.
+
+A saying's label is the collection that the package's maintainers filed it in. No labelled saying
+goes into the corpus.
+"""
+
+import csv
+import random
+import sys
+from pathlib import Path
+
+LABELS = ("zitate", "witze", "fussball", "ms", "woerterbuch", "mathematiker")
+ROWS_PER_LABEL = 120
+
+collections = {
+    path.stem: [" ".join(text.split()) for text in path.read_text("utf-8").split("\n%\n")]
+    for path in sorted(Path(sys.argv[1]).rglob("*.u8"))
+}
+labelled = {
+    text: label
+    for label in LABELS
+    for text in random.Random(0).sample(list(filter(None, collections[label])), ROWS_PER_LABEL)
+}
+with open("labelled.csv", "w", encoding="utf-8", newline="") as file:
+    csv.writer(file).writerows([("text", "label"), *labelled.items()])
+Path("corpus").mkdir()
+for name, texts in collections.items():
+    kept = [text for text in texts if text not in labelled]
+    Path("corpus", f"{name}.txt").write_text("\n\n".join(kept), encoding="utf-8")
