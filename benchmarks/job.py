@@ -68,7 +68,7 @@ def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
         rows = plan.train_examples.rows(draws)
         tokens.append(rows.input_ids[rows.attention_mask == 1])
         lengths.append(rows.attention_mask.sum(axis=1))
-        flops.append(objective.flops(lengths[-1]))
+        flops.append(objective.count_training_flops(lengths[-1]))
     np.savez(folder / "rows.npz", tokens=np.concatenate(tokens), ends=np.cumsum(lengths))
     job = Job(
         str(folder),

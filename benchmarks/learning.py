@@ -23,6 +23,7 @@ ROW_LENGTH = 64
 SETTINGS = [
     "model={architecture: bert, config: {num_hidden_layers: 2, embedding_size: null}}",
     "model.config={hidden_size: 128, num_attention_heads: 2, intermediate_size: 512}",
+    "model.config.initializer_range=0.06",  # Else both stay long at the words' frequencies.
     "objective={name: mlm}",
     "tokenizer={train: {vocab_size: 2000}}",
     f"data={{layout: blocks, segments: 1, short_sequence_prob: 0, max_length: {ROW_LENGTH}}}",
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("held_out", type=Path)
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     text = arguments.held_out.read_text(encoding="utf-8")
     print("| seed | tokens | at the start | product | Trainer |\n" + "| --- " * 5 + "|")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopSignal(BaseException):
@@ -27,6 +27,7 @@ def _handling(handle: Callable[[int], None]) -> Iterator[None]:
     previous = {
         number: signal.signal(number, lambda received, _: handle(received))
         for number in (STOP_SIGNALS if is_main else ())
+        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN)  # nohup.
     }
     try:
         yield

@@ -55,7 +55,8 @@ def test_every_format_and_a_saved_dataset_give_the_tokens_of_plain_text(workspac
     datasets.DatasetDict(train=saved, test=saved).save_to_disk(workspace.root / "two")
     workspace.write("one/train/cache-1234.arrow", "left by map")
     workspace.write("download/README.md", "ba ba ba")
-    workspace.write("download/data/a.parquet", saved_as(rows)["parquet"])
+    workspace.write("download/README_zh.md", "ba ba ba")
+    workspace.write("download/license/license-terms.parquet", saved_as(rows)["parquet"])
     paths += [workspace.root / name for name in ("one", "two/test", "download")]
     clean = workspace.write("clean.txt", "\n\n".join(texts))
     digests = {corpus_of(workspace, "data.layout=blocks", f"data.train={p}").digest for p in paths}
@@ -207,11 +208,13 @@ def test_prepared_data_moves_and_trains_without_text_tokenizer_or_cache(workspac
     options.append(f"data.prepared={moved}")
     assert read_metrics(workspace.train("there", *options)) == expected
     assert "Resuming" in workspace.run("train", *options, "train.steps=3", name="here").stdout
+    workspace.write(name, "ba")
+    assert "have changed since" in workspace.run("prepare", *options).stderr
     for change, fragment in [
         ("tokenizer.train.vocab_size=61", "has tokenizer with train"),
         (f"tokenizer.source={root}/vocab.txt", "another vocabulary"),
         ("data.document=line", 'document null, and this config "line"'),
-        ("data.train=other.txt", "other.txt"),
+        (f"data.train={root}/other/{name}", f"other/{name}"),
     ]:
         assert_refused(workspace.run("train", *options, change), fragment)
     os.truncate(next(moved.glob("shards/*/lines.bin")), 8)
@@ -286,9 +289,29 @@ def test_an_export_has_a_card_with_figures_and_config_and_no_local_path(workspac
     for steps in (2, 3):
         out = workspace.train("out", workspace.with_eval, f"train.steps={steps}")
         card = (out / "export/README.md").read_text()
-        assert f"| steps | {steps} of 11 examples |" in card
+        assert f"| steps | {steps} |" in card
         assert f"| `eval/loss` | {read_metrics(out)[-1]['eval/loss']:.4f} |" in card
     assert "  - train.txt\n" in card
     assert str(workspace.root) not in card
     assert run_command("export", out, workspace.root / "copy").status == 0
     assert (workspace.root / "copy/README.md").read_text() == card
+
+
+def test_a_skipped_record_counts_once_and_a_tiny_corpus_need_hold_nothing_out(workspace):
+    large = workspace.write("a.jsonl", "".join(f'{{"text": "{t}"}}\n' for t in LINES) + "{\n")
+    options = [
+        named(a=large, b=workspace.write("b.txt", "ba")),
+        "data={eval: 0.05, bad_records: skip}",
+    ]
+    printed = workspace.run("train", *options).stdout
+    assert printed.count("bad records skipped: 1") == 1
+    assert ("eval/a/loss" in printed, "eval/b/loss" in printed) == (True, False)
+
+
+def test_a_pair_with_a_text_that_has_no_token_can_be_skipped(workspace):
+    rows = [{"anchor": anchor, "positive": "be"} for anchor in ("ba", "\u200b", "bi")]
+    path = workspace.write("a.json", json.dumps(rows))
+    printed = workspace.run(
+        "prepare", *CONTRASTIVE, f"data={{train: {path}, bad_records: skip}}"
+    ).stdout
+    assert "2 documents, 4 lines, 4 tokens; bad records skipped: 1" in printed

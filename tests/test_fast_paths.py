@@ -201,7 +201,7 @@ def test_flops_are_those_that_torch_counts(shared_workspace, objective):
         for network in stock.networks().values():
             network.set_attn_implementation("eager")
             network(input_ids).logits.sum().backward()
-    assert stock.flops(input_ids.sum(dim=1).numpy()) == counter.get_total_flops()
+    assert stock.count_training_flops(input_ids.sum(dim=1).numpy()) == counter.get_total_flops()
 
 
 def test_utilization_follows_the_peak_and_a_trace_is_written(workspace):

@@ -100,6 +100,14 @@ def test_a_mangled_file_is_read_or_refused_and_never_crashes(workspace, seed):
         ("a.csv", ",sentence,day\n0,a b,2020-01-02", {}, ["a b"], {}),
         ("a.csv", "text\nNA\nnull\n007", {}, ["NA", "null", "007"], {}),
         ("a.csv", "text\n", {}, [], {}),
+        ("a.csv", 'id,body\n1,"a\nText\nb"\n2,c', {}, ["a Text b", "c"], {}),
+        ("a.tsv", "id\tbody\n1\ta, text, b\n2\tc", {}, ["a, text, b", "c"], {}),
+        ("a.tsv", "body\na, b\nc, d", {}, ["a, b", "c, d"], {}),
+        ("a.tsv", "Title\nid\ttext\n1\ta", {}, ["a"], {"title_lines": 1}),
+        ("a.csv", "My export\ntext\na", {}, ["a"], {"title_lines": 1}),
+        ("a.csv", "text,n\na,1\nN,Text\n2,b", {}, ["a", "b"], {"repeated_headers": 1}),
+        ("a.txt", "\ufffd é \ufffd", {"encoding": "cp1252"}, ["\ufffd é \ufffd"], {}),
+        ("a.txt", "a b".encode("utf-16-be"), {"encoding": "utf-16"}, ["a b"], {}),
         ("a.tsv", 'text\tn\n"a\t1\nb" c\t2\n"d" e\t3', {}, ['"a', 'b" c', '"d" e'], {}),
         ("a.tsv", 'text\n"a\nb"', {"format": "tsv-unquoted"}, ['"a', 'b"'], {}),
         (
@@ -151,6 +159,7 @@ def test_what_is_read_and_what_is_counted(workspace, name, content, options, exp
         ("a.txt", b"a\n\n\xe9\n\nb", "a.txt:3: byte 0xe9 is not UTF-8.*encoding=cp1252"),
         ("a.txt", "a\n\n\ud800\n\nb".encode("utf-16", "surrogatepass"), "a.txt:3: .* not UTF-16"),
         ("a.jsonl", '{"text":"a"}\n{"text":"x\n{"text":"b"}', "a.jsonl:2: not JSON"),
+        ("a.jsonl", '[INFO] go\n{"text":"a"}\n{"text":"b"}', "a.jsonl:1: not JSON"),
         ("a.jsonl", b'{"text":"a"}\n{"text":"\xff"}\n{"text":"b"}', "a.jsonl:2: byte 0xff"),
         ("a.jsonl", '{"text":"a"}\n{"body":"x"}\n{"text":"b"}', r"a.jsonl:2: no 'text'.*'body'"),
         ("a.jsonl", '{"text":"a"}\n{"text":["x"]}\n{"text":"b"}', ":2: 'text' holds a list"),
@@ -174,7 +183,14 @@ def test_a_bad_record_is_named_or_if_asked_skipped_and_counted(workspace, name, 
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"title": "a", "body": "b", "n": 1}', r"a.jsonl:1: .*\['title', 'body'\]"),
-        ("a.json", '{"data": [{"text": "a"}]}', r"none holds text: \['data'\]"),
+        ("a.json", '{"data": [{"text": "a"}]}', r"It may be in \['data'\]"),
+        ("a.jsonl", '{"id": "a", "paragraphs": ["b"]}', r"may be in \['id', 'paragraphs'\]"),
+        ("a.parquet", as_parquet([{"id": "a", "body": None}]), r"may be in \['id', 'body'\]"),
+        ("a.csv", "body\nhello\ntext\nmore", "a.csv:3: this may be the header"),
+        ("a.csv", "你好世界\n我们去公园\n", "a.csv:1: this looks like data"),
+        ("a.csv", ",0\n0,a b\n1,c d\n", "a.csv:1: this looks like data"),
+        ("a.csv", 'n,text,m\n1,"a,1\n2,b,2\n3,c,3\n4,d"\n', "a.csv:2: a quote opens here"),
+        ("a.txt.gz", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "a.json:3: not JSON"),
         ("a.json", '[\n{"text": "a"},\n', "ends inside its array"),
         ("a.csv", "1,what a film\n0,so dull\n", "a.csv:1: this looks like data"),
@@ -197,6 +213,12 @@ def test_what_is_ambiguous_or_broken_cannot_even_be_skipped(workspace, name, con
 def test_one_bad_byte_does_not_turn_a_utf8_file_into_another_encoding(workspace):
     path = workspace.write("a.txt", "ä ö ü\n".encode() * 6 + b"\xe9")
     with pytest.raises(InputError, match=r"a\.txt:7: byte 0xe9"):
+        read_back(path, encoding="cp1252")
+
+
+def test_a_file_in_two_encodings_is_not_garbled(workspace):
+    path = workspace.write("a.txt", "été à côté\n".encode("cp1252") + "Größe\n".encode())
+    with pytest.raises(InputError, match=r"a\.txt:2: this line is UTF-8"):
         read_back(path, encoding="cp1252")
 
 
@@ -223,5 +245,7 @@ def test_pairs_in_every_format_and_under_any_names(workspace):
     path = workspace.write("b.csv", as_table([{"wrong": "c", "answer": "b", "query": "a"}], ";"))
     fields = ["query", "answer", "wrong"]
     assert read_back(path, is_pairs=True, text_field=fields)[0] == [["a", "b", "c"]]
+    path = workspace.write("numpy.csv", "anchor,positive,negatives\na,b,['c' 'd']")
+    assert read_back(path, is_pairs=True)[0] == [["a", "b", "c", "d"]]
     path = workspace.write("c.jsonl", json.dumps(rows[1]) + '\n{"anchor": "a"}')
     assert read_back(path, True, bad_records="skip") == ([["f", "g"]], {"bad_records": 1})

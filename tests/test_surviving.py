@@ -56,7 +56,7 @@ def test_a_frozen_worker_is_named_and_leaves_no_orphan(workspace):
         run.wait_for_steps(2)
         run.workers()[1].suspend()
         assert run.finish(seconds=40) == 1
-        assert "error: worker 1 on localhost hung without a word" in run.output
+        assert "error: worker 1 on localhost: hung without a word" in run.output
         assert "in step" in run.output
 
 
@@ -106,6 +106,30 @@ def test_an_elastic_run_that_goes_2_1_2_and_loses_worker_0_is_the_quiet_run(work
     end = f"train.steps={run.last_step() + 2}"
     resumed, quiet = (outcome(workspace.train(name, *settings, end)) for name in ("out", "quiet"))
     assert resumed == quiet
+
+
+def test_an_elastic_run_outlives_a_frozen_worker_a_failed_joiner_and_a_second_run(workspace):
+    hosts = workspace.write("hosts", "localhost:1\n127.0.0.2:1\n")
+    words = workspace.arguments("train", "out", ENDLESS, "execution.hang_timeout_seconds=3")
+    flags = ["--min-np", 1, "--host-discovery-script", f"cat {hosts}"]
+    with Run([*QUICK_PRETRAIN, *words, *flags], workspace.root / "out") as run:
+        run.wait_for_steps(2)
+        run.workers()[1].suspend()
+        run.wait_until(lambda: "on 1 worker" in run.output)
+        (survivor,) = run.workers()
+        os.replace(workspace.write("new", f"{hosts.read_text()}127.0.0.3:1\n"), hosts)
+        run.wait_until(lambda: len(run.workers()) == 2)
+        assert "another run is using" in workspace.run("train").stderr
+        os.replace(workspace.write("new", "127.0.0.3:1\n127.0.0.4:1\n"), hosts)
+        next(worker for worker in run.workers() if worker != survivor).kill()
+        run.wait_until(lambda: run.output.count("on 1 worker") == 2)
+        run.wait_for_steps(2)
+        run.process.send_signal(signal.SIGHUP)
+        assert run.finish() == 75
+        assert "hung without a word" in run.output
+        assert "on 127.0.0.3 was killed" in run.output
+    steps = [row["step"] for row in read_metrics(run.output_dir)]
+    assert steps == list(range(1, len(steps) + 1))
 
 
 def test_the_stop_file_stops_one_launch(workspace):

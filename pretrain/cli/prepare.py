@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
         describe_data(train, held_out, materials.parts("train"), materials.parts("eval"))
     print(f"tokenizer: {materials.tokenizer.vocabulary.size:,} entries")
     if target:
-        write_prepared(target, materials.opened, materials.tokenizer, config.tokenizer)
+        write_prepared(target, materials.opened, materials.tokenizer, config)
         print(f"Prepared in {target}. Move that folder anywhere, and add data.prepared=FOLDER.")
     else:
         print(f"Prepared in {config.data.prepared or cache_dir(config.data)}")

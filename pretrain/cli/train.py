@@ -14,12 +14,12 @@ from pretrain.cli.common import (
     warnings_left_to_workers,
 )
 from pretrain.config.schema import Config
-from pretrain.distributed.joining import join_group
+from pretrain.distributed.joining import join_group, launched_rank
 from pretrain.distributed.launch import Placement
 from pretrain.distributed.reporting import has_launcher
 from pretrain.signals import stopping_at_once
 from pretrain.training.checkpoints import Checkpoints
-from pretrain.training.output_folder import claim_output_folder
+from pretrain.training.output_folder import COMMAND_LOCK_FILE, claim_output_folder
 
 
 def run(arguments: Namespace) -> int:
@@ -30,15 +30,21 @@ def run(arguments: Namespace) -> int:
         placement = requested_placement(arguments)
         if arguments.dry_run:
             return _dry_run(arguments, config, placement)
-        if placement:
-            with claim_output_folder(config), warnings_left_to_workers():
-                check_and_prepare(config, placement, Checkpoints(config.output_dir).newest())
-            return relaunch(arguments, placement)
-        group = join_group()
+        is_in_charge = not (has_launcher() or launched_rank())
+        with claim_output_folder(config, COMMAND_LOCK_FILE) if is_in_charge else nullcontext():
+            return _train(arguments, config, placement)
 
-        from pretrain.training.loop import train
 
-        train(config, group, launch_time(arguments))
+def _train(arguments: Namespace, config: Config, placement: Placement | None) -> int:
+    if placement:
+        with claim_output_folder(config), warnings_left_to_workers():
+            check_and_prepare(config, placement, Checkpoints(config.output_dir).newest())
+        return relaunch(arguments, placement)
+    group = join_group()
+
+    from pretrain.training.loop import train
+
+    train(config, group, launch_time(arguments))
     return 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,5 +57,7 @@ def _wanted(names: list[str], reading: Reading) -> list[str]:
 
 
 def _textual(schema: Any) -> list[str]:
-    """Not numbers, times or images. All columns if that leaves none, for the message's sake."""
-    return [field.name for field in schema if "string" in str(field.type)] or schema.names
+    """Not numbers or times. All columns if that leaves none, for the message's sake."""
+    return [
+        field.name for field in schema if re.search("string|binary|null", str(field.type))
+    ] or schema.names

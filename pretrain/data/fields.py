@@ -73,21 +73,43 @@ def choose_fields(sample: Sequence[Record], reading: Reading) -> Sequence[str]:
         return ["text"]
     columns = _columns(sample)
     candidates = [name for name, holds_text in columns.items() if holds_text]
+    if {"anchor", "positive"} <= {name.casefold() for name in candidates}:
+        raise InputError(
+            f"{sample[0].place}: these are pairs. Set objective.name to contrastive, or choose a "
+            "field with data.text_field."
+        )
+    # The text may as well be inside one of these, or come later. The one string is then an id.
+    rivals = [
+        name for name in columns if _may_hide_text([field_of(r.fields, name) for r in sample])
+    ]
+    if rivals:
+        raise InputError(
+            f"{sample[0].place}: no field is named 'text'. It may be in "
+            f"{(candidates + rivals)[:30]}. Name it in data.text_field, a nested one as "
+            "outer.inner. If one field wraps all the "
+            f"records, unwrap them: jq -c '.{rivals[0]}[]'"
+        )
     if len(candidates) == 1:
         if not reading.is_quiet:
             log.info("Reading the field '%s' of %s.", candidates[0], reading.path)
         return candidates
-    if {"anchor", "positive"} <= {name.casefold() for name in candidates}:
-        remedy = "For pairs, set objective.name to contrastive; else choose with data.text_field."
-    elif candidates:
+    if candidates:
         remedy = f"Choose one, such as data.text_field={candidates[-1]}"
     else:
-        remedy = (
-            "Each record needs a field of text; data.text_field=outer.inner names a nested one."
-        )
+        remedy = "Each record needs a field of text."
     found = f"several hold text: {candidates[:30]}" if candidates else "none holds text: "
     found += "" if candidates else str(list(columns)[:30])
     raise InputError(f"{sample[0].place}: no field is named 'text', and {found}. {remedy}")
+
+
+def _may_hide_text(values: Sequence[object]) -> bool:
+    def has_text(value: object, depth: int) -> bool:
+        if isinstance(value, (Mapping, list)) and depth < 8:
+            inner = value.values() if isinstance(value, Mapping) else value[:10]
+            return any(has_text(item, depth + 1) for item in inner)
+        return isinstance(value, bytes) or (depth > 0 and is_text(value))
+
+    return all(v in (None, MISSING) for v in values) or any(has_text(v, 0) for v in values)
 
 
 def _columns(sample: Sequence[Record]) -> dict[str, bool]:

@@ -25,7 +25,11 @@ log = logging.getLogger(__name__)
 
 _ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 # What a downloaded data set has beside its data.
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|dataset_infos?\.json|_success|_\w*metadata", re.I)
+_NOT_DATA = re.compile(
+    r"readme[\w-]*(\.(md|txt|rst))?|licen[cs]e(\.(md|txt))?|.*\.py|dataset_infos?\.json"
+    r"|_success|_\w*metadata",
+    re.IGNORECASE,
+)
 
 
 def cache_dir(data: DataConfig) -> Path:
@@ -45,7 +49,11 @@ class CorpusFiles:
         """In the list's order, then by name."""
         found: dict[Path, Path] = {}
         for pattern in self.patterns:
-            for path in _expand(pattern, self.key, self.cache):
+            paths = _expand(pattern, self.key, self.cache)
+            kinds = {format_of(path) == "text": path for path in paths}
+            if len(kinds) > 1 and not self.options.format:
+                _note_mixed(kinds[True], kinds[False])
+            for path in paths:
                 _check_readable(path, self.key)
                 found.setdefault(path.resolve(), path)
         return [Source(path, self.options, self.part) for path in found.values()]
@@ -105,11 +113,16 @@ def _files_under(path: Path, key: str) -> list[Path]:
         return _saved_dataset(path, key)
     children = [path / name for name in glob.glob("*", root_dir=path)]  # Not hidden ones.
     files = sorted((file for child in children for file in _files_under(child, key)), key=str)
-    extras = [file for file in children if _NOT_DATA.fullmatch(file.name)]
+    extras = [file for file in children if _NOT_DATA.fullmatch(file.name) and file.is_file()]
     if extras and any(format_of(file) != "text" for file in files if file not in extras):
         _note_left_out(*extras)
         return [file for file in files if file not in extras]
     return files
+
+
+@lru_cache
+def _note_mixed(plain: Path, structured: Path) -> None:
+    log.warning("Reading both plain text, such as %s, and records, such as %s.", plain, structured)
 
 
 @lru_cache

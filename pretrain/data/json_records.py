@@ -23,6 +23,8 @@ def read_json(reading: Reading) -> Iterator[Record]:
         head = chunk.replace("\ufeff", "").strip()
         if head:
             is_spread = head.startswith("[") or (ends_line and head.endswith(("{", "[", ",")))
+            if reading.source.format == "jsonl":  # There it is likelier to be one bad line.
+                is_spread = bool(re.match(r'[\[{]$|\[\s*[{"]', head))
             return _Stream(reading).records() if is_spread else _read_lines(reading)
     return _read_lines(reading)
 

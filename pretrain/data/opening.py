@@ -31,7 +31,9 @@ _MARKS = {  # UTF-32's first, as one begins like UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_ASCII = bytes(range(128))
+_NOT_ASCII = re.compile("[^\x00-\x7f]+")
+# Text in these is next to never valid UTF-8 by chance.
+WESTERN_ENCODINGS = ("cp1252", "iso8859-1", "iso8859-15")
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
@@ -66,6 +68,8 @@ def open_bytes(reading: Reading) -> Iterator[Any]:
             yield bz2.BZ2File(file)
         elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
             yield zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+        elif head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{reading.path} only points to its content. Run: git lfs pull")
         elif head.startswith(b"PK\x03\x04"):
             raise InputError(
                 f"{reading.path} is a zip archive, or an office file. Unpack it, or save it as "
@@ -95,18 +99,28 @@ def _unmarked(reading: Reading) -> str:
     encoding = reading.options.encoding or "utf-8"
     if encoding == "utf-8":
         return encoding
-    decoder, good, bad = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
+    decoder, good, bad = codecs.getincrementaldecoder("utf-8")("mark_bad_bytes"), 0, 0
     with open_bytes(reading) as file:
         while good + bad < 10_000 and (block := file.read(1 << 16)):
+            if b"\0" in block and encoding in ("utf-16", "utf-32"):
+                is_big = block[::2].count(0) > block[1::2].count(0)  # Zeros lead there.
+                return f"{encoding}-{'be' if is_big else 'le'}"
             if b"\0" in block and encoding.startswith("utf-"):
-                return encoding + "-le" * (encoding in ("utf-16", "utf-32"))
-            text = decoder.decode(block)
-            bad += text.count("\ufffd")
-            good += len(text) - len(block) + len(block.translate(None, _ASCII))
-            good -= text.count("\ufffd")
+                return encoding
+            foreign = "".join(_NOT_ASCII.findall(decoder.decode(block)))
+            faults = len(UNDECODABLE.findall(foreign))
+            good, bad = good + len(foreign) - faults, bad + faults
     bad += len(decoder.decode(b"", final=True))
     is_seven_bit = encoding.startswith(("iso2022", "utf-7", "hz"))
     return "utf-8" if good >= 2 * bad and not is_seven_bit else encoding
+
+
+def is_utf8_after_all(text: str, encoding: str) -> bool:
+    """For a line of a file that is read in one of `WESTERN_ENCODINGS`."""
+    try:
+        return text.encode(encoding, "surrogateescape").decode() != text
+    except UnicodeError:
+        return False
 
 
 def describe_undecodable(character: str, encoding: str) -> str:
@@ -117,5 +131,5 @@ def describe_undecodable(character: str, encoding: str) -> str:
         )
     return (
         f"byte 0x{ord(character) - 0xDC00:02x} is not {encoding.upper()}. Save the file as UTF-8, "
-        "or name a corpus's encoding, such as data.encoding=cp1252 for Western Windows."
+        "or, if all of it is in one other encoding, name that: data.encoding=cp1252."
     )

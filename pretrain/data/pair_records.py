@@ -18,6 +18,7 @@ MAX_TEXT_CHARACTERS = 1 << 18  # Far more than any row holds.
 SURROGATE = re.compile("[\ud800-\udfff]")
 _USUAL_FIELDS = ["anchor", "positive", "negatives"]
 _LIKE_NEGATIVES = re.compile("(^|[^a-z])neg(s|ative)?s?($|[^a-z])", re.IGNORECASE)
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _EXAMPLE = (
     "A record has anchor, positive and perhaps a list of negatives; "
     "data.text_field=[A, P, N] gives them other names."
@@ -86,9 +87,10 @@ def _check_none_ignored(record: dict[str, object]) -> None:
 
 
 def _as_list(cell: str) -> list[object]:
-    """A table's cell holds a list as JSON or as pandas prints it, or else one text."""
-    for parse in (json.loads, ast.literal_eval) if cell.startswith("[") else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(value := parse(cell), list):
-                return value
+    """A table's cell holds a list as JSON, Python or NumPy prints it, or else one text."""
+    if re.fullmatch(r"\[[\s,]*\]", _LITERAL.sub("", cell)):
+        with suppress(ValueError):
+            return list(json.loads(cell))
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(literal) for literal in _LITERAL.findall(cell)]
     return [cell] if cell.strip() else []

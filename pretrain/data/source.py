@@ -20,7 +20,6 @@ _FORMATS = {
     **{f".{name}": name for name in ("jsonl", "json", "csv", "tsv", "parquet", "arrow")},
     ".ndjson": "jsonl",
     ".jsonlines": "jsonl",
-    ".tab": "tsv",
     ".pq": "parquet",
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from pretrain.config.schema import DataConfig
 from pretrain.data.corpus import Corpus
 from pretrain.data.examples import Examples
 from pretrain.data.files import CorpusFiles, cache_dir, corpora_of, find_files
-from pretrain.data.prepared import Prepared
+from pretrain.data.prepared import Prepared, portable_path
 from pretrain.data.records import holds_pairs
 from pretrain.data.segments import SegmentPairs
 from pretrain.data.shard import Shard
@@ -50,11 +49,13 @@ class Split:
             for name, corpus in corpora_of(self.data, self.name).items()
             if self.only in (None, name)
         ]
+        if not any(shard.length for part in parts for shard in part):
+            raise _no_documents(str(self.data.eval), f"data.{self.name}")
         return Corpus([shard for part in parts for shard in part], list(map(len, parts)))
 
     def _shards(self, corpus: CorpusFiles, records: bool, run_lines_on: bool) -> list[Shard]:
         settings = {
-            "files": [os.path.basename(pattern) for pattern in corpus.patterns],
+            "files": list(map(portable_path, corpus.patterns)),
             **corpus.options.model_dump(mode="json"),
             "held-out fraction": corpus.part and corpus.part.fraction,
             "pairs": records,
@@ -64,6 +65,7 @@ class Split:
             if self._prepared:
                 self._prepared.check_tokenizer(self.tokenizer)
                 shards = self._prepared.shards(corpus.key, settings)
+                self._prepared.note_changes(corpus)
             else:
                 shards = self._tokenize(corpus, records, run_lines_on)
             _check_has_text(corpus, shards)
@@ -98,12 +100,18 @@ class Split:
 def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:
     if any(shard.length for shard in shards):
         return
+    if corpus.part and corpus.part.is_held_out:
+        return  # Another corpus may have some.
     if corpus.part:
-        raise SettingError(
-            "data.eval",
-            f"holding out {corpus.part.fraction} of the documents leaves none for {corpus.key}. "
-            "Change the fraction, or make more documents with data.document=line.",
-        )
+        raise _no_documents(str(corpus.part.fraction), corpus.key)
     skipped = sum(shard.counts.get("bad_records", 0) for shard in shards)
     besides = f", besides {skipped:,} bad records" if skipped else ""
     raise SettingError(corpus.key, f"these files hold no text{besides}. Name files that do.")
+
+
+def _no_documents(fraction: str, key: str) -> SettingError:
+    return SettingError(
+        "data.eval",
+        f"holding out {fraction} of the documents leaves none for {key}. Change the fraction, or "
+        "make more documents with data.document=line.",
+    )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import (
+    Regex,
     Tokenizer,
     decoders,
     models,
@@ -87,7 +88,8 @@ def train_unigram(
 
 
 def _normalizer(lowercase: bool, strip_accents: bool) -> Any:
-    steps = [normalizers.NFD(), normalizers.StripAccents()] if strip_accents else []
+    """Accents are what they are to BERT. `StripAccents` would take Indic vowels too."""
+    steps = [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")] if strip_accents else []
     return normalizers.Sequence([*steps, *[normalizers.Lowercase()] * lowercase, normalizers.NFC()])
 
 

@@ -21,9 +21,7 @@ def read_table(reading: Reading) -> Iterator[Record]:
         return
     reading.tally["title_lines"] += header.line_number - 1
     width = len(header.names)
-    names = [
-        n if n not in header.names[:i] else f"{n} ({i + 1})" for i, n in enumerate(header.names)
-    ]
+    names, folded = _distinct(header.names), sorted(map(str.casefold, header.names))
     for first, last, row in _rows(reading, header, _has_quoting(reading, header)):
         place = f"{reading.path}:{first}"
         if isinstance(row, csv.Error) and "field limit" in str(row):
@@ -31,15 +29,27 @@ def read_table(reading: Reading) -> Iterator[Record]:
         if isinstance(row, csv.Error) or not _fits(row, width):
             cause = row if isinstance(row, csv.Error) else f"{len(row)} cells for {width} columns"
             problem = f"{cause}. Quote text that holds {header.delimiter!r}, and double its quotes."
-            if last > first and isinstance(row, csv.Error):  # Skipping it would lose many rows.
+            # Skipping a row that has swallowed others would lose them all.
+            if last > first and (isinstance(row, csv.Error) or _holds_rows(row, header)):
                 raise InputError(f"{place}: a quote opens here, and on line {last}: {problem}")
             reading.reject(place, problem)
         elif not any(map(str.strip, row)):
             yield Record(place, "")
-        elif list(map(str.strip, row)) == header.names:  # From files joined with `cat`.
+        elif len(row[0]) < 200 and sorted(cell.strip().casefold() for cell in row) == folded:
+            names = _distinct(list(map(str.strip, row)))  # The next of files joined with `cat`.
             reading.tally["repeated_headers"] += 1
         else:
             yield Record(place, dict(zip(names, row, strict=False)))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return [f"{name} ({n + 1})" if name in names[:n] else name for n, name in enumerate(names)]
+
+
+def _holds_rows(row: list[str], header: Header) -> bool:
+    inner_lines = [line for cell in row for line in cell.split("\n")[1:]]
+    alike = sum(line.count(header.delimiter) >= len(header.names) - 1 for line in inner_lines)
+    return 2 * alike > len(inner_lines)
 
 
 def _fits(row: list[str], width: int) -> bool:

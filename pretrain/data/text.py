@@ -13,8 +13,10 @@ from pretrain.data import source
 from pretrain.data.opening import (
     UNDECODABLE,
     UNPACKING_ERRORS,
+    WESTERN_ENCODINGS,
     damaged,
     describe_undecodable,
+    is_utf8_after_all,
     open_text,
 )
 from pretrain.data.source import Reading, Source
@@ -90,6 +92,11 @@ def chunks_of(reading: Reading) -> Iterator[tuple[int, str, bool]]:
                     raise InputError(
                         f"{reading.path}:{line_number}: {problem} A corpus's damaged lines are "
                         "left out under data.bad_records=skip."
+                    )
+                if file.encoding in WESTERN_ENCODINGS and is_utf8_after_all(chunk, file.encoding):
+                    raise InputError(
+                        f"{reading.path}:{line_number}: this line is UTF-8, and others are not. "
+                        "Part the files that were joined here."
                     )
                 following = file.readline(PIECE_CHARACTERS)
                 ends_line = chunk.endswith("\n") or not following

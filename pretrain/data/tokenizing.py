@@ -119,15 +119,18 @@ def _space_lines(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """The texts of a pair stay in one batch."""
     batch: list[Piece] = []
     size, limit = 0, BATCH_CHARACTERS * max(1, min(4, usable_core_count() // 8))
     for piece in pieces:
+        if size >= limit and not (
+            piece.required_at and piece.document_number == batch[-1].document_number
+        ):
+            yield batch
+            batch, size = [], 0
         batch.append(piece)
         # Memory goes by tokens, of which other scripts have more, and by the number of texts.
         size += len(piece.text) * (1 if piece.text.isascii() else 2) + 32
-        if size >= limit:
-            yield batch
-            batch, size = [], 0
     if batch:
         yield batch
 
@@ -160,12 +163,25 @@ def _write_shard(
     progress: _Progress,
 ) -> None:
     with ExitStack() as stack:
-        writer = ShardWriter(folder, stack, tokenizer, reading.tally)
+        # What the reader left out of a file is told once, with the part that is trained on.
+        reading.is_quiet = bool(reading.source.part and reading.source.part.is_held_out)
+        counts = Counter[str]() if reading.is_quiet else reading.tally
+        writer = ShardWriter(folder, stack, tokenizer, counts)
         for batch, encodings in _encoded(_batches(pieces), tokenizer):
-            encoded = tokenizer.as_arrays(encodings)
-            for index in (encoded.lengths == 0).nonzero()[0]:
-                if place := batch[index].required_at:
-                    raise InputError(f"{place}: {batch[index].text[:40]!r} has no token. Mend it.")
-            writer.add(batch, encoded)
+            if batch[0].required_at:
+                batch, encodings = _without_empty_pairs(batch, encodings, reading, counts)
+            if batch:
+                writer.add(batch, tokenizer.as_arrays(encodings))
             progress.show(reading)
         writer.finish()
+
+
+def _without_empty_pairs(
+    batch: list[Piece], encodings: list[Any], reading: Reading, counts: Counter[str]
+) -> tuple[list[Piece], list[Any]]:
+    empty = {p.document_number: p for p, e in zip(batch, encodings, strict=True) if not len(e)}
+    for piece in empty.values():
+        problem = f"{piece.text[:40]!r} has no token. Mend it."
+        Reading(reading.source, counts).reject(str(piece.required_at), problem)
+    kept = [n for n, piece in enumerate(batch) if piece.document_number not in empty]
+    return [batch[n] for n in kept], [encodings[n] for n in kept]

@@ -40,7 +40,9 @@ _CHATTER = re.compile(
 class Worker:
     def __init__(self, slot: Any, command: list[str], order: object, stdout: TextIO) -> None:
         self.host: str = slot.hostname
-        self.news: dict[str, Any] = {"rank": slot.rank}
+        self.news: dict[str, Any] = {"rank": slot.rank, "is_joining": True}
+        self.local_rank: int = slot.local_rank
+        self.silent_seconds = 0.0
         self.ended_at: float | None = None
         self.was_killed = False
         pipe = subprocess.PIPE
@@ -79,6 +81,16 @@ class Worker:
         with suppress(OSError):
             self.process.stdin.close()
 
+    def end_if_frozen(self, seconds_passed: float) -> None:
+        self.silent_seconds += seconds_passed
+        limit = self.news.get("silence_limit")
+        if limit and self.silent_seconds > limit and self.status is None:
+            self.news["error"] = (
+                f"hung without a word for {limit:g} s, last heard {self.news['place']}. It is "
+                "frozen, or its host is cut off."
+            )
+            self.kill()
+
     def wait(self, seconds: float) -> None:
         self._follower.join(seconds)
 
@@ -98,6 +110,7 @@ class Worker:
         with source:
             for raw in source:
                 line, _, report = raw.decode(errors="replace").partition(reporting.MARK)
+                self.silent_seconds = 0
                 with suppress(ValueError):
                     self.news |= json.loads(report)
                 if line and not _CHATTER.search(line):

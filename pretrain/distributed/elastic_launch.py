@@ -7,28 +7,31 @@ import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pretrain.distributed.crew import Crew
+from pretrain.distributed.crew import Crew, Worker
 from pretrain.distributed.diagnosis import diagnose
 from pretrain.distributed.network import LOOPBACK, is_this_host, meeting_address
 from pretrain.distributed.placement import Placement, parse_host_lines
 from pretrain.distributed.rendezvous import new_server
-from pretrain.errors import STOPPED, InputError, PretrainError, first_line
+from pretrain.errors import STOPPED, InputError, first_line
 
 log = logging.getLogger(__name__)
 
 RESET_LIMIT = 1000
+RELAUNCH_LIMIT = 100
 # A host with a failed worker is left out for a time in this range, which doubles with each failure.
 COOLDOWN_SECONDS = (30, 3600)
 SECONDS_FOR_DISCOVERY = 60
 
 
 class _Discovery:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, banned_until: dict[str, float]) -> None:
         assert placement.elasticity
+        self.banned_until = banned_until
         self.script = placement.elasticity.discovery_script
         self.slots = self._ask() if self.script else placement.offered_slots()
         self.address = meeting_address(self.slots, placement.interface)
@@ -60,7 +63,11 @@ class _Discovery:
             if str(error) != self.last_problem:
                 log.warning("%s", error)
             self.last_problem = str(error)
-        return self.slots
+        return self.usable_slots()
+
+    def usable_slots(self) -> dict[str, int]:
+        now = time.monotonic()
+        return {h: n for h, n in self.slots.items() if self.banned_until.get(h, 0) <= now}
 
 
 def _new_driver(crew: Crew, server: Any, discovery: _Discovery) -> Any:
@@ -104,59 +111,103 @@ def _new_handler(driver: Any) -> Any:
     return handler
 
 
-@contextmanager
-def elastic_job(crew: Crew) -> Iterator[Callable[[], bool]]:
-    """Starts the workers, and yields a test of whether the job is over."""
-    logging.getLogger().addHandler(quiet := logging.NullHandler())  # The driver logs there.
-    crew.environment["HOROVOD_ELASTIC"] = "1"
-    discovery = _Discovery(crew.placement)
-    server = new_server(discovery.address)
-    driver = _new_driver(crew, server, discovery)
-    port = server.start(_new_handler(driver))
-    failures: list[Exception] = []
-    if (missing := crew.placement.worker_count - sum(discovery.slots.values())) > 0:
-        log.info("Waiting for %d more slots.", missing)
+class ElasticLaunches:
+    """Horovod cannot regroup if a worker fails while joining, or if no host of the last group is
+    left. All is saved at those times, so the job is simply launched again."""
 
-    def run_worker(slot: Any, events: Sequence[threading.Event]) -> tuple[int, float]:
+    def __init__(self, placement: Placement) -> None:
+        assert placement.elasticity
+        self.min_count = placement.elasticity.min_count
+        self.start_count = placement.worker_count
+        self.failure_counts: Counter[str] = Counter()
+        self.banned_until: dict[str, float] = {}
+        self.launch_count = 0
+        self.can_go_on = False  # After the last job, without counting as a restart.
+        self.problem: str | None = None
+
+    @contextmanager
+    def job(self, crew: Crew) -> Iterator[Callable[[], bool]]:
+        """Starts the workers, and yields a test of whether the job is over."""
+        self.can_go_on, self.problem = False, None
+        self.launch_count += 1
+        crew.environment["HOROVOD_ELASTIC"] = "1"
+        discovery = _Discovery(crew.placement, self.banned_until)
+        logging.getLogger().addHandler(quiet := logging.NullHandler())  # The driver logs there.
+        server = new_server(discovery.address)
+        driver = _new_driver(crew, server, discovery)
+        port = server.start(_new_handler(driver))
+        failures: list[InputError] = []
+        if (missing := self.start_count - sum(discovery.usable_slots().values())) > 0:
+            log.info("Waiting for %d more slots.", missing)
+
+        def run_worker(slot: Any, events: Sequence[threading.Event]) -> tuple[int, float]:
+            try:
+                worker = crew.start(slot, discovery.address, port)
+            except InputError as error:
+                failures.append(error)
+                return 1, time.time()
+            return _follow(worker, events, crew, driver), time.time()
+
+        def is_over() -> bool:
+            if failures:
+                raise failures[0]
+            return self._is_over(list(crew.workers), driver, discovery)
+
+        arguments = (driver, self.start_count, run_worker)
+        threading.Thread(target=_drive, args=arguments, daemon=True).start()
         try:
-            worker = crew.start(slot, discovery.address, port)
-        except InputError as error:
-            failures.append(error)
-            return 1, time.time()
-        while (status := worker.status) is None:
-            if any(event.is_set() for event in events):
-                worker.kill()
-            worker.wait(0.2)
-        if not driver.has_rank_assignment(slot.hostname, slot.local_rank):
-            with suppress(ValueError):  # It was let go.
-                crew.workers.remove(worker)
-        while status in (2, STOPPED) and not driver.finished():  # The driver would replace it.
-            time.sleep(0.1)
-        return status, time.time()
+            yield is_over
+        finally:
+            driver.stop()
+            logging.getLogger().removeHandler(quiet)
+            self.start_count = self.min_count
 
-    def drive() -> None:
-        try:
-            driver.start(crew.placement.worker_count, run_worker)
-        except Exception as error:  # Horovod's time-out is a plain Exception.
-            failures.append(PretrainError(f"{first_line(error)}."))
-        while not driver.finished():
-            time.sleep(1)
-            driver.notify_if_outdated()
-
-    def is_over() -> bool:
-        if failures:
-            raise failures[0]
-        statuses = [worker.status for worker in list(crew.workers)]
-        if driver.finished() and not any(status is not None for status in statuses):
-            raise PretrainError(
-                f"the job has had too few hosts for too long, or {RESET_LIMIT} changes of them. "
-                "The same command continues it."
+    def _is_over(self, workers: list[Worker], driver: Any, discovery: _Discovery) -> bool:
+        if any(worker.status in (2, STOPPED) for worker in workers):
+            return True
+        ended = [
+            worker for worker in workers if worker.status is not None and not worker.was_killed
+        ]
+        stuck = {
+            worker.host
+            for worker in ended
+            if worker.news["is_joining"]
+            and driver.has_rank_assignment(worker.host, worker.local_rank)
+        }
+        if not (stuck or driver.finished()):
+            return False
+        for host in stuck:
+            self.failure_counts[host] += 1
+            seconds = min(COOLDOWN_SECONDS[0] * 2 ** self.failure_counts[host], COOLDOWN_SECONDS[1])
+            self.banned_until[host] = time.monotonic() + seconds
+        if stuck or not any(worker in ended or "error" in worker.news for worker in workers):
+            has_room = sum(discovery.usable_slots().values()) >= self.min_count
+            self.can_go_on = has_room and self.launch_count < RELAUNCH_LIMIT
+            self.problem = (
+                "the job has had too few hosts for too long, or too many changes of them."
             )
-        return driver.finished() or any(status in (2, STOPPED) for status in statuses)
+        return True
 
-    threading.Thread(target=drive, daemon=True).start()
+
+def _drive(driver: Any, worker_count: int, run_worker: Callable[..., object]) -> None:
     try:
-        yield is_over
-    finally:
+        driver.start(worker_count, run_worker)
+    except Exception:  # Horovod's time-out for too few hosts is a plain Exception.
         driver.stop()
-        logging.getLogger().removeHandler(quiet)
+    while not driver.finished():
+        time.sleep(1)
+        driver.notify_if_outdated()
+
+
+def _follow(worker: Worker, events: Sequence[threading.Event], crew: Crew, driver: Any) -> int:
+    while (status := worker.status) is None:
+        if any(event.is_set() for event in events):
+            worker.kill()
+        worker.wait(0.2)
+    if not driver.has_rank_assignment(worker.host, worker.local_rank):
+        with suppress(ValueError):  # It was let go.
+            crew.workers.remove(worker)
+    elif status in (2, STOPPED) or worker.news["is_joining"]:
+        while not driver.finished():  # It would replace the worker, and we end the job instead.
+            time.sleep(0.1)
+    return status

@@ -58,6 +58,7 @@ class HorovodGroup:
         self._join()
 
     def _join(self) -> None:
+        tell_launcher(is_joining=True)
         self.hvd.init()
         self.rank: int = self.hvd.rank()
         self.size: int = self.hvd.size()
@@ -65,7 +66,7 @@ class HorovodGroup:
         self.local_size: int = self.hvd.local_size()
         self.has_nccl = bool(self.hvd.nccl_built())
         os.environ["HOROVOD_RANK"] = str(self.rank)  # An elastic worker's changes.
-        tell_launcher(rank=self.rank)
+        tell_launcher(rank=self.rank, is_joining=False)
 
     def sum_in_place(self, tensors: Mapping[str, Tensor]) -> None:
         buffers = {n: t if self.has_nccl else t.cpu() for n, t in tensors.items()}

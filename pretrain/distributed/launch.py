@@ -12,12 +12,12 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TextIO
 
 from pretrain.distributed.crew import Crew
 from pretrain.distributed.diagnosis import diagnose
-from pretrain.distributed.elastic_launch import elastic_job
+from pretrain.distributed.elastic_launch import ElasticLaunches
 from pretrain.distributed.network import meeting_address
 from pretrain.distributed.placement import Placement, horovod_is_installed
 from pretrain.distributed.rendezvous import assign_ranks, new_server
@@ -51,11 +51,21 @@ def launch(
 ) -> int:
     """Run `python ARGUMENTS` on every worker. Returns 0, 1, 2, or 75 if a signal stopped them."""
     placement.check()
+    elastic = ElasticLaunches(placement) if placement.elasticity else None
+    restart = 0
     with noting_stop_signals() as stop:
-        for restart in range(1, max_restarts + 2):
+        while True:
             crew = Crew(placement, python_arguments, stdout or sys.stdout, environment or {})
-            status, message = _run_once(crew, stop)
-            if status != 1 or stop.is_made or restart > max_restarts:
+            status, message = _run_once(crew, elastic.job if elastic else _fixed_job, stop)
+            if status != 1 or stop.is_made:
+                break
+            if elastic and elastic.can_go_on:
+                log.warning(
+                    "%sStarting again on the hosts there are.", f"{message}\n" * bool(message)
+                )
+                continue
+            message = message or (elastic.problem if elastic else None)
+            if (restart := restart + 1) > max_restarts:
                 break
             cause = message or "A worker failed."
             log.warning("%s\nRestart %d of %d, from the checkpoint.", cause, restart, max_restarts)
@@ -64,8 +74,9 @@ def launch(
     return status
 
 
-def _run_once(crew: Crew, stop: StopRequest) -> tuple[int, str | None]:
-    job = elastic_job if crew.placement.elasticity else _fixed_job
+def _run_once(
+    crew: Crew, job: Callable[[Crew], AbstractContextManager[Callable[[], bool]]], stop: StopRequest
+) -> tuple[int, str | None]:
     with closing(crew), job(crew) as is_over:
         last_signalled = 0.0
         while not is_over():
@@ -76,6 +87,8 @@ def _run_once(crew: Crew, stop: StopRequest) -> tuple[int, str | None]:
                 crew.signal(signal.SIGUSR1)
                 last_signalled = time.monotonic()
             time.sleep(POLL_SECONDS)
+            for worker in list(crew.workers):
+                worker.end_if_frozen(POLL_SECONDS)
         crew.wait(GRACE_SECONDS)
     return diagnose(crew.workers)
 

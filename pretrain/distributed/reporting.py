@@ -18,7 +18,8 @@ def has_launcher() -> bool:
 
 def tell_launcher(**news: object) -> None:
     if has_launcher():
-        print(MARK + json.dumps(news), file=sys.stderr, flush=True)
+        sys.stderr.write(f"{MARK}{json.dumps(news)}\n")  # In one piece: two threads report.
+        sys.stderr.flush()
 
 
 def exit_with(status: int, message: str, is_cause: bool = True) -> NoReturn:

@@ -1,11 +1,13 @@
 """Ending a worker that has hung, with word of where it stood.
 
 Between any two collective calls a worker may take the time limit. One that waits in such a call
-has a little longer, so that the worker it waits for is the first to speak.
+has a little longer, so that the worker it waits for is the first to speak. A frozen worker
+cannot, so each also sends our launcher a heartbeat.
 """
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import traceback
@@ -13,11 +15,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pretrain.distributed.reporting import exit_with
+from pretrain.distributed.reporting import exit_with, tell_launcher
 
 TICK_SECONDS = 0.25
 EXTRA_SECONDS_FOR_WAITING = 2.0
 FRAMES_SHOWN = 8
+MAX_SILENT_SECONDS = 300.0
 
 
 @dataclass
@@ -46,19 +49,29 @@ def collective_call(name: str) -> Iterator[None]:
 @contextmanager
 def watching(rank: int, limit_seconds: float | None) -> Iterator[None]:
     is_over, watched = threading.Event(), threading.get_ident()
+    arguments = (rank, limit_seconds, watched, is_over)
+    thread = threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True)
     if limit_seconds:
-        arguments = (rank, limit_seconds, watched, is_over)
-        threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True).start()
+        thread.start()
     try:
         yield
     finally:
         is_over.set()
+        if limit_seconds:
+            thread.join()
+            tell_launcher(silence_limit=None)
 
 
 def _watch(rank: int, limit: float, watched: int, is_over: threading.Event) -> None:
     # Ticks are counted, and not the clock's time, so that a suspended job has not hung.
     count, seconds = _progress.count, 0.0
-    while not is_over.wait(TICK_SECONDS):
+    silence_limit = min(limit, MAX_SILENT_SECONDS)
+    ticks_between_beats = max(1, int(silence_limit / 30 / TICK_SECONDS))
+    for tick in itertools.count():
+        if tick % ticks_between_beats == 0:
+            tell_launcher(silence_limit=silence_limit, place=_progress.place)
+        if is_over.wait(TICK_SECONDS):
+            return
         seconds = seconds + TICK_SECONDS if _progress.count == count else 0.0
         count, place, call = _progress.count, _progress.place, _progress.call
         if seconds <= limit + (EXTRA_SECONDS_FOR_WAITING if call else 0):

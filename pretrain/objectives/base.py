@@ -30,7 +30,8 @@ class Batch:
     extras: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> Batch:
-        return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
+        is_upload = torch.device(device).type == "cuda"  # Only that is safe without waiting.
+        return self.map(lambda t: t.to(device, non_blocking=True) if is_upload else t.to(device))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         return Batch(
@@ -80,7 +81,7 @@ class Objective(torch.nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Outcome: ...
 
-    def flops(self, lengths: NDArray[np.int64]) -> float:
+    def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
         """Of a forward and backward pass on examples of these lengths, for `flop_utilization`."""
         return sum(training_flops(network, lengths) for network in self.networks().values())
 

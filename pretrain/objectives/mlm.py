@@ -75,7 +75,7 @@ class MaskedLanguageModel(Objective):
             outcome.outputs["is_sentence_right"] = logits.argmax(dim=1) == labels
         return outcome
 
-    def flops(self, lengths: NDArray[np.int64]) -> float:
+    def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
         return training_flops(self.model, lengths, self.options.mask_prob)
 
     def statistic_sizes(self) -> dict[str, int]:

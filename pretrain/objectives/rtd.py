@@ -124,7 +124,7 @@ class ReplacedTokenDetection(Objective):
                 logits.scatter_(1, batch.extras["masked_ids"][tokens, None], -math.inf)
         return sample_tokens(logits, batch.extras["noise"][tokens])
 
-    def flops(self, lengths: NDArray[np.int64]) -> float:
+    def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
         generator = training_flops(self.generator, lengths, self.options.mask_prob)
         return generator + training_flops(self.discriminator, lengths)
 

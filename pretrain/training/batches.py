@@ -95,7 +95,7 @@ class StepBatches:
             )
             for index in deal(padded_sizes, self.group.size)[self.group.rank]
         ]
-        return micro_batches, int(lengths.sum()), self.objective.flops(lengths)
+        return micro_batches, int(lengths.sum()), self.objective.count_training_flops(lengths)
 
     def _batch(self, draws: Draws) -> Batch:
         batch = self.objective.make_batch(self.examples.rows(draws))

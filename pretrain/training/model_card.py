@@ -32,7 +32,8 @@ def _render(state: dict[str, Any], model: dict[str, Any]) -> str:
             local(key, None)
     objective, model_class = config["objective"]["name"], model["architectures"][0]
     figures = {
-        "steps": f"{state['step']:,} of {config['train']['batch_size']:,} examples",
+        "steps": f"{state['step']:,}",
+        "examples a step": f"{config['train']['batch_size']:,}",
         "tokens trained on": f"{state['tokens']:,}",
         **{f"`{name}`": f"{value:,.4f}".removesuffix(".0000") for name, value in held_out.items()},
     }

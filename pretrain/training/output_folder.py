@@ -17,18 +17,20 @@ from pretrain.storage import check_writable, write_atomically
 from pretrain.training.checkpoints import Checkpoints
 
 LOCK_FILE = ".lock"
+COMMAND_LOCK_FILE = ".command.lock"
 CONFIG_HEADER = "# Resolved by horovod-pretrain, and rewritten at each launch.\n"
 
 
 @contextmanager
-def claim_output_folder(config: Config) -> Iterator[None]:
+def claim_output_folder(config: Config, lock_name: str = LOCK_FILE) -> Iterator[None]:
+    """Worker 0 holds `LOCK_FILE`. A command holds another for its whole life, across restarts."""
     folder = Path(config.output_dir)
     check_writable(folder, "output_dir")
     if not Checkpoints(folder).steps():
         _check_nothing_to_lose(folder)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_FILE)
+    lock = FileLock(folder / lock_name)
     try:
         lock.acquire(timeout=0)
     except Timeout as error:
@@ -38,7 +40,8 @@ def claim_output_folder(config: Config) -> Iterator[None]:
     try:
         yield
     finally:
-        if is_new and os.listdir(folder) == [LOCK_FILE]:  # A refused run leaves nothing behind.
+        # A refused run leaves nothing behind.
+        if is_new and set(os.listdir(folder)) <= {LOCK_FILE, COMMAND_LOCK_FILE}:
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 

@@ -51,8 +51,18 @@ class Materials:
         return objective_class.examples(options, files)
 
     def parts(self, split: str) -> dict[str, ExampleSet]:
-        """The examples of each corpus of that split, if they have names."""
-        return {n: self.examples(split, n) for n in corpora_of(self.config.data, split) if n}
+        """The examples of each corpus of that split, if they have names.
+
+        A small corpus may have no held-out document, and is then left out.
+        """
+        corpora = {n: c.key for n, c in corpora_of(self.config.data, split).items() if n}
+        if not set(corpora.values()) <= self.opened.keys():
+            self.examples(split)
+        return {
+            name: self.examples(split, name)
+            for name, key in corpora.items()
+            if key not in self.opened or any(shard.length for shard in self.opened[key][1])
+        }
 
     def mix(self) -> list[Ingredient]:
         """Empty unless the training corpora have weights."""
