@@ -9,8 +9,8 @@ import random
 import sys
 from pathlib import Path
 
-LABELS = ("zitate", "witze", "fussball", "ms", "woerterbuch", "mathematiker")
-ROWS_PER_LABEL = 120
+LABELS = ("zitate", "witze", "fussball", "woerterbuch", "ms")
+ROWS_PER_LABEL = 150
 
 collections = {
     path.stem: [" ".join(text.split()) for text in path.read_text("utf-8").split("\n%\n")]
