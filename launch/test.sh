@@ -7,4 +7,5 @@ launch/setup.sh
 if [[ $EUID == 0 && ! -d .venv/openssh ]] && command -v apt-get >/dev/null; then
   tests/support/unpack-openssh.sh .venv/openssh
 fi
+(($#)) || set -- --numprocesses 2 --dist loadfile  # Much of the time goes on waiting for workers.
 exec .venv/bin/python -m pytest "$@"

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import psutil
 
@@ -54,6 +55,7 @@ def test_a_hang_is_placed_and_a_restart_finishes_the_run(workspace):
 def test_a_frozen_worker_is_named_and_leaves_no_orphan(workspace):
     with troubled(workspace, "none none", ENDLESS, "execution.hang_timeout_seconds=3") as run:
         run.wait_for_steps(2)
+        time.sleep(1)  # For a heartbeat from among the steps.
         run.workers()[1].suspend()
         assert run.finish(seconds=40) == 1
         assert "error: worker 1 on localhost: hung without a word" in run.output

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from pretrain.data.order import evaluation_draws
 from pretrain.objectives.base import Batch, CoupledObjective
-from pretrain.training.data_reports import counted, describe_data, describe_mix
+from pretrain.training.data_reports import HIGH_UNKNOWN_SHARE, counted, describe_data, describe_mix
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.resuming import note_execution_changes
 from pretrain.training.schedules import warmup_length
 from pretrain.training.trainer import Trainer
+
+__all__ = ["HIGH_UNKNOWN_SHARE", "closing", "describe_data", "opening", "stopped"]
 
 log = logging.getLogger(__name__)
 
