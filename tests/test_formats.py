@@ -169,7 +169,7 @@ def test_what_is_read_and_what_is_counted(workspace, name, content, options, exp
         ("a.csv", "n,text\n1,a\n2,x, y\n3,b", "a.csv:3: 3 cells for 2 columns"),
         ("a.csv", 'n,text\n1,a\n2,"x" y\n3,b', "a.csv:3: .*double its quotes"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_record_is_named_or_if_asked_skipped_and_counted(workspace, name, content, message):
     path = workspace.write(name, content)
@@ -203,7 +203,7 @@ def test_a_bad_record_is_named_or_if_asked_skipped_and_counted(workspace, name, 
         ("a.parquet", FILES["parquet"][:-9], "cannot be read as parquet"),
         *((f"a.txt.{n}", pack(b"abc\n" * 99)[:-5], "cut short") for n, pack in PACKERS.items()),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_what_is_ambiguous_or_broken_cannot_even_be_skipped(workspace, name, content, message):
     with pytest.raises(InputError, match=message):
