@@ -23,7 +23,7 @@ def hosts(tmp_path_factory):
 
 
 def on_both(hosts, workspace, command, *words):
-    hostfile = workspace.write("hostfile", "# ours\nhost-a slots=1\n\nhost-b slots=4  # spare\n")
+    hostfile = workspace.write("hostfile", "# ours\nhost-a slots=1\n\nhost-b:1  # remote\n")
     folders = [f"output_dir={hosts.private}/out", f"data.cache_dir={hosts.private}/cache"]
     flags = ["-np", 2, "--hostfile", hostfile, *hosts.flags]
     words = [*QUICK_PRETRAIN, command, workspace.config_file, *folders, *words, *flags]
@@ -54,7 +54,7 @@ def test_verify_on_two_hosts(hosts, workspace):
 def test_an_elastic_run_on_hosts_that_share_no_disk_is_refused(hosts, workspace):
     with on_both(hosts, workspace, "train", "--min-np", 1) as run:
         assert run.finish() == 2, run.output
-        assert run.output.count("host-b does not share") == 1
+        assert run.output.count(" does not share ") == 1  # Either host may have worker 0.
 
 
 def test_a_host_that_ssh_cannot_reach_is_named(hosts, workspace):
