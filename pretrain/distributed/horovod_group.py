@@ -23,8 +23,10 @@ from pretrain.errors import PretrainError, first_line
 POLL_SECONDS = 0.0005
 # Horovod reads these in hvd.init(), so they take effect under a plain horovodrun too.
 DEFAULT_SETTINGS = {
-    # The background thread exchanges a message every cycle, even when idle. At the default of 1 ms
-    # it takes a fifth of a core. A collective waits about one cycle, which on a GPU is the dearer.
+    # In our build the background thread sleeps for up to this many ms, or until it has work.
+    "HOROVOD_IDLE_CYCLE_TIME": "250",
+    # In any other it exchanges a message every cycle, even when idle. At the default of 1 ms that
+    # takes a fifth of a core. A collective waits about one cycle, which on a GPU is the dearer.
     "HOROVOD_CYCLE_TIME": "1" if torch.cuda.device_count() else "5",
     # Fusion makes the order of addition depend on timing, and our gradient is one buffer already.
     "HOROVOD_FUSION_THRESHOLD": "0",

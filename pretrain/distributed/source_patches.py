@@ -14,6 +14,24 @@ class Patch(NamedTuple):
     new: str
 
 
+_QUEUE = "horovod/common/tensor_queue"
+_WAIT_FOR_TENSOR = """
+  void WaitForTensor(std::chrono::milliseconds limit) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    tensor_added_.wait_for(lock, limit, [this] { return !tensor_table_.empty(); });
+  }
+
+protected:
+  std::condition_variable tensor_added_;
+"""
+_SLEEP_WHILE_IDLE = """\
+  static const int idle_ms = GetIntEnvOrDefault("HOROVOD_IDLE_CYCLE_TIME", 0);
+  if (idle_ms > 0) {
+    state.process_set_table.Get(0).tensor_queue.WaitForTensor(std::chrono::milliseconds(idle_ms));
+    std::this_thread::sleep_for(std::chrono::microseconds(200));  // For the call's other tensors.
+  } else if (sleep_duration > std::chrono::steady_clock::duration::zero()) {
+"""
+
 PATCHES = (
     # torch's headers need C++20, and these two lines override every flag.
     Patch("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
@@ -32,6 +50,22 @@ PATCHES = (
         "horovod/common/gloo/gloo_context.cc",
         "  assert(global_context.IsEnabled());\n",
         "  assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;\n",
+    ),
+    # The background thread exchanges a message every cycle, so a short cycle takes CPU time and a
+    # long one delays each call. With HOROVOD_IDLE_CYCLE_TIME set, a tensor wakes it instead.
+    Patch(_QUEUE + ".h", "#include <mutex>\n", "#include <condition_variable>\n#include <mutex>\n"),
+    Patch(_QUEUE + ".h", "\nprotected:\n", _WAIT_FOR_TENSOR),
+    *(
+        Patch(_QUEUE + ".cc", line, line + " tensor_added_.notify_all();")
+        for line in (
+            "tensor_table_.emplace(e.tensor_name, std::move(e));",
+            "tensor_table_.emplace(entries[i].tensor_name, std::move(entries[i]));",
+        )
+    ),
+    Patch(
+        "horovod/common/operations.cc",
+        "  if (sleep_duration > std::chrono::steady_clock::duration::zero()) {\n",
+        _SLEEP_WHILE_IDLE,
     ),
     # Otherwise any nvcc on the machine pulls CUDA into a build that did not ask for it.
     Patch(
