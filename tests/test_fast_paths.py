@@ -92,8 +92,9 @@ def test_compiled_layers(shared_workspace):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def test_onednn_layers_on_any_processor(shared_workspace, monkeypatch):
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
+@pytest.mark.parametrize("library", ["onednn", "mkl"])
+def test_our_linear_layers_on_any_processor(shared_workspace, monkeypatch, library):
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: library == "onednn")
     monkeypatch.setattr(linear, "MIN_MULTIPLICATIONS", 1)
     trainer = trainer_for(shared_workspace, *ELECTRA)
     with torch.profiler.profile() as profile:
@@ -124,6 +125,13 @@ def test_our_attention_in_a_whole_model(shared_workspace, model):
     key = "attention_dropout" if model else "attention_probs_dropout_prob"
     trainer = trainer_for(shared_workspace, FP64, *model, f"model.config.{key}=1e-14")
     assert_step_is_stock(trainer, 1e-6 if model else 1e-11)
+
+
+@pytest.mark.parametrize("model", [[], MODERNBERT], ids=["bert", "modernbert"])
+def test_our_attention_in_bf16(shared_workspace, model):
+    key = "attention_dropout" if model else "attention_probs_dropout_prob"
+    settings = ["execution.precision=bf16", f"model.config.{key}=1e-14"]
+    assert_step_is_stock(trainer_for(shared_workspace, *model, *settings), 5e-2)
 
 
 def test_attention_drops_probabilities_as_torch_would_with_the_same_mask():

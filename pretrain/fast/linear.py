@@ -1,4 +1,4 @@
-"""Float32 linear layers through oneDNN, on the processors where that doubles their speed.
+"""Float32 linear layers on the CPU, without torch's copies, and by the quicker library.
 
 torch sends matrix products to MKL, which uses AVX-512 on Intel's processors only. oneDNN is in
 torch too, and uses it on AMD's as well. The choice rests on the processor and the shapes, never on
@@ -43,15 +43,21 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return onednn_linear(rows, weight, bias)
+        if onednn_is_faster():
+            return onednn_linear(rows, weight, bias)
+        product = rows @ weight.T  # addmm would first fill all of it with the bias.
+        return product if bias is None else product.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         (rows, weight), gradient = ctx.saved_tensors, gradients[0].contiguous()
+        bias_gradient = gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
+        if not onednn_is_faster():
+            # No view, unlike torch's, so that a tied embedding's gradient is added to it in place.
+            return gradient @ weight, gradient.T @ rows, bias_gradient
         # oneDNN copies a transposed first operand, so the narrower one goes first.
         if gradient.shape[1] <= rows.shape[1]:
             weight_gradient = onednn_linear(gradient.T, rows.contiguous().T)
         else:
             weight_gradient = onednn_linear(rows.T, gradient.T).T
-        bias_gradient = gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
         return onednn_linear(gradient, weight.T), weight_gradient, bias_gradient

@@ -21,7 +21,7 @@ def has_plain_attention(network: Any) -> bool:
 
 def use_cpu_kernels(network: Any, precision: str) -> None:
     replacements: dict[type, type] = {torch.nn.Dropout: Dropout}
-    if precision == "fp32" and linear.onednn_is_faster():
+    if precision == "fp32":
         replacements[torch.nn.Linear] = linear.Linear
     for module in network.modules():
         module.__class__ = replacements.get(type(module), type(module))
