@@ -1,10 +1,14 @@
 import gzip
 import random
+import tracemalloc
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from transformers import AutoTokenizer, RobertaTokenizer
 
+from pretrain.data.sample import Sample
+from pretrain.data.source import Source
 from pretrain.data.wordpiece import sample_text, train_vocabulary
 from pretrain.training.preparation import gather_materials
 from support.workspace import SPECIALS, VOCABULARY, assert_refused, made_up_lines
@@ -161,3 +165,29 @@ def test_the_sample_of_a_compressed_corpus_is_bounded_and_even(workspace):
     assert 50_000 <= sum(map(len, sample)) <= 125_000
     quarters = Counter(int(line[:7]) // 5000 for line in sample)
     assert max(quarters.values()) < 1.1 * min(quarters[number] for number in range(4))
+
+
+@pytest.mark.parametrize(
+    ("keys", "megabytes"),
+    [
+        ("algorithm: bpe", 100),
+        ("algorithm: unigram", 20),
+        ("algorithm: unigram, sample_megabytes: 100", 100),
+    ],
+)
+def test_unigram_samples_less_unless_told(workspace, keys, megabytes):
+    config = workspace.config(f"tokenizer.train={{{keys}}}")
+    assert config.tokenizer.train.sample_megabytes == megabytes
+
+
+def test_a_sample_gives_its_texts_back_without_holding_them(workspace):
+    lines = [f"{number} {SCRIPTS * 20}" for number in range(2000)]
+    files = [workspace.write(f"{n}.txt", "\n".join(lines[n : n + 1000])) for n in (0, 1000)]
+    with closing(Sample(workspace.root)) as sample:
+        tracemalloc.start()
+        for path in files:
+            sample.add([Source(path)], 1e9)
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert list(sample) == list(sample) == lines
+    assert held < files[0].stat().st_size / 10

@@ -27,6 +27,7 @@ from pretrain.errors import SettingError
 
 # The sections whose `name` decides which other keys they take, and the name they have by default.
 DEFAULT_KINDS = {"objective": "mlm", "optimizer": "adamw"}
+UNIGRAM_MEGABYTES = 20.0
 
 
 class ModelConfig(Section):
@@ -58,8 +59,16 @@ class TokenizerTraining(Section):
         default=30522, description="Entries at most, special tokens included."
     )
     sample_megabytes: Positive = Field(
-        default=100.0, description="A larger corpus is sampled evenly down to about this size."
+        default=100.0,
+        description="A larger corpus is sampled evenly down to about this size. For `unigram`, "
+        f"whose trainer takes over 20 times that in memory, the default is {UNIGRAM_MEGABYTES:g}.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sample_less_for_unigram(cls, given: Any) -> Any:
+        is_unigram = isinstance(given, dict) and given.get("algorithm") == "unigram"
+        return {"sample_megabytes": UNIGRAM_MEGABYTES, **given} if is_unigram else given
 
 
 class TokenizerConfig(Section):

@@ -2,31 +2,60 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from pretrain.data.records import read_source
 from pretrain.data.source import Reading, Source
 
 
-def sample_sources(sources: Sequence[Source], budget_bytes: float) -> list[str]:
-    """Pieces taken at even intervals, about `budget_bytes` in all."""
-    share = min(1.0, budget_bytes / max(1, sum(source.path.stat().st_size for source in sources)))
-    sample: list[str] = []
-    size, credit = 0, 0.0
+class Sample:
+    """Texts that can be read again and again. They lie in a nameless file in `folder`."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - see `close`.
+        self._starts, self._sizes = array("q"), array("i")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[str]:
+        self._file.flush()
+        for start, size in zip(self._starts, self._sizes, strict=True):
+            yield os.pread(self._file.fileno(), size, start).decode()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, sources: Sequence[Source], budget_bytes: float) -> None:
+        """Pieces taken at even intervals, about `budget_bytes` in all."""
+        share = min(1.0, budget_bytes / max(1, sum(s.path.stat().st_size for s in sources)))
+        starts, sizes = array("q"), array("i")
+        size, credit = 0, 0.0
+        for text in _texts(sources):
+            credit += share * len(text)
+            if credit <= 0:
+                continue
+            credit -= len(text)
+            starts.append(self._file.tell())
+            sizes.append(self._file.write(text.encode()))
+            size += sizes[-1]
+            if size > 1.25 * budget_bytes and len(starts) > 16:  # The files were compressed.
+                starts, sizes, share = starts[::2], sizes[::2], share / 2
+                size = sum(sizes)
+        self._starts += starts
+        self._sizes += sizes
+
+
+def _texts(sources: Sequence[Source]) -> Iterator[str]:
     for source in sources:
         reading = Reading(source, Counter())
         reading.is_quiet = True  # Tokenizing will say it all.
-        for piece in read_source(reading):
-            credit += share * len(piece.text)
-            if credit > 0:
-                credit -= len(piece.text)
-                sample.append(piece.text)
-                size += len(piece.text)
-                if size > 1.25 * budget_bytes and len(sample) > 16:  # The files were compressed.
-                    sample, share = sample[::2], share / 2
-                    size = sum(map(len, sample))
-    return sample
+        yield from (piece.text for piece in read_source(reading))
 
 
 def with_short_words(texts: Iterable[str]) -> Iterator[str]:

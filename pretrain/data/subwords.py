@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import (
@@ -26,7 +26,7 @@ UNIGRAM_THREADS = 8  # Its sums, and so its result, depend on this number, and n
 _ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 
 
-def train_bpe(texts: Sequence[str], vocab_size: int, lowercase: bool, strip_accents: bool) -> Any:
+def train_bpe(texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool) -> Any:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size < (least := len(alphabet) + len(SPECIAL_TOKENS)):
         raise SettingError("tokenizer.train.vocab_size", f"bpe needs {least} or more. Raise it.")
@@ -45,7 +45,7 @@ def train_bpe(texts: Sequence[str], vocab_size: int, lowercase: bool, strip_acce
 
 
 def train_unigram(
-    texts: Sequence[str], vocab_size: int, lowercase: bool, strip_accents: bool
+    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool
 ) -> Any:
     """By SentencePiece: the trainer in `tokenizers` adds in hash order, and is not repeatable."""
     import sentencepiece

@@ -87,7 +87,8 @@ def chunks_of(reading: Reading) -> Iterator[tuple[int, str, bool]]:
             while chunk:
                 # A NUL in the first line shows that the whole file is no text.
                 is_strict = not reading.skips or (line_number == 1 and "\0" in chunk)
-                if is_strict and (bad := UNDECODABLE.search(chunk)):
+                is_suspect = "\0" in chunk or not chunk.isascii()  # Far quicker than the search.
+                if is_strict and is_suspect and (bad := UNDECODABLE.search(chunk)):
                     problem = describe_undecodable(bad[0], file.encoding)
                     raise InputError(
                         f"{reading.path}:{line_number}: {problem} A corpus's damaged lines are "

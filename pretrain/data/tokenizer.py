@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from pretrain.config.schema import TokenizerConfig
 from pretrain.data import subwords, wordpiece
 from pretrain.data.files import content_digest
 from pretrain.data.records import holds_records
-from pretrain.data.sample import sample_sources
+from pretrain.data.sample import Sample
 from pretrain.data.source import Source
 from pretrain.errors import SettingError, first_line
 from pretrain.storage import build_once, value_digest
@@ -118,21 +120,36 @@ class Tokenizer:
 
     def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """On every core. Where `as_arrays` can do without offsets, they are not worked out."""
-        is_plain = self._starts_word is not None
-        encode = self.encoder.encode_batch_fast if is_plain else self.encoder.encode_batch
-        return list(encode(texts, add_special_tokens=False))
+        if self._starts_word is not None:
+            return list(self.encoder.encode_batch_fast(texts, add_special_tokens=False))
+        return list(self._bare_encoder.encode_batch(texts, add_special_tokens=False))
+
+    @cached_property
+    def _bare_encoder(self) -> tokenizers.Tokenizer:
+        """Without the pass in which RoBERTa's kind trims offsets, which nothing here reads."""
+        if not getattr(self.encoder.post_processor, "trim_offsets", False):
+            return self.encoder
+        bare = tokenizers.Tokenizer.from_str(self.encoder.to_str())
+        bare.post_processor, bare.encode_special_tokens = None, True
+        return bare
 
     def as_arrays(self, encodings: Sequence[tokenizers.Encoding]) -> Encoded:
         lengths = np.fromiter(map(len, encodings), np.int64)
-        count, roles = int(lengths.sum()), self.vocabulary
-        tokens = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int64, count)
+        tokens, roles = _joined(e.ids for e in encodings), self.vocabulary
         if self._starts_word is not None:
             return Encoded(tokens, self._starts_word[tokens], lengths)
         if self.unknown_id is not None:  # Some models find "<mask>" in a text among their entries.
             special = [roles.cls_id, roles.sep_id, roles.pad_id, roles.mask_id]
             tokens[np.isin(tokens, special)] = self.unknown_id
-        words = np.fromiter(chain.from_iterable(map(self.word_ids, encodings)), np.int64, count)
+        words = _joined(map(self.word_ids, encodings))
         return Encoded(tokens, np.diff(words, prepend=-1) != 0, lengths)
+
+
+def _joined(lists: Iterable[Any]) -> NDArray[np.int64]:
+    numbers = array("I")
+    for part in lists:
+        numbers.fromlist(part)  # Several times as fast as numpy reads Python's integers.
+    return np.array(numbers, np.int64)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -155,14 +172,15 @@ def train_on_corpora(
     def train() -> Any:
         name, size = training.algorithm, training.vocab_size
         log.info("Training a %s vocabulary of up to %d entries.", name, size)
-        budget = training.sample_megabytes * 1e6
-        texts = [t for sources, share in corpora for t in sample_sources(sources, share * budget)]
-        if not texts:
-            raise SettingError("data.train", "these files hold no text. Name files that do.")
-        if name != "wordpiece":
-            trainer = subwords.train_bpe if name == "bpe" else subwords.train_unigram
-            return trainer(texts, size, lowercase, strip_accents)
-        entries = wordpiece.train_vocabulary(texts, size, lowercase, strip_accents)
+        with closing(Sample(cache)) as texts:
+            for sources, share in corpora:
+                texts.add(sources, share * training.sample_megabytes * 1e6)
+            if not texts:
+                raise SettingError("data.train", "these files hold no text. Name files that do.")
+            if name != "wordpiece":
+                trainer = subwords.train_bpe if name == "bpe" else subwords.train_unigram
+                return trainer(texts, size, lowercase, strip_accents)
+            entries = wordpiece.train_vocabulary(texts, size, lowercase, strip_accents)
         return BertTokenizer(vocab=entries, do_lower_case=lowercase, strip_accents=strip_accents)
 
     every = [source for sources, _ in corpora for source in sources]

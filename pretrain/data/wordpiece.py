@@ -5,13 +5,14 @@ from __future__ import annotations
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from pretrain.data.records import holds_records
-from pretrain.data.sample import sample_sources, with_short_words
+from pretrain.data.sample import Sample, with_short_words
 from pretrain.data.source import Source
 from pretrain.data.text import read_chunks
 from pretrain.errors import InputError, SettingError
@@ -55,11 +56,13 @@ def infer_normalization(vocabulary: dict[str, int]) -> tuple[bool, bool]:
 
 
 def sample_text(files: Sequence[Path], budget_bytes: float) -> list[str]:
-    return sample_sources([Source(f, is_pairs=holds_records(f)) for f in files], budget_bytes)
+    with closing(Sample()) as sample:
+        sample.add([Source(f, is_pairs=holds_records(f)) for f in files], budget_bytes)
+        return list(sample)
 
 
 def train_vocabulary(
-    texts: Sequence[str], vocab_size: int, lowercase: bool, strip_accents: bool
+    texts: Sequence[str] | Sample, vocab_size: int, lowercase: bool, strip_accents: bool
 ) -> dict[str, int]:
     """Run the library's trainer with its two sources of chance removed.
 
