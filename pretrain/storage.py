@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pretrain.errors import SettingError
+from pretrain.errors import InputError, SettingError
 
 
 def user_cache_dir() -> Path:
@@ -110,3 +110,8 @@ def build_once(target: Path, build: Callable[[Path], object]) -> Path:
                 with atomic_folder(target) as partial:
                     build(partial)
     return target
+
+
+def check_unused(folder: Path, place: str = "") -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{place}{folder} exists and is not an empty folder. Name a new one.")

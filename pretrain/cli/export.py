@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from pretrain.errors import InputError
+from pretrain.storage import check_unused
 from pretrain.training.checkpoints import (
     STATE_FILE,
     Checkpoint,
@@ -16,8 +17,7 @@ from pretrain.training.checkpoints import (
 
 def run(arguments: Namespace) -> int:
     target: Path = arguments.folder.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
+    check_unused(target)
     checkpoint = _find(arguments.checkpoint)
     checkpoint.export(target)
     print(f"Exported step {checkpoint.step} to {target}")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pretrain.cli.common import checked_config
 from pretrain.data.files import cache_dir
-from pretrain.errors import InputError
+from pretrain.storage import check_unused
 
 
 def run(arguments: Namespace) -> int:
     target: Path | None = arguments.out and arguments.out.resolve()
-    if target and target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"--out: {target} exists and is not an empty folder. Name a new one.")
+    if target:
+        check_unused(target, "--out: ")
     with checked_config(arguments) as config:
         from pretrain.data.prepared import write_prepared
         from pretrain.training.data_reports import describe_data
