@@ -1,10 +1,10 @@
-"""The signals that ask a run to stop."""
+"""The signals that ask a run to stop, or to pause."""
 
 from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -22,11 +22,13 @@ class StopRequest:
 
 
 @contextmanager
-def _handling(handle: Callable[[int], None]) -> Iterator[None]:
+def _handling(
+    handle: Callable[[int], None], numbers: Sequence[int] = STOP_SIGNALS
+) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()  # No other may set handlers.
     previous = {
         number: signal.signal(number, lambda received, _: handle(received))
-        for number in (STOP_SIGNALS if is_main else ())
+        for number in (numbers if is_main else ())
         if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN)  # nohup.
     }
     try:
@@ -46,9 +48,9 @@ def stopping_at_once() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def noting_stop_signals() -> Iterator[StopRequest]:
+def noting_stop_signals(earlier: StopRequest | None = None) -> Iterator[StopRequest]:
     """A second Ctrl-C interrupts. Other signals may well come twice: directly, and passed on."""
-    request = StopRequest()
+    request = earlier or StopRequest()
 
     def note(number: int) -> None:
         request.is_made = True
@@ -58,3 +60,14 @@ def noting_stop_signals() -> Iterator[StopRequest]:
 
     with _handling(note):
         yield request
+
+
+def passing_on_suspension(send: Callable[[signal.Signals], None]) -> AbstractContextManager[None]:
+    """Ctrl-Z and `fg` also reach those whom `send` signals."""
+
+    def suspend(_: int) -> None:
+        send(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        send(signal.SIGCONT)
+
+    return _handling(suspend, [signal.SIGTSTP])

@@ -52,8 +52,19 @@ def test_a_hang_is_placed_and_a_restart_finishes_the_run(workspace):
     assert [row["step"] for row in read_metrics(run.output_dir)] == [1, 2, 3, 4, 5]
 
 
-def test_a_frozen_worker_is_named_and_leaves_no_orphan(workspace):
+def test_a_hang_before_step_1_is_placed(workspace):
+    with troubled(workspace, "hang-at-start 1", "execution.hang_timeout_seconds=15") as run:
+        assert run.finish() == 1
+        assert "worker 1 on localhost: rank 1 hung for 15 s, building the model" in run.output
+
+
+def test_ctrl_z_pauses_all_and_a_frozen_worker_is_named_and_leaves_no_orphan(workspace):
     with troubled(workspace, "none none", ENDLESS, "execution.hang_timeout_seconds=3") as run:
+        run.wait_for_steps(2)
+        run.process.send_signal(signal.SIGTSTP)  # Ctrl-Z, for longer than the limit, is no hang.
+        run.wait_until(lambda: {w.status() for w in run.workers()} == {psutil.STATUS_STOPPED})
+        time.sleep(4)
+        run.process.send_signal(signal.SIGCONT)
         run.wait_for_steps(2)
         time.sleep(1)  # For a heartbeat from among the steps.
         run.workers()[1].suspend()
@@ -132,6 +143,24 @@ def test_an_elastic_run_outlives_a_frozen_worker_a_failed_joiner_and_a_second_ru
         assert "on 127.0.0.3 was killed" in run.output
     steps = [row["step"] for row in read_metrics(run.output_dir)]
     assert steps == list(range(1, len(steps) + 1))
+
+
+def test_an_elastic_run_that_waits_for_hosts_obeys_the_stop_file_and_the_time_limit(workspace):
+    hosts, folder = workspace.write("hosts", "localhost:1\n127.0.0.2:1\n"), workspace.root / "out"
+    command = [*QUICK_PRETRAIN, *workspace.arguments("train", "out", ENDLESS)]
+    flags = ["--min-np", 2, "--host-discovery-script", f"cat {hosts}"]
+    with Run([*command, *flags], folder) as run:
+        run.wait_for_steps(2)
+        os.replace(workspace.write("new", "localhost:1\n"), hosts)
+        run.wait_until(lambda: "The workers regroup" in run.output)
+        stop_file = workspace.write("out/STOP", "")
+        assert run.finish(seconds=60) == 75
+        assert "Stopped by the stop file while waiting for hosts" in run.output
+    assert not stop_file.exists()
+    assert Checkpoints(folder).newest().step == run.last_step()
+    result = run_process([*command, "execution.time_limit_minutes=0.02", *flags], 60)
+    assert result.status == 75
+    assert result.stdout.count("Stopped by the time limit while waiting for hosts") == 1
 
 
 def test_the_stop_file_stops_one_launch(workspace):

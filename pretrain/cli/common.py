@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -80,12 +80,18 @@ def launch_time(arguments: Namespace) -> float:
     return float(os.environ.get(STARTED_VARIABLE) or arguments.started_at)
 
 
-def relaunch(arguments: Namespace, placement: Placement, *flags: str) -> int:
+def relaunch(
+    arguments: Namespace,
+    placement: Placement,
+    *flags: str,
+    ends_the_wait: Callable[[], bool] = lambda: False,
+) -> int:
     """Run this command, less its placement, on every worker."""
     words = [arguments.command, arguments.config, *arguments.overrides, *flags]
     restarts = vars(arguments).get("max_restarts") or 0
     environment = {STARTED_VARIABLE: str(launch_time(arguments))}
-    return launch(placement, [*run_module("pretrain"), *words], None, restarts, environment)
+    command = [*run_module("pretrain"), *words]
+    return launch(placement, command, None, restarts, environment, ends_the_wait)
 
 
 @contextmanager

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+import math
+import time
 from argparse import Namespace
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 
 from pretrain.cli.common import (
     check_and_prepare,
@@ -19,7 +24,9 @@ from pretrain.distributed.launch import Placement
 from pretrain.distributed.reporting import has_launcher
 from pretrain.signals import stopping_at_once
 from pretrain.training.checkpoints import Checkpoints
-from pretrain.training.output_folder import COMMAND_LOCK_FILE, claim_output_folder
+from pretrain.training.output_folder import COMMAND_LOCK_FILE, STOP_FILE, claim_output_folder
+
+log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> int:
@@ -39,13 +46,28 @@ def _train(arguments: Namespace, config: Config, placement: Placement | None) ->
     if placement:
         with claim_output_folder(config), warnings_left_to_workers():
             check_and_prepare(config, placement, Checkpoints(config.output_dir).newest())
-        return relaunch(arguments, placement)
+        ends_the_wait = partial(_stops_waiting, config, launch_time(arguments))
+        return relaunch(arguments, placement, ends_the_wait=ends_the_wait)
     group = join_group()
 
     from pretrain.training.loop import train
 
     train(config, group, launch_time(arguments))
     return 0
+
+
+def _stops_waiting(config: Config, started_at: float) -> bool:
+    """While an elastic run waits for hosts, no worker is there to see these reasons."""
+    stop_file = Path(config.output_dir, STOP_FILE)
+    if stop_file.exists():
+        reason = "the stop file"
+        stop_file.unlink(missing_ok=True)
+    elif time.time() > started_at + 60 * (config.execution.time_limit_minutes or math.inf):
+        reason = "the time limit"
+    else:
+        return False
+    log.info("Stopped by %s while waiting for hosts. The same command continues the run.", reason)
+    return True
 
 
 def _dry_run(arguments: Namespace, config: Config, placement: Placement | None) -> int:

@@ -115,8 +115,9 @@ class ElasticLaunches:
     """Horovod cannot regroup if a worker fails while joining, or if no host of the last group is
     left. All is saved at those times, so the job is simply launched again."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, while_waiting: Callable[[], None]) -> None:
         assert placement.elasticity
+        self.while_waiting = while_waiting  # Called again and again while too few hosts are there.
         self.min_count = placement.elasticity.min_count
         self.start_count = placement.worker_count
         self.failure_counts: Counter[str] = Counter()
@@ -151,6 +152,11 @@ class ElasticLaunches:
         def is_over() -> bool:
             if failures:
                 raise failures[0]
+            needed = self.min_count if crew.workers else self.start_count
+            if sum(discovery.usable_slots().values()) < needed and all(
+                worker.news["is_joining"] or worker.status is not None for worker in crew.workers
+            ):
+                self.while_waiting()
             return self._is_over(list(crew.workers), driver, discovery)
 
         arguments = (driver, self.start_count, run_worker)

@@ -22,7 +22,7 @@ from pretrain.distributed.network import meeting_address
 from pretrain.distributed.placement import Placement, horovod_is_installed
 from pretrain.distributed.rendezvous import assign_ranks, new_server
 from pretrain.errors import STOPPED
-from pretrain.signals import StopRequest, noting_stop_signals
+from pretrain.signals import StopRequest, noting_stop_signals, passing_on_suspension
 
 __all__ = ["Placement", "horovod_is_installed", "launch", "run_module"]
 
@@ -48,12 +48,20 @@ def launch(
     stdout: TextIO | None = None,
     max_restarts: int = 0,
     environment: Mapping[str, str] | None = None,
+    ends_the_wait: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Run `python ARGUMENTS` on every worker. Returns 0, 1, 2, or 75 if a signal stopped them."""
+    """Run `python ARGUMENTS` on every worker. Returns 0, 1, 2, or 75 if they were stopped.
+
+    While an elastic job has too few hosts, `ends_the_wait` is asked whether to stop it.
+    """
     placement.check()
-    elastic = ElasticLaunches(placement) if placement.elasticity else None
     restart = 0
     with noting_stop_signals() as stop:
+
+        def while_waiting() -> None:
+            stop.is_made = stop.is_made or ends_the_wait()
+
+        elastic = ElasticLaunches(placement, while_waiting) if placement.elasticity else None
         while True:
             crew = Crew(placement, python_arguments, stdout or sys.stdout, environment or {})
             status, message = _run_once(crew, elastic.job if elastic else _fixed_job, stop)
@@ -77,7 +85,7 @@ def launch(
 def _run_once(
     crew: Crew, job: Callable[[Crew], AbstractContextManager[Callable[[], bool]]], stop: StopRequest
 ) -> tuple[int, str | None]:
-    with closing(crew), job(crew) as is_over:
+    with closing(crew), passing_on_suspension(crew.signal), job(crew) as is_over:
         last_signalled = 0.0
         while not is_over():
             if stop.is_made and all(worker.status is not None for worker in crew.workers):

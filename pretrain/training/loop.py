@@ -12,7 +12,7 @@ from pretrain.distributed import watchdog
 from pretrain.distributed.group import ElasticGroup, Group, WorkerLostError
 from pretrain.distributed.reporting import tell_launcher
 from pretrain.errors import StoppedError
-from pretrain.signals import noting_stop_signals
+from pretrain.signals import StopRequest, noting_stop_signals
 from pretrain.training import elastic, reports
 from pretrain.training.agreement import check_replicas
 from pretrain.training.hardware import explaining_out_of_memory
@@ -28,6 +28,8 @@ __all__ = ["MAX_SKIPPED_IN_A_ROW", "train"]
 
 log = logging.getLogger(__name__)
 
+EXTRA_SECONDS_FOR_STARTING = 120  # On top of the time limit for hangs.
+
 
 def train(config: Config, group: Group, started_at: float | None = None) -> Trainer:
     """Train, or resume, to the end. Every worker of `group` calls this with the same config.
@@ -36,9 +38,10 @@ def train(config: Config, group: Group, started_at: float | None = None) -> Trai
     """
     config.require_length()
     started_at = started_at or time.time()
+    request = StopRequest()  # One that comes as the workers regroup holds for the next group.
     while True:
         try:
-            return _train_with_these_workers(config, group, started_at)
+            return _train_with_these_workers(config, group, started_at, request)
         except (elastic.HostsChangedError, WorkerLostError):
             if not isinstance(group, ElasticGroup):
                 raise
@@ -46,7 +49,9 @@ def train(config: Config, group: Group, started_at: float | None = None) -> Trai
         group.rejoin()
 
 
-def _train_with_these_workers(config: Config, group: Group, started_at: float) -> Trainer:
+def _train_with_these_workers(
+    config: Config, group: Group, started_at: float, request: StopRequest
+) -> Trainer:
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(config.execution))
         claim = stack.enter_context(ExitStack())
@@ -54,9 +59,9 @@ def _train_with_these_workers(config: Config, group: Group, started_at: float) -
             claim.enter_context(claim_output_folder(config))
         if isinstance(group, ElasticGroup):
             elastic.check_shared_folder(config, group)
-        trainer = Trainer(plan_run(config, agree_on_checkpoint(config, group)), group)
-        check_replicas(trainer)
-        stopping = Stopping(config, group, stack.enter_context(noting_stop_signals()), started_at)
+        trainer = _start(config, group)
+        stack.enter_context(noting_stop_signals(request))
+        stopping = Stopping(config, group, request, started_at)
         try:
             with watchdog.watching(group.rank, config.execution.hang_timeout_seconds):
                 is_finished = _run(trainer, stopping)
@@ -71,6 +76,17 @@ def _train_with_these_workers(config: Config, group: Group, started_at: float) -
     if stopping.reason == HOSTS_CHANGED:
         raise elastic.HostsChangedError
     raise StoppedError(f"stopped after step {trainer.step}.")
+
+
+def _start(config: Config, group: Group) -> Trainer:
+    plan = plan_run(config, agree_on_checkpoint(config, group))
+    group.gather_values("data ready", None)  # Preparing it may take any time, and the rest may not.
+    limit = config.execution.hang_timeout_seconds
+    watchdog.note_place("building the model")
+    with watchdog.watching(group.rank, limit and limit + EXTRA_SECONDS_FOR_STARTING):
+        trainer = Trainer(plan, group)
+        check_replicas(trainer)
+    return trainer
 
 
 def _run(trainer: Trainer, stopping: Stopping) -> bool:

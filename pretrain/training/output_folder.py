@@ -18,6 +18,7 @@ from pretrain.training.checkpoints import Checkpoints
 
 LOCK_FILE = ".lock"
 COMMAND_LOCK_FILE = ".command.lock"
+STOP_FILE = "STOP"
 CONFIG_HEADER = "# Resolved by horovod-pretrain, and rewritten at each launch.\n"
 
 

@@ -32,7 +32,7 @@ class Steps:
         self.recorder = recorder  # On worker 0.
         self.stopping = stopping
         self.execution = trainer.plan.config.execution
-        self.held_out: dict[str, float] = {}  # The latest.
+        self.held_out: dict[str, float] = {}  # The latest of this launch.
         self.skipped_in_a_row = 0
         trainer.update.passengers = stopping.ballot
 

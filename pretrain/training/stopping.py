@@ -14,8 +14,8 @@ from pretrain.config.schema import Config
 from pretrain.distributed.group import ElasticGroup, Group
 from pretrain.distributed.slurm import allocation_end
 from pretrain.signals import StopRequest
+from pretrain.training.output_folder import STOP_FILE
 
-STOP_FILE = "STOP"
 HOSTS_CHANGED = "a change of hosts"
 _REASONS = ("a signal", "the stop file", "the time limit", "the allocation's end", HOSTS_CHANGED)
 

@@ -11,15 +11,23 @@ import torch
 
 from pretrain.cli import console
 from pretrain.objectives.mlm import MaskedLanguageModel
-from pretrain.training import agreement
+from pretrain.training import agreement, loop
 from pretrain.training.trainer import Trainer
 from support.workspace import run_command
+
+if os.environ.get("TROUBLE", "").startswith("hang-at-start"):
+    loop.EXTRA_SECONDS_FOR_STARTING = 0
 
 
 class Troubled(MaskedLanguageModel):
     """An objective through which launched workers misbehave, as the environment tells them."""
 
     pass_count = 0
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        if os.environ["TROUBLE"].startswith(f"hang-at-start {os.environ['HOROVOD_RANK']}"):
+            time.sleep(600)
 
     def forward(self, batch):
         self.pass_count += 1
