@@ -27,7 +27,7 @@ ROUND_TRIPS = 2  # The token counts, and the gradient.
 class Link:
     bytes_per_second: float
     hop_seconds: float
-    call_seconds: float  # The wait for Horovod's next cycle.
+    call_seconds: float  # Horovod's negotiation, before any byte is sent.
 
     def seconds_per_step(self, parameter_count: float, worker_count: int) -> float:
         hops = 2 * (worker_count - 1)

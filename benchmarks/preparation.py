@@ -88,7 +88,7 @@ def compare_rates(path: Path, lines: list[str], tokenizer: Tokenizer, rounds: in
     return " | ".join(spread(column, ".2f") for column in columns)
 
 
-def peak_megabytes(path: Path, tokenizer: str) -> float:
+def peak_megabytes(path: Path, tokenizer_setting: str) -> float:
     settings = [f"data.train={path}", f"data.cache_dir={path.parent}/cache", "data.eval=null"]
     command = [sys.executable, "-m", "pretrain", "prepare", "quickstart", *settings]
     # Through a small process, since a child's peak starts at its parent's size.
@@ -96,7 +96,7 @@ def peak_megabytes(path: Path, tokenizer: str) -> float:
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    words = [sys.executable, "-c", script, *command, f"tokenizer.source={tokenizer}"]
+    words = [sys.executable, "-c", script, *command, tokenizer_setting]
     return int(subprocess.check_output(words).split()[-1]) * 1024 / 1e6
 
 
@@ -104,13 +104,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokenizers", nargs="+", default=["google-bert/bert-base-uncased"])
+    parser.add_argument("--train", nargs="*", default=[], help="algorithms whose memory to show")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["rates", "memory"])
     arguments = parser.parse_args()
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as name:
-        folder, lines = Path(name), list(repeated(arguments.text, 10))
-        print("| tokenizer | 10 MB as | MB/s | over encode_batch | over datasets.map |")
+        folder, lines = Path(name), list(repeated(arguments.text, 20))
+        print("| tokenizer | 20 MB as | MB/s | over encode_batch | over datasets.map |")
         for source in arguments.tokenizers if arguments.only != "memory" else ():
             tokenizer = load_tokenizer(TokenizerConfig(), source, "tokenizer", folder)
             for suffix in ("txt", "jsonl.gz"):
@@ -122,8 +123,12 @@ def main() -> None:
         cases += [(100, "jsonl.gz", ""), (100, "parquet", "")]
         for size, kind, separator in cases if arguments.only != "rates" else ():
             path = write(folder / f"memory.{kind}", repeated(arguments.text, size), separator)
-            peak = peak_megabytes(path, arguments.tokenizers[0])
-            print(f"| {size} MB, {kind} | {peak:.0f} |", flush=True)
+            settings = [f"tokenizer.source={arguments.tokenizers[0]}"]
+            if kind == "txt":
+                settings += [f"tokenizer.train={{algorithm: {a}}}" for a in arguments.train]
+            for setting in settings:
+                peak = peak_megabytes(path, setting)
+                print(f"| {size} MB, {kind}, {setting} | {peak:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -249,3 +249,21 @@ def test_pairs_in_every_format_and_under_any_names(workspace):
     assert read_back(path, is_pairs=True)[0] == [["a", "b", "c", "d"]]
     path = workspace.write("c.jsonl", json.dumps(rows[1]) + '\n{"anchor": "a"}')
     assert read_back(path, True, bad_records="skip") == ([["f", "g"]], {"bad_records": 1})
+
+
+@pytest.mark.parametrize(
+    "appended",
+    [
+        "This is a file that was saved later on.\n",
+        "Это файл, который был сохранён много лет спустя.",
+    ],
+)
+def test_utf8_that_was_appended_to_utf16_is_not_read_as_chinese(workspace, appended):
+    lines = [
+        "これはあとでほぞんされたふぁいるです……そうですね……はい……",
+        "删除素材，张三说：“删改。”" * 9,
+    ]
+    sound = "".join(line + "\n" for line in lines).encode("utf-16")
+    assert read_back(workspace.write("a.txt", sound))[0] == [lines]
+    with pytest.raises(InputError, match=r"b\.txt:3: this line is UTF-8"):
+        read_back(workspace.write("b.txt", sound + 2 * appended.encode()))

@@ -32,6 +32,9 @@ _MARKS = {  # UTF-32's first, as one begins like UTF-16's.
     codecs.BOM_UTF8: "utf-8",
 }
 _NOT_ASCII = re.compile("[^\x00-\x7f]+")
+_UTF8_WORDS = re.compile(
+    rb"(?: (?:[A-Za-z]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){1,20}[,.]?){6}"
+)
 # Text in these is next to never valid UTF-8 by chance.
 WESTERN_ENCODINGS = ("cp1252", "iso8859-1", "iso8859-15")
 
@@ -116,9 +119,15 @@ def _unmarked(reading: Reading) -> str:
 
 
 def is_utf8_after_all(text: str, encoding: str) -> bool:
-    """For a line of a file that is read in one of `WESTERN_ENCODINGS`."""
+    """For a line of a file that is read in `encoding`, which may have had another joined to it."""
+    if encoding.startswith("utf-16"):  # Any bytes are UTF-16, and UTF-8's read as Chinese.
+        order = "utf-16-be" if encoding.endswith("be") else "utf-16-le"
+        return bool(_UTF8_WORDS.search(text.encode(order, "surrogatepass")))
     try:
-        return text.encode(encoding, "surrogateescape").decode() != text
+        return (
+            encoding in WESTERN_ENCODINGS
+            and text.encode(encoding, "surrogateescape").decode() != text
+        )
     except UnicodeError:
         return False
 

@@ -13,7 +13,6 @@ from pretrain.data import source
 from pretrain.data.opening import (
     UNDECODABLE,
     UNPACKING_ERRORS,
-    WESTERN_ENCODINGS,
     damaged,
     describe_undecodable,
     is_utf8_after_all,
@@ -94,7 +93,7 @@ def chunks_of(reading: Reading) -> Iterator[tuple[int, str, bool]]:
                         f"{reading.path}:{line_number}: {problem} A corpus's damaged lines are "
                         "left out under data.bad_records=skip."
                     )
-                if file.encoding in WESTERN_ENCODINGS and is_utf8_after_all(chunk, file.encoding):
+                if is_suspect and is_utf8_after_all(chunk, file.encoding):
                     raise InputError(
                         f"{reading.path}:{line_number}: this line is UTF-8, and others are not. "
                         "Part the files that were joined here."
