@@ -103,9 +103,9 @@ def _record_chunks(reading: Reading) -> Iterator[Chunk]:
             text = ""
         if joins_lines:
             text = _LINE_ENDS_AND_SPACE.sub(" ", text.strip("\r\n"))
-        start = 0
+        start, has_lines = 0, "\n" in text or "\r" in text  # Far quicker than the search.
         while True:
-            line_end = _LINE_END.search(text, start)
+            line_end = _LINE_END.search(text, start) if has_lines else None
             end, following = line_end.span() if line_end else (len(text), len(text))
             line_number += 1
             while end - start > plain.PIECE_CHARACTERS:
