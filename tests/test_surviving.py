@@ -19,13 +19,15 @@ BITWISE_ELECTRA = [*ELECTRA, *DROPOUT, "execution.bitwise=true"]
 ENDLESS = "train.steps=100000"
 
 
-def troubled(workspace, trouble, *words):
+def troubled(workspace, trouble, *words, placement=("-np", 2)):
     command = workspace.arguments(
         "train", "out", "objective.name=support.troubles:Troubled", *words
     )
     settings = {"TROUBLE": f"{trouble} {workspace.root}/marker", "API_TOKEN": "t0p-s3cret"}
     folder = workspace.root / "out"
-    return Run([*QUICK_PRETRAIN, *command, "-np", 2], folder, env=os.environ | settings, cwd=TESTS)
+    return Run(
+        [*QUICK_PRETRAIN, *command, *placement], folder, env=os.environ | settings, cwd=TESTS
+    )
 
 
 def test_a_signal_in_a_long_step_saves_it_and_nothing_is_exposed(workspace):
@@ -161,6 +163,17 @@ def test_an_elastic_run_that_waits_for_hosts_obeys_the_stop_file_and_the_time_li
     result = run_process([*command, "execution.time_limit_minutes=0.02", *flags], 60)
     assert result.status == 75
     assert result.stdout.count("Stopped by the time limit while waiting for hosts") == 1
+
+
+def test_a_signal_to_a_worker_that_saves_for_a_regrouping_is_not_lost(workspace):
+    hosts = workspace.write("hosts", "localhost:1\n")
+    flags = ["--min-np", 1, "--host-discovery-script", f"cat {hosts}"]
+    settings = [ENDLESS, "execution.checkpoint_every=100000"]
+    with troubled(workspace, "signal-in-save none", *settings, placement=flags) as run:
+        run.wait_for_steps(2)
+        os.replace(workspace.write("new", "localhost:1\n127.0.0.2:1\n"), hosts)
+        assert run.finish(seconds=90) == 75
+        assert re.findall(r"Stopped by (.*) after", run.output) == ["a change of hosts", "a signal"]
 
 
 def test_the_stop_file_stops_one_launch(workspace):

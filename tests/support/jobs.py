@@ -1,5 +1,8 @@
 """Jobs that run the product's own training path, and watch it from outside."""
 
+import time
+
+import psutil
 import torch
 
 from pretrain.config.loader import load_config
@@ -12,6 +15,13 @@ def command(group, arguments):
     result = run_command(*arguments)
     assert result.status == 0, result.stderr
     return result
+
+
+def idle_writes_per_second(group):
+    group.gather_values("all idle", None)
+    before, started = psutil.Process().io_counters().write_count, time.monotonic()
+    time.sleep(1)
+    return (psutil.Process().io_counters().write_count - before) / (time.monotonic() - started)
 
 
 def _weights(trainer):

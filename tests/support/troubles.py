@@ -43,6 +43,13 @@ class Troubled(MaskedLanguageModel):
             time.sleep({"slow": 7, "hang": 600}[trouble])
         return super().forward(batch)
 
+    def export_files(self, max_length):
+        trouble, _, marker = os.environ["TROUBLE"].split()
+        if trouble == "signal-in-save" and not os.path.exists(marker):
+            Path(marker).touch()
+            signal.raise_signal(signal.SIGTERM)
+        return super().export_files(max_length)
+
 
 def train_with(group, trouble, arguments):
     """`pretrain train` on this group, with that trouble on its last worker."""
