@@ -165,6 +165,29 @@ def test_an_elastic_run_that_waits_for_hosts_obeys_the_stop_file_and_the_time_li
     assert result.stdout.count("Stopped by the time limit while waiting for hosts") == 1
 
 
+def test_an_elastic_run_that_needs_a_failed_host_takes_it_back_or_stops_waiting(workspace):
+    script = "from pretrain.distributed import elastic_launch as e; e.COOLDOWN_SECONDS = (2, 99); "
+    command = [*QUICK_PRETRAIN[:2], script + QUICK_PRETRAIN[2]]
+    flags = ["--min-np", 2, "-H", "localhost:1,127.0.0.2:1"]
+    words = workspace.arguments("train", "out", ENDLESS)
+    with Run([*command, *words, *flags], workspace.root / "out") as run:
+
+        def kill_second_host():
+            next(w for w in run.workers() if w.environ()["HOROVOD_HOSTNAME"] != "localhost").kill()
+
+        run.wait_for_steps(2)
+        kill_second_host()
+        run.wait_until(lambda: run.output.count("on 2 workers") == 2)
+        run.wait_for_steps(2)
+        kill_second_host()
+        run.wait_until(lambda: run.output.count("left out for a while") == 2)
+        workspace.write("out/STOP", "")
+        assert run.finish(seconds=60) == 75
+        assert "Stopped by the stop file while waiting for hosts" in run.output
+    steps = [row["step"] for row in read_metrics(run.output_dir)]
+    assert steps == list(range(1, len(steps) + 1))
+
+
 def test_a_signal_to_a_worker_that_saves_for_a_regrouping_is_not_lost(workspace):
     hosts = workspace.write("hosts", "localhost:1\n")
     flags = ["--min-np", 1, "--host-discovery-script", f"cat {hosts}"]

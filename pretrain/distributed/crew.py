@@ -71,7 +71,8 @@ class Worker:
 
     def send(self, line: str) -> None:
         assert self.process.stdin
-        with suppress(OSError, ValueError):  # It has ended.
+        # It has ended, or Ctrl-Z has come in the middle of another call.
+        with suppress(OSError, ValueError, RuntimeError):
             self.process.stdin.write(line.encode() + b"\n")
             self.process.stdin.flush()
 

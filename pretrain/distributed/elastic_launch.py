@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from pretrain.distributed.crew import Crew, Worker
@@ -88,9 +89,21 @@ def _new_driver(crew: Crew, server: Any, discovery: _Discovery) -> Any:
         def resume(self) -> None:
             ended = [worker for worker in crew.workers if worker.status is not None]
             if ended and (cause := diagnose(ended)[1]):
-                log.warning("%s\nThe other hosts go on.", cause)
+                log.warning("%s\nThat host is left out for a while.", cause)
             crew.workers[:] = [worker for worker in crew.workers if worker not in ended]
             super().resume()
+
+        def _update_host_assignments(self, hosts: Any) -> list[Any]:
+            """The slots to start. Horovod takes all of the last group to be alive, which is wrong
+            if the job has waited for a failed host to come back."""
+            new = super()._update_host_assignments(hosts)
+            alive = {(w.host, w.local_rank) for w in crew.workers if w.status is None}
+            slots = chain.from_iterable(self._host_assignments.values())
+            return [s for s in slots if s in new or (s.hostname, s.local_rank) not in alive]
+
+        def usable_slot_count(self) -> int:
+            """Without the hosts that it has left out after a failure."""
+            return int(self._host_manager.current_hosts.count_available_slots())
 
         def _handle_worker_exit(self, *arguments: Any) -> None:
             with suppress(RuntimeError):  # Raised in the first of two reports of one worker.
@@ -152,12 +165,10 @@ class ElasticLaunches:
         def is_over() -> bool:
             if failures:
                 raise failures[0]
-            needed = self.min_count if crew.workers else self.start_count
-            if sum(discovery.usable_slots().values()) < needed and all(
-                worker.news["is_joining"] or worker.status is not None for worker in crew.workers
-            ):
+            workers = list(crew.workers)
+            if self._is_waiting(workers, driver, discovery):
                 self.while_waiting()
-            return self._is_over(list(crew.workers), driver, discovery)
+            return self._is_over(workers, driver, discovery)
 
         arguments = (driver, self.start_count, run_worker)
         threading.Thread(target=_drive, args=arguments, daemon=True).start()
@@ -167,6 +178,12 @@ class ElasticLaunches:
             driver.stop()
             logging.getLogger().removeHandler(quiet)
             self.start_count = self.min_count
+
+    def _is_waiting(self, workers: list[Worker], driver: Any, discovery: _Discovery) -> bool:
+        if not workers:
+            return sum(discovery.usable_slots().values()) < self.start_count
+        are_idle = all(w.news["is_joining"] or w.status is not None for w in workers)
+        return are_idle and driver.usable_slot_count() < self.min_count
 
     def _is_over(self, workers: list[Worker], driver: Any, discovery: _Discovery) -> bool:
         if any(worker.status in (2, STOPPED) for worker in workers):
