@@ -258,12 +258,13 @@ def test_pairs_in_every_format_and_under_any_names(workspace):
         "Это файл, который был сохранён много лет спустя.",
     ],
 )
-def test_utf8_that_was_appended_to_utf16_is_not_read_as_chinese(workspace, appended):
+@pytest.mark.parametrize("order", ["utf-16-le", "utf-16-be"])
+def test_utf8_that_was_appended_to_utf16_is_not_read_as_chinese(workspace, appended, order):
     lines = [
         "これはあとでほぞんされたふぁいるです……そうですね……はい……",
         "删除素材，张三说：“删改。”" * 9,
     ]
-    sound = "".join(line + "\n" for line in lines).encode("utf-16")
+    sound = ("\ufeff" + "".join(line + "\n" for line in lines)).encode(order)
     assert read_back(workspace.write("a.txt", sound))[0] == [lines]
     with pytest.raises(InputError, match=r"b\.txt:3: this line is UTF-8"):
         read_back(workspace.write("b.txt", sound + 2 * appended.encode()))

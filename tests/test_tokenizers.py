@@ -191,3 +191,8 @@ def test_a_sample_gives_its_texts_back_without_holding_them(workspace):
         tracemalloc.stop()
         assert list(sample) == list(sample) == lines
     assert held < files[0].stat().st_size / 10
+
+
+def test_text_that_is_larger_in_utf8_than_in_its_file_keeps_its_whole_sample(workspace):
+    path = workspace.write("a.txt", (("你好" * 50 + "\n") * 200).encode("utf-16"))
+    assert len(sample_text([path], path.stat().st_size)) == 200

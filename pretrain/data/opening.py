@@ -121,8 +121,8 @@ def _unmarked(reading: Reading) -> str:
 def is_utf8_after_all(text: str, encoding: str) -> bool:
     """For a line of a file that is read in `encoding`, which may have had another joined to it."""
     if encoding.startswith("utf-16"):  # Any bytes are UTF-16, and UTF-8's read as Chinese.
-        order = "utf-16-be" if encoding.endswith("be") else "utf-16-le"
-        return bool(_UTF8_WORDS.search(text.encode(order, "surrogatepass")))
+        orders = ("utf-16-le", "utf-16-be")
+        return any(_UTF8_WORDS.search(text.encode(order, "surrogatepass")) for order in orders)
     try:
         return (
             encoding in WESTERN_ENCODINGS

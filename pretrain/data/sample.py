@@ -34,8 +34,8 @@ class Sample:
     def add(self, sources: Sequence[Source], budget_bytes: float) -> None:
         """Pieces taken at even intervals, about `budget_bytes` in all."""
         share = min(1.0, budget_bytes / max(1, sum(s.path.stat().st_size for s in sources)))
-        starts, sizes = array("q"), array("i")
-        size, credit = 0, 0.0
+        starts, sizes, weights = array("q"), array("i"), array("i")
+        weight, credit = 0, 0.0
         for text in _texts(sources):
             credit += share * len(text)
             if credit <= 0:
@@ -43,10 +43,11 @@ class Sample:
             credit -= len(text)
             starts.append(self._file.tell())
             sizes.append(self._file.write(text.encode()))
-            size += sizes[-1]
-            if size > 1.25 * budget_bytes and len(starts) > 16:  # The files were compressed.
-                starts, sizes, share = starts[::2], sizes[::2], share / 2
-                size = sum(sizes)
+            weights.append(max(len(text), sizes[-1] * 2 // 3))  # No more than UTF-8 or 16 takes.
+            weight += weights[-1]
+            if weight > 1.25 * budget_bytes and len(starts) > 16:  # The files were compressed.
+                starts, sizes, weights, share = starts[::2], sizes[::2], weights[::2], share / 2
+                weight = sum(weights)
         self._starts += starts
         self._sizes += sizes
 

@@ -35,7 +35,7 @@ class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.numel() * self.out_features < MIN_MULTIPLICATIONS:
             return super().forward(input)
-        product: Tensor = _Linear.apply(input.flatten(0, -2), self.weight, self.bias)
+        product: Tensor = _Linear.apply(input.reshape(-1, self.in_features), self.weight, self.bias)
         return product.view(*input.shape[:-1], self.out_features)
 
 
