@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from argparse import Namespace
 from contextlib import nullcontext
@@ -62,7 +61,7 @@ def _stops_waiting(config: Config, started_at: float) -> bool:
     if stop_file.exists():
         reason = "the stop file"
         stop_file.unlink(missing_ok=True)
-    elif time.time() > started_at + 60 * (config.execution.time_limit_minutes or math.inf):
+    elif time.time() > config.execution.deadline(started_at):
         reason = "the time limit"
     else:
         return False

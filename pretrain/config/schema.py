@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -282,6 +283,10 @@ class ExecutionConfig(Section):
     keep_checkpoints_every: Count | None = Field(
         default=None, description="Also write, and keep for good, one at each multiple of this."
     )
+
+    def deadline(self, started_at: float) -> float:
+        """When the time limit ends, on the clock of `started_at`."""
+        return started_at + 60 * (self.time_limit_minutes or math.inf)
 
 
 class Config(Section):

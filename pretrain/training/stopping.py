@@ -34,7 +34,7 @@ class Stopping:
         self.has_progressed = False  # Until then no deadline counts, or a run might never end.
         self._votes = torch.zeros(len(_REASONS), dtype=torch.int64)
         execution = config.execution
-        self._time_limit = started_at + 60 * (execution.time_limit_minutes or math.inf)
+        self._time_limit = execution.deadline(started_at)
         self._allocation_limit = math.inf
         if group.rank == 0 and (end := allocation_end()):
             margin = min(execution.stop_margin_seconds, (end - time.time()) / 2)
