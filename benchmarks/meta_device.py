@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from pretrain.distributed.group import SingleWorker
 from pretrain.objectives.base import Batch
 from pretrain.training import trainer as trainer_module
+from pretrain.training.inputs import RunInputs
 from pretrain.training.trainer import Trainer
 
 aten = torch.ops.aten
@@ -89,8 +89,7 @@ def _fused_attention(
 
 @contextmanager
 def meta_trainer(plan: Any) -> Iterator[Trainer]:
-    inputs_class = import_module("pretrain.training.preparation").Materials  # Its name in 0.2.0.
-    build, upload = inputs_class.build_objective, Batch.to
+    build, upload = RunInputs.build_objective, Batch.to
     hardware = SimpleNamespace(
         device=torch.device("meta"),
         precision="fp32",
@@ -109,7 +108,7 @@ def meta_trainer(plan: Any) -> Iterator[Trainer]:
 
     replacements = [
         (trainer_module, "claim_hardware", lambda *_: hardware),
-        (inputs_class, "build_objective", build_on_meta),
+        (RunInputs, "build_objective", build_on_meta),
         (torch, "autocast", lambda *_, **__: nullcontext()),  # It does not know this device.
         (Batch, "to", upload_without_waiting),
         (torch.nn.functional, "scaled_dot_product_attention", _fused_attention),

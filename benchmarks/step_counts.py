@@ -1,6 +1,6 @@
 """What a step asks of a GPU, counted without one: operators, waits, compiled graphs and shapes.
 
-    python -m benchmarks.step_counts --text wikitext-2/valid.txt [--baseline REVISION]
+    python -m benchmarks.step_counts --text wikitext-2/valid.txt
 
 docs/gpu.md gives the method.
 """
@@ -9,29 +9,21 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.job import unpack_revision
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from pretrain.config.loader import load_config
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.evaluation import evaluate
+from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer
-
-# This file uses the names of release 0.2.0, so that `--baseline` can run it on that release.
-plan_run = import_module("pretrain.training.preparation").plan_run
 
 RECIPES = {"bert-base": 30522, "electra-base": 30522, "modernbert-base": 50368}
 SHAPE_STEPS = 60
@@ -75,7 +67,7 @@ class ShapeLog(TorchDispatchMode):
 
 def distinct_shapes(plan: Any, step_count: int) -> ShapeLog:
     trainer = Trainer(plan, SingleWorker())
-    with (log := ShapeLog(plan.materials.source.config.vocab_size)):
+    with (log := ShapeLog(plan.inputs.source.config.vocab_size)):
         for _ in range(step_count):
             trainer.take_step()
     return log
@@ -135,33 +127,20 @@ def measure(recipe: str, text: str) -> dict[str, int]:
     }
 
 
-def measure_revision(revision: str, text: str) -> dict[str, dict[str, int]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        unpack_revision(revision, folder := Path(scratch, "baseline"))
-        script = (
-            f"import runpy, sys; sys.path.insert(0, {str(folder)!r}); "
-            "runpy.run_module('benchmarks.step_counts', run_name='__main__')"
-        )
-        output = subprocess.check_output([sys.executable, "-c", script, "--text", text, "--json"])
-    return dict(json.loads(output))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--text", default="builtin:python-docs-train")
-    parser.add_argument("--baseline", metavar="REVISION", help="give its counts in parentheses")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args(argv)
     counts = {recipe: measure(recipe, arguments.text) for recipe in RECIPES}
     if arguments.json:
         print(json.dumps(counts))
         return
-    old = measure_revision(arguments.baseline, arguments.text) if arguments.baseline else {}
     print(f"| | {' | '.join(RECIPES)} |\n{'| --- ' * (1 + len(RECIPES))}|")
     for name in counts["bert-base"]:
-        cells = [f"{counts[r][name]:,}" + (f" ({old[r][name]:,})" if old else "") for r in RECIPES]
+        cells = [f"{counts[r][name]:,}" for r in RECIPES]
         print(f"| {name} | {' | '.join(cells)} |")
 
 

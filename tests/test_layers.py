@@ -34,13 +34,13 @@ def import_graph(package):
                 for alias in node.names:
                     is_module = f"{node.module}.{alias.name}".removeprefix("pretrain.") in modules
                     names.add(f"{node.module}.{alias.name}" if is_module else node.module)
-        if module != "__init__" and not module.startswith("compat"):
+        if module != "__init__":
             graph[module] = {n.partition(".")[2] for n in names if n.startswith("pretrain.")}
     return graph
 
 
 def layer_of(module):
-    """A module outside the layers, as in `compat`, counts as being above all of them."""
+    """A module outside the layers counts as being above all of them."""
     return next((n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")), -1)
 
 
@@ -56,7 +56,6 @@ def test_every_module_has_a_layer_and_imports_only_downward():
 
 def test_there_is_no_import_cycle():
     graph = import_graph(PACKAGE)
-    # A module that is imported but is not in the graph would be an old path from `compat`.
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
@@ -68,7 +67,7 @@ def test_only_the_upper_layers_take_the_whole_config():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.alias) and node.name == "Config"
     }
-    assert takers <= {"cli", "verify", "training", "checkpoint", "config", "compat"}
+    assert takers <= {"cli", "verify", "training", "checkpoint", "config"}
 
 
 def test_an_upward_import_and_a_cycle_are_found(tmp_path):

@@ -14,7 +14,7 @@ from pretrain.checkpoint.card_history import (
 )
 from pretrain.config.publishing import without_folders, without_own_options
 from pretrain.errors import InputError, first_line
-from pretrain.models.sentence_modules import MODULES_FILE
+from pretrain.models.sentence_folder import MODULES_FILE
 from pretrain.storage import value_digest, write_atomically
 
 _CHECKSUM_LINE = "<!-- Rewritten at each export until you edit it. {} -->\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pretrain.errors import InputError, SettingError
 from pretrain.hub import SMALL_FILES, download
-from pretrain.models.sentence_modules import MODULES_FILE, readable_modules, transformer_folder
+from pretrain.models.sentence_folder import MODULES_FILE, readable_modules, transformer_folder
 from pretrain.models.weights import check_weights
 
 GENERATOR_FOLDER = "generator"

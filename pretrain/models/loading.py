@@ -27,7 +27,6 @@ from pretrain.models.architectures.registry import (
 from pretrain.models.config_file import read_config_like
 from pretrain.models.growth import is_position_table, repeated_positions
 from pretrain.models.own_code import OwnCode, check_is_exact, keep_saved_classes
-from pretrain.models.sentence_modules import SentenceModel
 from pretrain.models.weights import read_weights
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class ModelSource:
     # This pattern matches the names of tensors in the folder that another part of the run takes.
     used_elsewhere: str = ""
     code: OwnCode | None = None  # The model's own classes, if it needs any.
-    sentence_model: SentenceModel | None = None  # It is set if the run continues one whole.
+    sentence_model: Any = None  # It is set if the run continues one whole.
 
     def build(self, auto_class: Any) -> Any:
         """The model with the head of `auto_class`, such as `AutoModelForMaskedLM`."""

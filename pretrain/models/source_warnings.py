@@ -23,7 +23,7 @@ from pretrain.models.config_file import (
     read_fields,
 )
 from pretrain.models.field_names import own_names
-from pretrain.models.sentence_modules import modules_folder, readable_modules
+from pretrain.models.sentence_folder import modules_folder, readable_modules
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from pretrain.errors import SettingError, did_you_mean, first_line
 from pretrain.objectives.base import Objective
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    name: import_module(f"pretrain.objectives.{name}").OBJECTIVE for name in registry.OBJECTIVES
+    name: import_module(f"pretrain.objectives.{name}.objective").OBJECTIVE
+    for name in registry.OBJECTIVES
 }
 
 

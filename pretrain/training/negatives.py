@@ -3,7 +3,7 @@
 import logging
 
 from pretrain.config.objectives import ContrastiveOptions
-from pretrain.objectives.duplicates import count_anchors_with_duplicates
+from pretrain.objectives.contrastive.duplicates import count_anchors_with_duplicates
 from pretrain.training.timeline import StepPlan
 
 log = logging.getLogger(__name__)

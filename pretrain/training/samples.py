@@ -11,7 +11,7 @@ from pretrain.data.examples.order import evaluation_draws
 from pretrain.errors import printable
 from pretrain.monitoring.listener import StepEvent
 from pretrain.objectives.base import Batch, CoupledObjective, Objective
-from pretrain.objectives.mlm import guessed_ids
+from pretrain.objectives.mlm.objective import guessed_ids
 from pretrain.objectives.registry import is_built_in
 from pretrain.training.coupling import encode_held_out
 from pretrain.training.evaluation import evaluating, held_out_mask_prob

@@ -18,13 +18,13 @@ from pretrain.data.tokenizer.lowercasing import lowercases
 from pretrain.errors import InputError
 from pretrain.models.architectures.registry import position_count, reserved_positions
 from pretrain.models.loading import ModelSource
-from pretrain.models.sentence_modules import (
+from pretrain.models.sentence_folder import modules_folder
+from pretrain.models.source_warnings import warn_about_sentence_modules
+from pretrain.objectives.contrastive.sentence_model import (
     Normalize,
     SentenceModel,
-    modules_folder,
     read_sentence_model,
 )
-from pretrain.models.source_warnings import warn_about_sentence_modules
 from pretrain.rules import FIRST_RULES
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.models.sentence_modules import Dense, LayerNorm
+from pretrain.objectives.contrastive.sentence_model import Dense, LayerNorm
 
 
 def embed_text(head: Any, states: Tensor, view: str) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from pretrain.data.examples.order import evaluation_draws, training_draws
 from pretrain.data.split import RunData, Split
 from pretrain.objectives.masking import choose_positions
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.inputs import load_inputs
 from support.workspace import ELECTRA, SEP, SPECIALS, assert_refused
 

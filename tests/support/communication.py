@@ -10,7 +10,7 @@ from pretrain.config.loader import load_config
 from pretrain.distributed import shared_memory
 from pretrain.distributed.group import WorkerLostError
 from pretrain.errors import PretrainError
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.evaluation import evaluate
 from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer

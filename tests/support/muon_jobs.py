@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.config.loader import load_config
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.optim import muon
 from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer

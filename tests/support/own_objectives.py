@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForTokenClassification
 
 from pretrain.api import Batch, Objective, Outcome, hidden_states
-from pretrain.objectives.contrastive import OBJECTIVE as Contrastive
-from pretrain.objectives.mlm import MaskedLanguageModel
-from pretrain.objectives.rtd import ReplacedTokenDetection
+from pretrain.objectives.contrastive.objective import OBJECTIVE as Contrastive
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
+from pretrain.objectives.rtd.objective import ReplacedTokenDetection
 
 
 class Tagger(Objective):

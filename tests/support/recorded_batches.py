@@ -1,20 +1,16 @@
 """Hashes of the examples and masks of some steps, for comparison with those of release 0.2.0.
 
-`fixtures/batches-0.2.0.json` is what `python -m support.recorded_batches` printed with that release
-installed. Never regenerate it. So that it still runs on that release, this file uses its names.
+That release wrote `fixtures/batches-0.2.0.json`. Never regenerate it.
 """
 
 import hashlib
 import json
 import random
-import sys
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 from pretrain.training.batches import StepBatches
-from pretrain.training.preparation import plan_run
-from support.workspace import ELECTRA, SEGMENTS, WORDS, Workspace
+from pretrain.training.plan import plan_run
+from support.workspace import ELECTRA, SEGMENTS, WORDS
 
 FILE_COUNT = 45  # Enough for a joined index.
 STEPS = (1, 2, 1_000_003)
@@ -100,27 +96,15 @@ def examples_of(batch):
 
 
 def hash_of_steps(plan, worker_count):
-    objective, by_place = plan.materials.build_objective(), []
+    objective, by_place = plan.inputs.build_objective(), []
     for rank in range(worker_count):
         group = SimpleNamespace(rank=rank, size=worker_count)
         batches = StepBatches(plan.config, plan.train_examples, objective, group, plan.mix)
         for step in STEPS:
-            for micro_batch in batches.own_share(step)[0]:
+            for micro_batch in batches.for_step(step).micro_batches:
                 examples = zip(
                     micro_batch.rows.tolist(), examples_of(micro_batch.batch), strict=True
                 )
                 by_place += [[step, row, example] for row, example in examples]
     by_place.sort(key=lambda entry: entry[:2])
     return hashlib.sha256(json.dumps(by_place, sort_keys=True).encode()).hexdigest()
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        workspace = Workspace.create(Path(folder))
-        write_corpora(workspace)
-        hashes = {
-            f"{case}, {source}": hash_of_steps(plan_for(workspace, case, source), 1)
-            for case in CASES
-            for source in SOURCES
-        }
-    json.dump(hashes, sys.stdout, indent=1)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pretrain.cli import console
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training import replicas, run
 from pretrain.training.trainer import Trainer
 from support.workspace import run_command

@@ -12,7 +12,7 @@ import torch
 from pretrain.models.kernels import attention
 from pretrain.models.kernels.padding import record_padding
 from pretrain.models.kernels.pieces import Pieces
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from support.reference import relative_error
 from support.stock_steps import assert_step_is_stock, trainer_for
 from support.workspace import (

@@ -20,7 +20,7 @@ from pretrain.data.sampler.mixing import MixComponent, mixed_draws
 from pretrain.data.store import arrays
 from pretrain.distributed.group import SimulatedGroup
 from pretrain.errors import PretrainError
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.batches import StepBatches
 from pretrain.training.prefetch import Prefetcher
 from support import recorded_batches as recorded

@@ -15,7 +15,7 @@ from pretrain.checkpoint.state import RunState
 from pretrain.config.schema import ScheduleConfig
 from pretrain.monitoring import divergence
 from pretrain.monitoring.listener import StepEvent
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.optim import schedules
 from pretrain.training.trainer import Trainer
 from support import troubles

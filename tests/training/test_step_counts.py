@@ -12,7 +12,7 @@ import torch
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from benchmarks.step_counts import counting_graphs, distinct_shapes
 from pretrain.models.kernels import compiling
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.evaluation import evaluate
 from pretrain.training.loop import run_steps
 from pretrain.training.plan import plan_run

@@ -8,7 +8,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.distributed.group import SingleWorker
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer
 from pretrain.update.loss_scale import LossScale

@@ -5,15 +5,19 @@ names of the modules and their keys, which old and new releases of the library b
 """
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from pretrain.config.objectives import PoolingMode, Prompts
-from pretrain.errors import InputError
+from pretrain.models.sentence_folder import (
+    MODULES_FILE,
+    listed_modules,
+    modules_folder,
+    read_document,
+)
 
-MODULES_FILE = "modules.json"
 _SETTINGS_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 # Older releases have a flag for each mode, and concatenate the results in this order.
 _POOLING_FLAGS: dict[PoolingMode, str] = {
@@ -29,26 +33,6 @@ _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReL
 _CANDIDATE_PROMPTS = ("document", "passage", "corpus")  # In order of preference.
 # These settings of the transformer are left out of the export, which changes no embedding.
 _HARMLESS_SETTINGS = ("transformer_task", "modality_config", "module_output_name", "unpad_inputs")
-
-Document = TypeVar("Document")
-
-
-class ListedModule(BaseModel):
-    """An entry of modules.json."""
-
-    path: str
-    type: str
-
-    @property
-    def kind(self) -> str:
-        """The name of one of the library's classes, or the full name of any other class."""
-        is_stock = self.type.startswith("sentence_transformers.")
-        return self.type.rpartition(".")[2] if is_stock else self.type
-
-    def __str__(self) -> str:
-        if not self.path or self.path.endswith(self.kind):
-            return self.path or self.kind
-        return f"{self.path} ({self.kind})"
 
 
 class Layer(BaseModel):
@@ -217,47 +201,6 @@ class SentenceModel:
         return {_POOLING_FLAGS[mode]: mode in self.pooling for mode in modes} | keys
 
 
-def sentence_transformers_files(width: int, pooling: Any, max_length: int) -> dict[str, Any]:
-    """The JSON files, by path, of a model that pools in one mode and then normalizes."""
-    return SentenceModel((pooling or "mean",), max_length=max_length).files(width)
-
-
-def listed_modules(folder: Path) -> list[ListedModule]:
-    """The list is empty unless `folder` is a sentence-transformers model."""
-    modules = _read(folder / MODULES_FILE, list[ListedModule], if_missing="[]")
-    for module in modules:
-        if (path := PurePosixPath(module.path)).is_absolute() or ".." in path.parts:
-            raise InputError(
-                f"{folder / MODULES_FILE} lists {module.path!r}, which is not inside that folder. "
-                "Download the model again, from a source that you trust."
-            )
-    return modules
-
-
-def readable_modules(folder: Path) -> list[ListedModule]:
-    """A damaged list counts as empty here. Only a run that continues the modules refuses it."""
-    try:
-        return listed_modules(folder)
-    except InputError:
-        return []
-
-
-def transformer_folder(folder: Path) -> Path:
-    """Early releases of the library kept the transformer in a subfolder, like 0_Transformer."""
-    modules = readable_modules(folder)
-    if modules and (folder / modules[0].path / "config.json").is_file():
-        return folder / modules[0].path
-    return folder
-
-
-def modules_folder(transformer: Path) -> Path:
-    """The folder with modules.json. This undoes `transformer_folder`."""
-    has_own_list = (transformer / MODULES_FILE).exists()
-    if not has_own_list and transformer_folder(transformer.parent) == transformer:
-        return transformer.parent
-    return transformer
-
-
 def read_sentence_model(transformer: Path, width: int) -> SentenceModel | None:
     """Return None for a plain transformers model. `width` is the transformer's hidden size."""
     folder = modules_folder(transformer)
@@ -268,18 +211,20 @@ def read_sentence_model(transformer: Path, width: int) -> SentenceModel | None:
     for module in modules[1:]:
         config_file = folder / module.path / "config.json"
         if pooling is None and module.kind == "Pooling":
-            pooling = _read(config_file, _PoolingFile)
+            pooling = read_document(config_file, _PoolingFile)
             width *= len(pooling.modes)
             continue
         kind = _LAYERS.get(module.kind) if pooling else None
-        layer = kind and _read(config_file, kind, if_missing="{}" if kind is Normalize else None)
+        layer = kind and read_document(
+            config_file, kind, if_missing="{}" if kind is Normalize else None
+        )
         if layer and layer.can_follow(width):
             layers[module.path] = layer
             width = layer.out_features if isinstance(layer, Dense) else width
         else:
             left_out.append(str(module))
     pooling = pooling or _PoolingFile()
-    settings = _read(folder / _SETTINGS_FILE, Settings, if_missing="{}")
+    settings = read_document(folder / _SETTINGS_FILE, Settings, if_missing="{}")
     model = SentenceModel(pooling.modes, pooling.include_prompt, layers, settings)
     return _with_transformer_settings(replace(model, left_out=tuple(left_out)), transformer)
 
@@ -288,9 +233,11 @@ def _with_transformer_settings(model: SentenceModel, transformer: Path) -> Sente
     # Early releases named the file after the architecture, as in sentence_roberta_config.json.
     paths = [transformer / _TRANSFORMER_FILE, *sorted(transformer.glob("sentence_*_config.json"))]
     path = next((path for path in paths if path.exists()), paths[0])
-    own = _read(path, _TransformerFile, if_missing="{}")
+    own = read_document(path, _TransformerFile, if_missing="{}")
     # New releases store the length as the tokenizer's limit.
-    limit = _read(transformer / "tokenizer_config.json", _TokenizerFile, "{}").model_max_length
+    limit = read_document(
+        transformer / "tokenizer_config.json", _TokenizerFile, "{}"
+    ).model_max_length
     others = [n for n, value in (own.model_extra or {}).items() if value]
     unknown = [f"{name} in {path.name}" for name in others if name not in _HARMLESS_SETTINGS]
     return replace(
@@ -299,20 +246,4 @@ def _with_transformer_settings(model: SentenceModel, transformer: Path) -> Sente
         query_length=own.query_length,
         lowercase=bool(own.do_lower_case),
         left_out=(*model.left_out, *unknown),
-    )
-
-
-def _read(path: Path, kind: type[Document], if_missing: str | None = None) -> Document:
-    try:
-        is_optional = if_missing is not None and not path.exists()
-        text = str(if_missing) if is_optional else path.read_text("utf-8-sig", errors="replace")
-        return TypeAdapter(kind).validate_json(text)
-    except OSError as error:
-        cause = error.strerror
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
-    raise InputError(
-        f"cannot read {path} ({cause}). Download or copy the model again. To use only its "
-        "transformer, set objective.pooling."
     )

@@ -24,21 +24,11 @@ from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.discriminator import build_discriminator, detection_logits
 from pretrain.models.flops import training_flops
-from pretrain.models.generator import (
-    differing_embeddings,
-    disentangle_embeddings,
-    embedding_tables,
-    generator_source,
-    report_start,
-    tie_embeddings,
-)
 from pretrain.models.hub import GENERATOR_FOLDER
 from pretrain.models.kernels.vocabulary import at_least_float32
 from pretrain.models.loading import ModelSource
 from pretrain.objectives.base import Batch, Objective, Outcome, ratio
-from pretrain.objectives.detection_metrics import HISTOGRAM_SIZE, detection_metrics, histogram
 from pretrain.objectives.lazy_tensors import LazyTensors
 from pretrain.objectives.masked_pass import encoder_inputs, masked_pass, pad_tokens, padded_count
 from pretrain.objectives.masking import (
@@ -48,8 +38,18 @@ from pretrain.objectives.masking import (
     position_keys,
     warn_about_unknown_words,
 )
-from pretrain.objectives.mlm import count_correct
-from pretrain.objectives.sampling import gumbel_noise, sample_tokens
+from pretrain.objectives.mlm.objective import count_correct
+from pretrain.objectives.rtd.discriminator import build_discriminator, detection_logits
+from pretrain.objectives.rtd.generator import (
+    differing_embeddings,
+    disentangle_embeddings,
+    embedding_tables,
+    generator_source,
+    report_start,
+    tie_embeddings,
+)
+from pretrain.objectives.rtd.metrics import HISTOGRAM_SIZE, detection_metrics, histogram
+from pretrain.objectives.rtd.sampling import gumbel_noise, sample_tokens
 
 log = logging.getLogger(__name__)
 

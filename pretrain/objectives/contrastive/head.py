@@ -10,14 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.errors import InputError
-from pretrain.models.sentence_modules import (
-    Dense,
-    Layer,
-    LayerNorm,
-    SentenceModel,
-    modules_folder,
-)
+from pretrain.models.sentence_folder import modules_folder
 from pretrain.models.weights import read_weights
+from pretrain.objectives.contrastive.sentence_model import Dense, Layer, LayerNorm, SentenceModel
 
 
 def pool(hidden: Tensor, mask: Tensor, mode: str) -> Tensor:

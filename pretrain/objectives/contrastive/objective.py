@@ -22,10 +22,10 @@ from pretrain.errors import SettingError
 from pretrain.models.encoder import states_of_real_tokens
 from pretrain.models.kernels.vocabulary import at_least_float32
 from pretrain.models.loading import ModelSource
-from pretrain.models.sentence_head import SentenceHead
-from pretrain.models.sentence_modules import SentenceModel
 from pretrain.objectives.base import Batch, CoupledObjective, Outcome, Tokenize, ratio
-from pretrain.objectives.duplicates import HASH_NAMES, are_paired, hash_texts
+from pretrain.objectives.contrastive.duplicates import HASH_NAMES, are_paired, hash_texts
+from pretrain.objectives.contrastive.head import SentenceHead
+from pretrain.objectives.contrastive.sentence_model import SentenceModel
 
 log = logging.getLogger(__name__)
 

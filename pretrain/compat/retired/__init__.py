@@ -1,1 +1,0 @@
-"""Released functions and classes that the package itself no longer uses."""

@@ -1,0 +1,1 @@
+"""Contrastive training of a text embedding model, which exports for sentence-transformers."""

@@ -1,0 +1,1 @@
+"""BERT's masked language model."""

@@ -1,0 +1,1 @@
+"""Replaced token detection, as in ELECTRA and DeBERTa-v3."""
