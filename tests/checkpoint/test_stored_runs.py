@@ -1,0 +1,147 @@
+"""A run that a release stopped midway goes on as it would have under that release.
+
+Release 0.2.0 (commit d48d500) wrote `fixtures/runs-0.2.0`, and release 0.3.0 (commit f75f18c) wrote
+`fixtures/runs-0.3.0`. They are never regenerated or edited. Each run's folder has these files:
+
+    run.yaml                          the config, beside the made-up text that it names
+    out/                              the output folder as the release left it, without tensorboard/
+    expected.jsonl                    metrics.jsonl, after the same release had resumed to the end
+    expected-best.json                best/best.json at that point, if the run keeps a best model
+    expected-best-after-rewind.json   best/best.json, after the release had rewound out/ to step 4
+
+The models that some runs started from are not kept, because a resume does not need them. The tests
+use only the command line and the files on disk, so they hold however the code is arranged.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from support.launching import TESTS
+from support.workspace import assert_logs_as_stored, run_command
+
+FIXTURES = TESTS / "fixtures"
+# The step after which each run was stopped.
+STOPPED_AT = {
+    # A trained WordPiece tokenizer, on text with both composed and decomposed accents.
+    "runs-0.2.0/accents": 3,
+    # Whole-word masks on Chinese text, whose word boundaries changed in release 0.3.0.
+    "runs-0.2.0/changed-words": 3,
+    # LAMB on tables that start at zero, for which this release had no minimum step.
+    "runs-0.2.0/lamb": 3,
+    # Named corpora with weights, a held-out fraction, and a length in epochs.
+    "runs-0.2.0/mix": 3,
+    # A sentence-transformers model with CLS pooling, which this release pooled by mean.
+    "runs-0.2.0/pairs": 3,
+    # Sentence-order prediction on a prepared folder, whose text is gone.
+    "runs-0.2.0/prepared": 3,
+    # It extends the electra-small recipe.
+    "runs-0.2.0/rtd": 3,
+    # Whole-word masks with a trained BPE tokenizer.
+    "runs-0.2.0/whole-words": 3,
+    # Listed and learned words on a trained model, while only the embeddings train.
+    "runs-0.3.0/added-words": 3,
+    # The best models are those of steps 3 and 6, and neither step has a checkpoint.
+    "runs-0.3.0/best": 7,
+    # One of three checks has failed. The best model by the probe stays that of step 0.
+    "runs-0.3.0/early-stopping": 3,
+    # StableAdamW, three of the four averaged steps, and half of a log window.
+    "runs-0.3.0/last-average": 10,
+    # Two segments, next-sentence prediction and dropout.
+    "runs-0.3.0/nsp": 4,
+    # Packed rows in ModernBERT, with a phase, Muon, a moving average and dropout.
+    "runs-0.3.0/packed-muon": 4,
+    # Hard negatives, prompts, a learned temperature and dropout.
+    "runs-0.3.0/pairs": 3,
+    # The phases start at steps 6, 9 and 16. A batch ramp and a mask ramp are under way.
+    "runs-0.3.0/phases": 10,
+    # It extends the encoder-tiny recipe.
+    "runs-0.3.0/recipe": 5,
+    # DeBERTa with the generator's defaults for that type, and LAMB on tables that start at zero.
+    "runs-0.3.0/rtd-lamb": 4,
+    # A sentence-transformers model that is continued whole, with its prompts and dropout.
+    "runs-0.3.0/sentence-model": 3,
+}
+# A run that began from a local folder must name that folder's first path, which need not exist.
+EXTRA_ARGUMENTS = {"runs-0.3.0/added-words": ["model.init_from=/data/run/added-words/base"]}
+
+
+@pytest.fixture
+def enter_copy_of(tmp_path, monkeypatch):
+    def enter(name):
+        monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / "copy"))
+
+    return enter
+
+
+def succeed(*arguments):
+    result = run_command(*arguments)
+    assert result.status == 0, result.stderr
+    return result.stdout
+
+
+def assert_resumes_as_the_release_did(name, step):
+    stdout = succeed("train", "run.yaml", *EXTRA_ARGUMENTS.get(name, []))
+    (line,) = (line for line in stdout.splitlines() if "Resuming from" in line)
+    assert f"step-{step:08d}" in line
+    (expected := Path("expected")).mkdir()
+    shutil.copy("expected.jsonl", expected / "metrics.jsonl")
+    assert_logs_as_stored(Path("out"), expected)
+    if Path("expected-best.json").exists():
+        assert_best_is("expected-best.json")
+
+
+def assert_best_is(expected_file):
+    best, expected = (
+        json.loads(Path(p).read_text()) for p in ("out/best/best.json", expected_file)
+    )
+    assert (best["step"], best["metric"]) == (expected["step"], expected["metric"])
+    assert best["value"] == pytest.approx(expected["value"], rel=1e-5)
+
+
+def assert_loads_with_weights_of(folder, stored):
+    weights = [load_file(Path(each, "model.safetensors")) for each in (folder, stored)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    model, report = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    assert all(key.startswith("pooler.") for key in report["missing_keys"])
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)("ba be bi", return_tensors="pt")
+    assert model(**inputs).last_hidden_state.isfinite().all()
+
+
+def test_every_stored_run_is_tested():
+    assert {str(path.relative_to(FIXTURES)) for path in FIXTURES.glob("runs-*/*")} == {*STOPPED_AT}
+
+
+@pytest.mark.parametrize("name", STOPPED_AT)
+def test_stored_run_resumes_as_its_release_resumed_it(enter_copy_of, name):
+    enter_copy_of(name)
+    assert_resumes_as_the_release_did(name, STOPPED_AT[name])
+
+
+def test_rewind_brings_back_the_earlier_best_model_and_the_run_goes_on(enter_copy_of):
+    enter_copy_of(name := "runs-0.3.0/best")
+    succeed("rewind", "run.yaml", "--step", 4)
+    assert_best_is("expected-best-after-rewind.json")
+    assert_loads_with_weights_of("out/best", FIXTURES / name / "out/best-history/step-00000003")
+    assert_resumes_as_the_release_did(name, 4)
+
+
+@pytest.mark.parametrize("name", STOPPED_AT)
+def test_export_of_a_stored_checkpoint_loads_in_transformers(enter_copy_of, name):
+    enter_copy_of(name)
+    checkpoint = f"out/checkpoints/step-{STOPPED_AT[name]:08d}"
+    succeed("export", checkpoint, "exported")
+    # A moving average is exported at any step, and a mean of the last steps only once it is whole.
+    weights = "average/model" if name == "runs-0.3.0/packed-muon" else "model"
+    assert_loads_with_weights_of("exported", FIXTURES / name / checkpoint / weights)
+
+
+def test_export_of_a_stored_best_model_loads_in_transformers(enter_copy_of):
+    enter_copy_of(name := "runs-0.3.0/best")
+    succeed("export", "out/best", "exported")
+    assert_loads_with_weights_of("exported", FIXTURES / name / "out/best")
