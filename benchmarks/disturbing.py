@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from pretrain.monitoring.throughput import SPEED_FIGURES
+from pretrain.monitoring.metrics import TIMED_METRICS
 from pretrain.storage import file_digest
 
 
@@ -107,7 +107,7 @@ def outcome(output_dir: Path) -> dict[str, Any]:
         **{str(p.relative_to(export)): file_digest(p) for p in files if p.suffix == ".safetensors"},
         # Held-out metrics are float sums, so their last digits depend on the worker count.
         "log": [
-            {n: f"{v:.9g}" if "eval/" in n else v for n, v in row.items() if n not in SPEED_FIGURES}
+            {n: f"{v:.9g}" if "eval/" in n else v for n, v in row.items() if n not in TIMED_METRICS}
             for row in rows
         ],
     }

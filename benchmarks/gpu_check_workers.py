@@ -11,8 +11,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from pretrain.config.loader import load_config
-from pretrain.config.schema import Config
+from pretrain.config.loader import ConfigSource, read_config
 from pretrain.distributed.environment import join_group, launched_rank
 from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Placement
@@ -38,14 +37,14 @@ VERIFIED = {
 WORKER_COUNTS = {"verify": (2, 3), "bitwise": (1, 2, 3)}
 
 
-def small_config(device: str, folder: Path, *settings: str) -> Config:
+def small_config(device: str, folder: Path, *settings: str) -> ConfigSource:
     common = [
         f"output_dir={folder}",
         "data={layout: lines, eval_max_examples: 20}",
         "train={steps: 4, batch_size: 12}",
         f"execution={{device: {device}, micro_batch_size: 2, prefetch_processes: 1}}",
     ]
-    return load_config("quickstart", [*common, *settings])
+    return read_config("quickstart", [*common, *settings])
 
 
 def verify_on_this_worker(device: str, folder: Path) -> bool:
@@ -56,7 +55,7 @@ def verify_on_this_worker(device: str, folder: Path) -> bool:
 
     passed = _sums_with_nccl(device)
     for name, settings in VERIFIED.items():
-        result = verify(small_config(device, folder, *settings), group, step_count=2)
+        result = verify(small_config(device, folder, *settings).validate(), group, step_count=2)
         passed &= result["passed"]
         if group.rank == 0:
             table = render_table(result)

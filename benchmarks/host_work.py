@@ -122,9 +122,7 @@ def measure(
             overrides = [data_setting(folder, case, count), seed, *sizes, *settings]
             plan = plan_run(load_config(folder / "run.yaml", overrides))
             objective, group = plan.inputs.build_objective(), SimulatedGroup(arguments.workers)
-            builders[case, count] = StepBatches(
-                plan.config, plan.train_examples, objective, group, plan.mix
-            )
+            builders[case, count] = StepBatches(plan.timeline, objective, group)
     seconds: dict[tuple[str, int], list[float]] = {key: [] for key in builders}
     for step in range(1, arguments.rounds + 1):
         for key, batches in builders.items():

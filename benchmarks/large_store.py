@@ -14,7 +14,6 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from zlib import crc32
 
@@ -29,6 +28,7 @@ from pretrain.data.store.prepared import MANIFEST
 from pretrain.data.tokenizer.wordpiece import SPECIAL_TOKENS
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.plan import plan_run
+from pretrain.training.saving import state_of, take_snapshot
 from pretrain.training.trainer import Trainer
 
 TOKENS_PER_EXAMPLE = 126
@@ -74,7 +74,8 @@ def pretend_progress(settings: list[str], step: int) -> None:
     trainer = Trainer(plan_run(load_config("quickstart", settings)), SingleWorker())
     row = trainer.take_step().metrics()
     output_dir = Path(trainer.plan.config.output_dir)
-    trainer.snapshot(replace(trainer.state, step=step), copies=False).write(Checkpoints(output_dir))
+    trainer.step = step
+    take_snapshot(trainer, state_of(trainer), copies=False).write(Checkpoints(output_dir))
     save_config(trainer.plan.config)
     with (output_dir / "metrics.jsonl").open("w") as log:
         log.writelines(json.dumps({"step": n, **row}) + "\n" for n in range(10, step + 1, 10))

@@ -20,12 +20,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from pretrain.config.loader import load_config
+from pretrain.callbacks.spikes import STEPS_COMPARED
+from pretrain.config.loader import read_config
 from pretrain.distributed.group import SingleWorker
-from pretrain.monitoring.listener import StepReport
-from pretrain.monitoring.spikes import STEPS_COMPARED
 from pretrain.training.run import train
-from pretrain.training.trainer import Trainer
+from pretrain.training.trainer import StepReport, Trainer
 
 # The first steps are not measured, because the spike warning has less to do in them.
 WARM_UP_STEPS = STEPS_COMPARED
@@ -59,7 +58,7 @@ def measure(
             patch.object(Trainer, "take_step", timed_step),
             contextlib.redirect_stdout(io.StringIO()),
         ):
-            train(load_config(config, [*settings, *overrides]), SingleWorker())
+            train(read_config(config, [*settings, *overrides]), SingleWorker())
     began, ended = np.array(starts[WARM_UP_STEPS:]), np.array(ends[WARM_UP_STEPS:-1])
     return (ended - began[:-1]).mean(axis=0), (began[1:] - ended).mean(axis=0)
 

@@ -13,8 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
 from pretrain.config.loader import load_config
 from pretrain.data.tokenizer.wordpiece import SPECIAL_TOKENS
 from pretrain.distributed.group import SingleWorker
@@ -52,9 +50,9 @@ def microseconds_per_row(folder: Path, overrides: list[str], process_count: int)
     ]
     plan = plan_run(load_config("quickstart", [*settings, *overrides]))
     objective = plan.inputs.build_objective()
-    batches = StepBatches(plan.config, plan.train_examples, objective, SingleWorker())
+    batches = StepBatches(plan.timeline, objective, SingleWorker())
     if process_count:
-        batches.prefetch_for(torch.device("cpu"))
+        batches.prefetch(plan.config.execution.prefetch_processes or 0)
     seconds = []
     for step in range(1, STEPS + 1):
         started = time.perf_counter()

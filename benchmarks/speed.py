@@ -22,7 +22,7 @@ import torch
 from benchmarks.figures import spread
 from benchmarks.job import Job, command, unpack_revision, write_job
 from benchmarks.turns import WARM_UP_STEPS, Runner, Turn
-from pretrain.monitoring.peak_flops import gpu_peak_flops
+from pretrain.training.hardware import gpu_peak_flops
 
 CONTENDERS = "product,product+mkl,horovod,trainer,tuned,tuned+malloc,limit,limit+onednn"
 _SMALL_BERT = [

@@ -1,16 +1,17 @@
 """The supported Python interface: training a config, and writing an objective or a loop.
 
-See docs/python.md and docs/api.md.
+See docs/python.md.
 """
 
 from pretrain.cli.python_call import TrainResult, train
-from pretrain.config.values import Section as Options
+from pretrain.config.values import Free, PerPhase
 from pretrain.data.examples.base import Rows
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group
 from pretrain.errors import DivergedError, InputError, PretrainError, StoppedError
 from pretrain.models.encoder import hidden_states
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
+from pretrain.objectives.options import ObjectiveOptions as Options
 from pretrain.update.gathering import gather
 from pretrain.update.loss_scale import LossScale
 from pretrain.update.step import StepResult, Update
@@ -19,12 +20,14 @@ __all__ = [
     "Batch",
     "CoupledObjective",
     "DivergedError",
+    "Free",
     "Group",
     "InputError",
     "LossScale",
     "Objective",
     "Options",
     "Outcome",
+    "PerPhase",
     "PretrainError",
     "Rows",
     "StepResult",

@@ -1,6 +1,7 @@
 """Imports inside `pretrain` point down the layers, and never form a cycle."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -9,12 +10,27 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "pretrain"
 # From top to bottom. A module may import from its own layer, and from those after it.
 LAYERS = [
-    *("__main__", "api", "cli", "verify", "training", "monitoring", "checkpoint", "optim"),
-    *("update", "objectives", "models", "data.split", "data.sampler", "data.examples"),
-    *("data.store", "data.tokenizer", "data.readers", "data", "launcher", "distributed"),
-    *("install", "config", "hub", "storage", "signals", "startup", "randomness", "cores"),
-    *("rules", "errors"),
+    *("__main__", "api", "cli", "verify", "training.run", "training.dry_run", "training.loop"),
+    *("callbacks", "training", "probes", "export", "monitoring", "checkpoint", "optim", "update"),
+    *("objectives", "models", "data.split", "data.sampler", "data.examples", "data.store"),
+    *("data.tokenizer", "data.readers", "data", "launcher", "distributed", "install", "config"),
+    *("hub", "storage", "signals", "startup", "randomness", "cores", "rules", "errors"),
 ]
+# These may name an objective: its folder, its reference, the registry, the keys' descriptions, and
+# the migration, which knows the keys of earlier releases.
+KNOW_THE_OBJECTIVES = (
+    "objectives/",
+    "verify/",
+    "config/registry.py",
+    "config/schema.py",
+    "checkpoint/migrate.py",
+)
+CONCRETE_OBJECTIVE = re.compile(
+    r"(?<![a-z-])(mlm|rtd|contrastive)(?![a-z_])|(?-i:discriminator)|objectives\.mask"
+    r"|MaskingOptions|MaskedObjective"
+    r"|generator_(init|width|depth)",
+    re.IGNORECASE,
+)
 
 
 def import_graph(package):
@@ -41,6 +57,8 @@ def import_graph(package):
 
 def layer_of(module):
     """A module outside the layers counts as being above all of them."""
+    if re.fullmatch(r"objectives\.(\w+\.)?options", module):
+        module = "config"  # An objective's keys are part of the schema, and import no torch.
     return next((n for n, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")), -1)
 
 
@@ -67,7 +85,29 @@ def test_only_the_upper_layers_take_the_whole_config():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.alias) and node.name == "Config"
     }
-    assert takers <= {"cli", "verify", "training", "checkpoint", "config"}
+    assert takers <= {"cli", "verify", "callbacks", "training", "checkpoint", "config"}
+
+
+def objectives_named_in(package):
+    return {
+        name: match[0]
+        for path in package.rglob("*.py")
+        if not (name := str(path.relative_to(package))).startswith(KNOW_THE_OBJECTIVES)
+        and (match := CONCRETE_OBJECTIVE.search(path.read_text()))
+    }
+
+
+def test_the_trainer_and_everything_around_it_name_no_concrete_objective():
+    assert objectives_named_in(PACKAGE) == {}
+
+
+@pytest.mark.parametrize(
+    "line", ['if name == "rtd": pass', "from pretrain.objectives.mlm.options import MlmOptions"]
+)
+def test_a_named_objective_is_found(tmp_path, line):
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training/trainer.py").write_text(line)
+    assert list(objectives_named_in(tmp_path)) == ["training/trainer.py"]
 
 
 def test_an_upward_import_and_a_cycle_are_found(tmp_path):

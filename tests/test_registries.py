@@ -40,18 +40,16 @@ def build(options, module):
     )
 """
 DOUBLED = """
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 
 class Doubled(MaskedLanguageModel):
     def __init__(self, options, source, vocabulary):
         super().__init__(options, source, vocabulary)
         self.term_weights = {"mlm": 2.0}
-
-OBJECTIVE = Doubled
 """
 SCALED = """
-from pretrain.config.objectives import MlmOptions
-from pretrain.objectives.mlm import MaskedLanguageModel
+from pretrain.objectives.mlm.options import MlmOptions
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 
 class Scaled(MaskedLanguageModel):
     class Options(MlmOptions):
@@ -60,16 +58,24 @@ class Scaled(MaskedLanguageModel):
     def __init__(self, options, source, vocabulary):
         super().__init__(options, source, vocabulary)
         self.term_weights = {"mlm": options.scale}
-
-OBJECTIVE = Scaled
 """
 # Each addition is a file, the start of a list in the registry, and the entry to insert there.
 ADDITIONS = [
     ("models/architectures/convbert.py", CONVBERT, "ARCHITECTURES = (", '"convbert"'),
     ("optim/nadam.py", NADAM, "OPTIMIZERS", '"nadam": optimizers.AdamOptions'),
     ("optim/adagrad.py", ADAGRAD, "OPTIMIZERS", '"adagrad": optimizers.CustomOptimizerOptions'),
-    ("objectives/doubled.py", DOUBLED, "OBJECTIVES", '"doubled": objectives.MlmOptions'),
-    ("objectives/scaled.py", SCALED, "OBJECTIVES", '"scaled": objectives.CustomOptions'),
+    (
+        "objectives/doubled.py",
+        DOUBLED,
+        "OBJECTIVES",
+        '"doubled": (MlmOptions, "pretrain.objectives.doubled:Doubled")',
+    ),
+    (
+        "objectives/scaled.py",
+        SCALED,
+        "OBJECTIVES",
+        '"scaled": (None, "pretrain.objectives.scaled:Scaled")',
+    ),
 ]
 EXISTING_KEYS = ["model.architecture=convbert", "optimizer.name=nadam", "objective.name=doubled"]
 OWN_KEYS = ["optimizer={name: adagrad, initial_sum: 1e6}", "objective={name: scaled, scale: 3}"]

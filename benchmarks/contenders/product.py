@@ -14,11 +14,13 @@ from pretrain.update.step import StepResult
 
 if __name__ == "__main__":
     folder, clock, take_step = Job.of_worker().folder, Clock(), Trainer.take_step
+    waits = [0.0]
 
     def clocked_step(trainer: Trainer) -> StepResult:
-        result = take_step(trainer)
-        clock.step_done(trainer.batches.seconds_waited)
-        return result
+        report = take_step(trainer)
+        waits[0] += report.data_wait_seconds
+        clock.step_done(waits[0])
+        return report
 
     if os.environ.get("BENCHMARK_VARIANT") == "mkl":  # With the peers' matrix library.
         from pretrain.models.kernels import linear

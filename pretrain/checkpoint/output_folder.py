@@ -1,11 +1,13 @@
 """Locking and preparing the output folder, without overwriting files that no run wrote."""
 
 import errno
+import json
 import logging
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
@@ -28,6 +30,9 @@ log = logging.getLogger(__name__)
 LOCK_FILE = ".lock"
 COMMAND_LOCK_FILE = ".command.lock"
 STOP_FILE = "STOP"
+METRICS_FILE = "metrics.jsonl"
+EXPORT_FOLDER, BEST_FOLDER = "export", "best"
+TENSORBOARD_FOLDER, TRACKERS_FOLDER = "tensorboard", "trackers"
 CONFIG_HEADER = "# Resolved by horovod-pretrain, and rewritten at each launch.\n"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
@@ -86,7 +91,7 @@ def _is_ours(config_file: Path) -> bool:
 
 def _check_nothing_to_lose(folder: Path) -> None:
     is_ours = _is_ours(folder / "config.yaml")
-    for name in ("export",) if is_ours else ("export", "config.yaml", "metrics.jsonl"):
+    for name in (EXPORT_FOLDER,) if is_ours else (EXPORT_FOLDER, "config.yaml", METRICS_FILE):
         if os.path.lexists(folder / name):
             raise SettingError(
                 "output_dir",
@@ -111,7 +116,7 @@ def explaining_disk_errors(output_dir: Path) -> Iterator[None]:
         ) from error
 
 
-def prepare_output_folder(config: Config, step: int) -> None:
+def prepare_output_folder(config: Config, step: int, first_unlogged_step: int) -> None:
     """Clear away what a killed launch has left, for a launch that continues after `step`."""
     folder = Path(config.output_dir)
     with explaining_disk_errors(folder):
@@ -119,6 +124,24 @@ def prepare_output_folder(config: Config, step: int) -> None:
         remove_scratch_files(folder)
         remove_abandoned_folders(folder)
         save_config(config)
+        with (folder / METRICS_FILE).open("ab") as metrics:
+            metrics.truncate(_bytes_before(folder / METRICS_FILE, first_unlogged_step))
+
+
+def _bytes_before(path: Path, first_step: int) -> int:
+    """It reads from the end, so that a late resume takes no longer than an early one."""
+    if not path.stat().st_size:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
+        size = end = lines.rfind(b"\n") + 1  # This leaves out a last line that was cut short.
+        while end:
+            start = lines.rfind(b"\n", 0, end - 1) + 1
+            with suppress(ValueError, KeyError, TypeError):  # Someone else wrote this line.
+                if json.loads(lines[start:end])["step"] < first_step:
+                    break
+                size = start
+            end = start
+    return size
 
 
 def as_yaml(config: Config) -> str:

@@ -1,176 +1,248 @@
-"""Deciding whether a config continues the run in a checkpoint."""
+"""What a resume takes from its checkpoint, and whether its config continues the same run."""
 
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from pretrain.checkpoint.store import Checkpoint
-from pretrain.config.corpora import ReadingOptions
-from pretrain.config.keys import flatten
-from pretrain.config.phases import Phase, begun_phases
-from pretrain.config.ramps import LENGTH_KEYS, Ramp
-from pretrain.config.schema import Config
-from pretrain.errors import SettingError
+from pretrain.config.keys import flatten, mark_of
+from pretrain.config.loader import ConfigSource
+from pretrain.config.optimizers import AveragingConfig
+from pretrain.config.schema import Config, ScheduleConfig
+from pretrain.config.values import RAMP_LENGTH_KEYS, Section
+from pretrain.errors import InputError, SettingError
+from pretrain.optim.schedules import first_different_rate, warmup_length
 
 log = logging.getLogger(__name__)
 
-# These keys cannot change what is learned, or their effect is checked instead of their value.
-_FREE_KEYS = (
-    "output_dir",
-    "execution.",
-    "tokenizer.",
-    "schedule.",
-    "optimizer.averaging",
-    "train.steps",
-    "train.epochs",
-    "train.tokens",
-    "train.early_stopping",
-    "objective.eval_mask_prob",
-    "phases",
-    "probes.",
-    "data.train",
-    "data.weight_exponent",
-    "data.eval",
-    "data.cache_dir",
-    "data.prepared",
-    *(f"data.{key}" for key in ReadingOptions.model_fields),
-)
+RUN_LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 
 
-_RAMPED_KEYS = ("train.batch_size", "objective.mask_prob")
-# A ramp's length is compared once it is known in steps.
-_RAMP_LENGTHS = tuple(f"{key}.{unit}" for key in _RAMPED_KEYS for unit in LENGTH_KEYS)
+def inherit(source: ConfigSource, checkpoint: Checkpoint | None) -> ConfigSource:
+    """Each key that the user did not set gets the checkpoint's value, and not today's default."""
+    if checkpoint is None:
+        return source
+    checkpoint.config  # noqa: B018 - this refuses a config that cannot be read.
+    return source.on_top_of(checkpoint.state.config_as_given, str(checkpoint.folder))
 
 
-def check_same_settings(config: Config, checkpoint: Checkpoint) -> None:
-    old, new = flatten_config(checkpoint.config), flatten_config(config)
-    for key in ("model.init_from", "objective.generator_init_from"):
-        if new.get(key) and os.path.abspath(new[key]) == old.get(key):
-            new[key] = old[key]  # It names the same folder, which no longer exists.
-    keys = [key for key in old | new if not key.startswith(_FREE_KEYS + _RAMP_LENGTHS)]
-    # The checkpoint's tokenizer has its words whatever the config says. Only their file may move.
-    keys.append("tokenizer.learn_tokens")
-    if not all(isinstance(settings["tokenizer.add_tokens"], str) for settings in (old, new)):
-        keys.append("tokenizer.add_tokens")
-    if config.train.loss_normalization == "local":
-        keys.append("execution.micro_batch_size")
-    _check_unchanged(keys, old, new, checkpoint)
+def note_inherited_keys(given: ConfigSource, config: Config) -> None:
+    """A user who has deleted a key that a resume may change should learn that it still holds."""
+    try:
+        plain, values = settings_of(given.validate()), settings_of(config)
+    except InputError:  # The config is complete only with the checkpoint's keys.
+        return
+    keys = [key for key in values if values[key] != plain.get(key) and mark_of(config, key).is_free]
+    if keys := list(dict.fromkeys(".".join(key.split(".")[:2]) for key in keys)):
+        log.info(
+            "The config does not set %s, so the run keeps what its checkpoint has. To remove a "
+            "setting, set it to null.",
+            ", ".join(keys),
+        )
 
 
-def check_same_past(config: Config, checkpoint: Checkpoint) -> None:
-    """Check the ramps and the phases that have begun. `config` must have its lengths in steps."""
-    earlier, step = checkpoint.config, checkpoint.step
-    _check_unchanged(_RAMP_LENGTHS, flatten_config(earlier), flatten_config(config), checkpoint)
-    is_local = config.train.loss_normalization == "local"
-    begun = begun_phases(config.phases, step).items()
-    for old, entry in zip_longest(begun_phases(earlier.phases, step).values(), begun):
-        place, new = entry or (None, None)
-        before, now = (_what_is_learned(phase, is_local) for phase in (old, new))
-        if before == now:
-            continue
-        start = min(phase["start_step"] for phase in (before, now) if phase)
-        if before.get("start_step") == now.get("start_step"):
-            change = f"changes {_changes(before | now, before, now)} in the phase from step {start}"
-        elif before.get("start_step") == start:
-            change = f"has no phase that starts at step {start}, and the run had one"
-        else:
-            change = f"has a phase that starts at step {start}, and the run had none"
-        raise _phase_refusal("phases" if place is None else f"phases.{place}", change, step)
+def settings_of(section: Section) -> dict[str, Any]:
+    return flatten(section.model_dump(mode="json"))
 
 
-def text_digest_key(first_step: int) -> str:
-    """A checkpoint has this digest for each phase whose data differs from the `data` section."""
-    return f"data.train from step {first_step}"
+def check_fixed_keys(config: Config, options: Section, checkpoint: Checkpoint) -> None:
+    """This needs no data, so it can come first. `options` are the objective's, with their marks."""
+    old, new = settings_of(checkpoint.config), settings_of(config)
+    marked = config.with_values({"objective": options})
+    keys = [key for key in old | new if not mark_of(marked, key).is_free]
+    keys += ["execution.micro_batch_size"] * (config.train.loss_normalization == "local")
+    keys = [
+        key for key in keys if not (_is_ramp_length(key, old | new) or _has_moved(key, old, new))
+    ]
+    if difference := _difference_in(keys, old, new):
+        raise refusal(*difference, checkpoint)
 
 
-def check_same_text(config: Config, first_step: int, digest: str, checkpoint: Checkpoint) -> None:
-    """`digest` describes the text and the mix of a phase that has begun."""
-    stored = checkpoint.state["digests"]
-    if digest != stored.get(text_digest_key(first_step), stored["data.train"]):
-        place = list(begun_phases(config.phases, first_step))[-1]
-        change = f"gives the phase from step {first_step} other text, or another mix, than it had"
-        raise _phase_refusal(f"phases.{place}.data.train", change, checkpoint.step)
+def _is_ramp_length(key: str, settings: dict[str, Any]) -> bool:
+    """Such a key is compared once it is known in steps."""
+    parent, _, name = key.rpartition(".")
+    return name in RAMP_LENGTH_KEYS and f"{parent}.from" in settings
 
 
-def _phase_refusal(key: str, change: str, step: int) -> SettingError:
+def _has_moved(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether the key names the same path, which is now gone or has moved with the run."""
+    before, now = old.get(key), new.get(key)
+    if not (isinstance(before, str) and isinstance(now, str) and os.path.isabs(before)):
+        return False
+    if key == "tokenizer.add_tokens":  # The checkpoint's tokenizer has the file's words.
+        return True
+    relative = {os.path.relpath(each[key], each["output_dir"]) for each in (old, new)}
+    return os.path.abspath(now) == before or len(relative) == 1
+
+
+class Difference(NamedTuple):
+    key: str
+    cause: str
+
+
+def first_difference(earlier: Config, later: Config, step: int) -> Difference | None:
+    """What makes the steps up to `step` differ, if the fixed keys are the same.
+
+    Both configs must have their lengths in steps.
+    """
+    old, new = settings_of(earlier), settings_of(later)
+    ramps = [key for key in old | new if _is_ramp_length(key, old | new)]
+    if difference := _difference_in(ramps, old, new) or _difference_in_phases(earlier, later, step):
+        return difference
+    if first := first_different_rate(earlier.schedule, later.schedule, step):
+        keys = [key for key in new if key.startswith("schedule.") and old[key] != new[key]]
+        cause = f"this changes {', '.join(keys)}, so the learning rate would differ from the rate"
+        return Difference(keys[0], f"{cause} that step {first} had")
+    return None
+
+
+def _difference_in(
+    keys: Iterable[str], old: dict[str, Any], new: dict[str, Any]
+) -> Difference | None:
+    def show(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    changed = [key for key in keys if old.get(key) != new.get(key)]
+    changes = ", ".join(f"{k} from {show(old.get(k))} to {show(new.get(k))}" for k in changed)
+    return Difference(changed[0], f"this config changes {changes}") if changed else None
+
+
+def _difference_in_phases(earlier: Config, later: Config, step: int) -> Difference | None:
+    """The text of a phase is compared by its digest instead, so that its files may move."""
+    free = (
+        ("data.train",)
+        if later.train.loss_normalization == "local"
+        else ("data.train", "execution.")
+    )
+    before, now = earlier.begun_phases(step), later.begun_phases(step)
+    for old_phase, number in zip_longest(before.values(), now):
+        old, new = (settings_of(each) if each else {} for each in (old_phase, now.get(number)))
+        if difference := _difference_in([k for k in old | new if not k.startswith(free)], old, new):
+            start = min(each["start_step"] for each in (old, new) if each)
+            if old.get("start_step") == new.get("start_step"):
+                cause = f"{difference.cause} in the phase from step {start}"
+            elif old.get("start_step") == start:
+                cause = f"this config has no phase that starts at step {start}, and the run had one"
+            else:
+                cause = f"this config has a phase that starts at step {start}, and the run had none"
+            return Difference("phases" if number is None else f"phases.{number}", cause)
+    return None
+
+
+def check_same_past(
+    given: Config, planned: Config, step_count: int, checkpoint: Checkpoint
+) -> None:
+    """`given` may have shares and tokens, which `planned` has in steps."""
+    length_key = next((key for key in RUN_LENGTH_KEYS if given.value_of(key)), "train.steps")
+    if step_count < checkpoint.step:
+        raise refusal(length_key, f"the run would end at step {step_count}", checkpoint)
+    if difference := first_difference(checkpoint.config, planned, checkpoint.step):
+        key, cause = difference
+        if not key.startswith("schedule."):
+            raise _blame_on_length(given, planned, checkpoint) or refusal(key, cause, checkpoint)
+        if key == "schedule.total_steps" and not given.schedule.total_steps:
+            key = length_key
+        raise refusal(
+            key, cause, checkpoint, _keeping_past_rates(given, planned.schedule, checkpoint)
+        )
+    check_average_continues(planned.optimizer.averaging, step_count, checkpoint)
+
+
+def _blame_on_length(given: Config, planned: Config, checkpoint: Checkpoint) -> SettingError | None:
+    """A changed past is the fault of the run's new length, if a share of that length has begun."""
+    keys = (
+        ["schedule.total_steps"]
+        if given.train.steps and given.schedule.total_steps
+        else RUN_LENGTH_KEYS
+    )
+    changed = [
+        key for key in keys if given.value_of(key) not in (None, checkpoint.config.value_of(key))
+    ]
+    begun = planned.begun_phases(checkpoint.step) | checkpoint.config.begun_phases(checkpoint.step)
+    parts = [given, *(phase for number, phase in enumerate(given.phases) if number in begun)]
+    settings = (item for part in parts for item in settings_of(part).items())
+    if not (changed and any(v and k.endswith((".ratio", "start_ratio")) for k, v in settings)):
+        return None
     return SettingError(
-        key,
-        f"cannot resume from step {step}: this config {change}. Only a phase that starts at "
-        f"step {step + 1} or later can be added or changed. To go back first, run: pretrain "
-        "rewind CONFIG --step STEP",
+        changed[0],
+        f"cannot resume from step {checkpoint.step}: another length moves the ramps and phases "
+        "that are given as shares of the run, and one of them has begun. Give those in steps, as "
+        "the run's resolved config.yaml does. To end the run sooner with a decay, use pretrain "
+        "branch.",
     )
 
 
-@contextmanager
-def explaining_moved_shares(
-    config: Config, planned: Config, checkpoint: Checkpoint
-) -> Iterator[None]:
-    """Blame a changed past on the run's new length, if a share of that length has begun.
-
-    `config` is as the user gave it, and `planned` has its shares in steps.
-    """
-    try:
-        yield
-    except SettingError as error:
-        old, new = flatten_config(checkpoint.config), flatten_config(config)
-        keys = ["train.steps", "train.epochs", "train.tokens"]
-        if config.train.steps and config.schedule.total_steps:
-            keys = ["schedule.total_steps"]
-        key = next((key for key in keys if new[key] not in (None, old[key])), None)
-        begun = begun_phases(planned.phases, checkpoint.step)
-        begun |= begun_phases(checkpoint.config.phases, checkpoint.step)
-        phases = [phase for place, phase in enumerate(config.phases) if place in begun]
-        if not (key and _has_shares(config, phases)):
-            raise
-        raise SettingError(
-            key,
-            f"cannot resume from step {checkpoint.step}: another length moves the ramps and phases "
-            "that are given as shares of the run, and one of them has begun. Give those in steps, "
-            "as the run's resolved config.yaml does. To end the run sooner with a decay, use "
-            "pretrain branch.",
-        ) from error
+def _keeping_past_rates(config: Config, schedule: ScheduleConfig, checkpoint: Checkpoint) -> str:
+    """The setting under which a run of another length could go on, if there is one."""
+    earlier = checkpoint.config.schedule
+    if schedule.total_steps == earlier.total_steps:
+        return ""
+    warmup = warmup_length(earlier)
+    same_warmup = schedule.model_copy(update={"warmup_ratio": None, "warmup_steps": warmup})
+    if not first_different_rate(same_warmup, earlier, checkpoint.step):
+        return f"schedule.warmup_steps={warmup}"
+    same_length = schedule.model_copy(update={"total_steps": earlier.total_steps})
+    if first_different_rate(same_length, earlier, checkpoint.step) or config.schedule.total_steps:
+        return ""
+    if not config.train.steps:
+        # If the tokens or epochs are as before, it is a phase that has changed the number of steps.
+        old, new = ((each.train.tokens, each.train.epochs) for each in (checkpoint.config, config))
+        return f"train.steps={earlier.total_steps}" if old == new else ""
+    is_shorter = config.train.steps < (earlier.total_steps or 0)
+    return f"schedule.total_steps={earlier.total_steps}" if is_shorter else ""
 
 
-def _has_shares(config: Config, phases: Sequence[Phase]) -> bool:
-    parts: list[Config | Phase] = [config, *phases]
-    settings = [part.train.batch_size for part in parts]
-    settings += [getattr(part.objective, "mask_prob", None) for part in parts]
-    has_ramp = any(isinstance(setting, Ramp) and setting.ratio for setting in settings)
-    return has_ramp or any(phase.start_ratio for phase in phases)
-
-
-def _what_is_learned(phase: Phase | None, is_local: bool) -> dict[str, Any]:
-    """The text of a phase is compared by its digest, so that its files may move."""
-    free = ("data.train",) if is_local else ("data.train", "execution.")
-    settings = flatten(phase.model_dump(mode="json")) if phase else {}
-    return {key: value for key, value in settings.items() if not key.startswith(free)}
-
-
-def _changes(keys: Iterable[str], old: dict[str, Any], new: dict[str, Any]) -> str:
-    changed = (key for key in keys if old.get(key) != new.get(key))
-    return ", ".join(f"{k} from {_show(old.get(k))} to {_show(new.get(k))}" for k in changed)
-
-
-def _check_unchanged(
-    keys: Sequence[str], old: dict[str, Any], new: dict[str, Any], checkpoint: Checkpoint
+def check_average_continues(
+    options: AveragingConfig | None, step_count: int, checkpoint: Checkpoint
 ) -> None:
-    if key := next((key for key in keys if old.get(key) != new.get(key)), None):
-        raise resume_refusal(key, f"this config changes {_changes(keys, old, new)}", checkpoint)
+    """The averaging and the run's length may change, as long as no past step is needed anew."""
+    step, stored = checkpoint.step, checkpoint.state.average
+    needed = options and options.record(step_count, step)
+    if needed and needed != stored:
+        raise SettingError(
+            "optimizer.averaging",
+            f"cannot resume from step {step}: by then this config needs "
+            f"{needed}, but the checkpoint has "
+            f"{stored or 'no average'}. Undo the change to "
+            "optimizer.averaging or to the run's length, or set optimizer.averaging.last so that "
+            f"it averages only steps after {step}. To average checkpoints on disk, run: pretrain "
+            "export OUTPUT_DIR DIR --average-last N",
+        )
+    # A run that ends at its checkpoint writes no new one, and exports this one as it is.
+    is_exported = checkpoint.state.exports_average
+    if step == step_count and is_exported != bool(
+        options and options.is_exported(step_count, step)
+    ):
+        raise SettingError(
+            "optimizer.averaging",
+            f"the run ends at its checkpoint of step {step}, which was saved to export "
+            f"{'an average' if is_exported else 'no average'}, so this config cannot change that. "
+            "Undo the change, or train for more steps. To get the weights of that step alone, run: "
+            "pretrain export OUTPUT_DIR DIR --average-last 1",
+        )
 
 
-def check_same_inputs(digests: dict[str, str], checkpoint: Checkpoint) -> None:
-    """For each config key, `digests` has a digest of the tokenizer or the text that it names."""
-    for key, digest in digests.items():
-        if checkpoint.state["digests"].get(key) != digest:
-            raise resume_refusal(
-                key,
-                "its content, or the way it is read or mixed, is not what the run has used so far",
-                checkpoint,
-            )
+def refusal(key: str, cause: str, checkpoint: Checkpoint, setting: str = "") -> SettingError:
+    """`setting` is an override with which the run could go on."""
+    step = checkpoint.step
+    if key.startswith("phases"):
+        remedy = (
+            f"Only a phase that starts at step {step + 1} or later can be added or changed. To go "
+            "back first, run: pretrain rewind CONFIG --step STEP"
+        )
+    else:
+        remedy = f"Set {setting}, undo the change" if setting else "Undo that"
+        remedy += ", or choose another output_dir."
+        if mark_of(checkpoint.config, key).is_per_phase and not key.startswith(
+            ("model.", "execution.")
+        ):
+            remedy += f" To change it from here on, add a phase with start_step: {step + 1}."
+        folder = checkpoint.weights().model_folder
+        remedy += f" To start a new run from these weights, add model.init_from={folder}"
+    return SettingError(key, f"cannot resume from step {step}: {cause}. {remedy}")
 
 
 def note_execution_changes(
@@ -193,7 +265,7 @@ def note_execution_changes(
                 "execution.%s was %s and is now %s, which changes %s.", key, old, new, effect
             )
     if earlier.bitwise and config.execution.bitwise:
-        recorded = checkpoint.state.get("bits_depend_on", {})
+        recorded = checkpoint.state.bits_depend_on
         if changes := _differences(recorded, arithmetic):
             log.warning(
                 "This run will not end on the bits of an uninterrupted one, because this resume "
@@ -204,27 +276,3 @@ def note_execution_changes(
 
 def _differences(old: dict[str, str], new: dict[str, str]) -> str:
     return "; ".join(f"{k} from {old[k]} to {new[k]}" for k in old if new.get(k, old[k]) != old[k])
-
-
-def resume_refusal(key: str, cause: str, checkpoint: Checkpoint, setting: str = "") -> SettingError:
-    """`setting` is an override with which the run could go on."""
-    undo = f"Set {setting}, undo the change" if setting else "Undo that"
-    in_phase = ""
-    if key.startswith((*_RAMPED_KEYS, "optimizer.lr", "data.max_length", "data.train")):
-        in_phase = (
-            f" To change it from here on, add a phase with start_step: {checkpoint.step + 1}."
-        )
-    return SettingError(
-        key,
-        f"cannot resume from step {checkpoint.step}: {cause}. {undo}, or choose another "
-        f"output_dir.{in_phase} To start a new run from these weights, add "
-        f"model.init_from={checkpoint.model_folder}",
-    )
-
-
-def _show(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def flatten_config(config: Config) -> dict[str, Any]:
-    return flatten(config.model_dump(mode="json"))

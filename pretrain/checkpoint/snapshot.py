@@ -2,8 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,19 +10,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pretrain.checkpoint.state import Criterion, State
 from pretrain.checkpoint.store import (
     AVERAGE_FOLDER,
     MODEL_FOLDER,
     OPTIMIZER_FILE,
     Checkpoint,
     Checkpoints,
-    file_digests,
 )
 from pretrain.errors import InputError, first_line
 from pretrain.models.export import export_tensors
 from pretrain.models.transformers4 import add_older_fields
 from pretrain.objectives.base import Objective
-from pretrain.storage import scratch_folder, write_atomically
+from pretrain.storage import write_atomically
 
 UNEXPORTED_FILE = "objective.safetensors"  # It has the tensors that the export cannot hold.
 
@@ -76,38 +74,44 @@ class ObjectiveSnapshot:
             save_file(tensors, model_folder / subfolder / "model.safetensors", {"format": "pt"})
         if self.unexported:
             save_file(self.unexported, folder / UNEXPORTED_FILE)
+        _share_tensor_files(folder)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    description: dict[str, Any]  # This becomes state.json.
+    state: State
     objective: ObjectiveSnapshot
     optimizer: dict[str, Tensor]
     tokenizer: Any
     averaged: ObjectiveSnapshot | None = None
 
     def write(self, checkpoints: Checkpoints) -> Checkpoint:
-        return checkpoints.write(self.description, self._write_files)
+        return checkpoints.write(self.state, self._write_files)
 
-    @contextmanager
-    def for_export(self, output_dir: Path) -> Iterator[Checkpoint]:
-        """Yield a temporary checkpoint that has only the files which an export needs."""
-        with scratch_folder(output_dir / "evaluated") as folder:
-            if self.averaged and self.description["exports_average"]:
-                self.averaged.write(self.tokenizer, folder / AVERAGE_FOLDER)
-            else:
-                self.objective.write(self.tokenizer, folder)
-            state = self.description | {"files": file_digests(folder)}
-            yield Checkpoint(folder, state, output_dir=output_dir)
+    def pin(self, checkpoints: Checkpoints, best_by: Criterion) -> Checkpoint:
+        """Write only the weights that an export would hold."""
+        return checkpoints.write(
+            self.state.model_copy(update={"best_by": best_by}), self._write_exported
+        )
+
+    def _write_exported(self, folder: Path) -> None:
+        if self.averaged and self.state.exports_average:
+            self.averaged.write(self.tokenizer, folder / AVERAGE_FOLDER)
+        else:
+            self.objective.write(self.tokenizer, folder)
 
     def _write_files(self, folder: Path) -> None:
         self.objective.write(self.tokenizer, folder)
         if self.averaged:
             self.averaged.write(self.tokenizer, folder / AVERAGE_FOLDER)
         save_file(self.optimizer, folder / OPTIMIZER_FILE)
-        # safetensors writes files that only their owner can read, whatever the umask is.
-        for tensor_file in folder.rglob("*.safetensors"):
-            shutil.copymode(folder / MODEL_FOLDER / "config.json", tensor_file)
+        _share_tensor_files(folder)
+
+
+def _share_tensor_files(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask is."""
+    for tensor_file in folder.rglob("*.safetensors"):
+        shutil.copymode(folder / MODEL_FOLDER / "config.json", tensor_file)
 
 
 def load_unexported(objective: Objective, folder: Path) -> None:

@@ -1,111 +1,155 @@
-"""How far a run has come. With the weights and the optimizer, this is all that a resume needs."""
+"""A checkpoint's state.json. It may be damaged, or come from someone else."""
 
-from __future__ import annotations
+import json
+import math
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter
+from pretrain import __version__
+from pretrain.checkpoint.migrate import upgrade_state
+from pretrain.config.optimizers import AverageRecord
+from pretrain.config.probes import METRIC_PREFIX
+from pretrain.config.schema import Mode
+from pretrain.errors import InputError
+from pretrain.storage import value_digest
 
-
-@dataclass(frozen=True)
-class Summary:
-    """The values of one metric over several steps."""
-
-    total: float
-    maximum: float
-    maximum_step: int
-
-
-@dataclass(frozen=True)
-class LogWindow:
-    """The steps since the last one that was logged. The summaries leave out skipped steps."""
-
-    finite_count: NonNegativeInt = 0
-    skipped_count: NonNegativeInt = 0
-    clipped_count: NonNegativeInt = 0
-    loss: Summary | None = None
-    grad_norm: Summary | None = None
+FORMAT_VERSION = 3
+STATE_FILE = "state.json"
+# The workers add up a metric in an order that depends on their number, which moves its last bits.
+_RELATIVE_ROUNDING = 1e-10
 
 
-@dataclass(frozen=True)
-class SpikeHistory:
-    """The recent values that a step is compared with, and the spikes so far."""
-
-    losses: tuple[FiniteFloat, ...] = ()
-    log_grad_norms: tuple[FiniteFloat, ...] = ()
-    last_high_step: int | None = None
-    first_steps: tuple[int, ...] = ()  # The steps in which the latest spikes began.
+class DamagedCheckpointError(InputError):
+    pass
 
 
-@dataclass(frozen=True)
-class StoppingCount:
-    """How far early stopping has counted."""
-
-    rule: str  # A digest of the settings that the count depends on.
-    measured_on: str  # A digest of the text that the metric is measured on.
-    checked_step: int | None = None  # The step of the latest check.
-    best_step: int | None = None  # The step of the latest improvement.
-    best_value: float | None = None
-    failed_checks: int = 0  # The checks since then.
-
-    def ends_run(self, step: int, patience: int) -> bool:
-        return step == self.checked_step and self.failed_checks >= patience
+def check_file_name(name: str) -> str:
+    """Raise `ValueError` unless the name stays inside the folder that it is joined to."""
+    path = PurePosixPath(name)
+    if str(path) != name or path.is_absolute() or ".." in path.parts or not path.parts:
+        raise ValueError(f"'{name}' is not the name of a file inside the checkpoint")
+    # Other programs run what they find in folders such as .git, and an export would copy them.
+    if any(part.startswith(".") for part in path.parent.parts):
+        raise ValueError(f"'{name}' is in a hidden folder, and a checkpoint has none")
+    return name
 
 
-@dataclass(frozen=True)
-class RunState:
-    step: int = 0  # The last step that was taken.
-    token_count: int = 0
-    # The training metrics of that step, if it is one of the steps that are logged. A checkpoint
-    # keeps them only if they may be missing from the log, and a resume then writes them.
-    step_metrics: Mapping[str, float] = field(default_factory=dict)
-    held_out: Mapping[str, float] = field(default_factory=dict)  # The latest evaluation's metrics.
-    held_out_step: int = 0
-    # The scores of the probes before step 1, by the digest of each probe's task.
-    probes_at_step_0: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    skipped_in_a_row: int = 0  # This is not saved, so a resume counts from zero.
-    seconds: float = 0.0  # The training time so far, over all launches.
-    early_stopping: StoppingCount | None = None
-    window: LogWindow = LogWindow()
-    spikes: SpikeHistory = SpikeHistory()
+FileName = Annotated[str, AfterValidator(check_file_name)]
+_Number = Annotated[int, Field(ge=0, lt=2**63)]
 
-    @property
-    def first_unlogged_step(self) -> int:
-        """For a launch that starts from this state."""
-        return self.step if self.step == 0 or self.step_metrics else self.step + 1
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> RunState:
-        count = stored.get("early_stopping")
-        return cls(
-            step=stored["step"],
-            token_count=stored["tokens"],
-            step_metrics=stored.get("unlogged_metrics", {}),
-            held_out=stored.get("held_out", {}),
-            held_out_step=stored.get("held_out_step", 0),
-            probes_at_step_0=stored.get("probes_at_step_0", {}),
-            seconds=stored.get("seconds", 0.0),
-            early_stopping=StoppingCount(**count) if count else None,
-            window=TypeAdapter(LogWindow).validate_python(stored.get("window", {})),
-            spikes=TypeAdapter(SpikeHistory).validate_python(stored.get("spikes", {})),
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+
+class LossScaleState(_Strict):
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    steps_since_change: _Number
+
+
+class Criterion(_Strict):
+    """What makes one model better than another."""
+
+    metric: str
+    mode: Mode
+    # A digest of the text that the metric is measured on. Values from other text do not compare.
+    measured_on: str
+
+    def is_better(self, value: float | None, than: float | None, margin: float = 0.0) -> bool:
+        """A value that is missing or not finite never wins. Any other value beats None."""
+        if value is None or not math.isfinite(value):
+            return False
+        if than is None:
+            return True
+        gain = than - value if self.mode == "min" else value - than
+        return gain > margin + _RELATIVE_ROUNDING * abs(than)
+
+    def value_in(self, state: "State") -> float | None:
+        """The metric of a checkpoint's weights, if they were measured on the same text."""
+        is_comparable = state.digests.get(measured_key(self.metric)) == self.measured_on
+        return state.held_out.get(self.metric) if is_comparable else None
+
+
+def measured_key(metric: str) -> str:
+    """The config key that names the text which this metric is measured on."""
+    return f"probes.{metric.split('/')[1]}" if metric.startswith(METRIC_PREFIX) else "data.eval"
+
+
+class State(_Strict):
+    """With the weights and the optimizer's state, this is all that a resume needs."""
+
+    format_version: int = FORMAT_VERSION
+    written_by: str = __version__
+    step: _Number  # The last step that was taken.
+    tokens: _Number
+    step_count: _Number  # The length of the whole run.
+    config: dict[str, Any]  # All of its lengths are in steps.
+    config_as_given: dict[str, Any]  # It has the defaults, and still has shares and tokens.
+    digests: dict[str, str]  # Of the tokenizer, the texts and the frozen models, by config key.
+    hub_commits: dict[str, str] = {}  # By the config key that names the repository.
+    data_restarts: list[_Number] = []  # The steps from which changed data was accepted.
+    bits_depend_on: dict[str, str] = {}
+    loss_scale: LossScaleState | None = None
+    average: AverageRecord | None = None
+    exports_average: bool = False
+    held_out: dict[str, float] = {}  # The metrics of the exported weights, if they were evaluated.
+    unlogged_metrics: dict[str, float] = {}  # Those of the step, if the log may lack them.
+    callbacks: dict[str, dict[str, Any]] = {}  # The state of each, by its name in the registry.
+    is_permanent: bool = False  # The config that wrote it asked that it is never pruned.
+    best_by: Criterion | None = None  # It is set in a pinned checkpoint, which has only weights.
+    files: dict[FileName, str] = {}  # The SHA-256 of each other file.
+
+    def to_text(self) -> str:
+        fields = self.model_dump()
+        return json.dumps(fields | {"state_digest": value_digest(fields)}, indent=1)
+
+
+def read_state(folder: Path) -> State:
+    """The state of an earlier format is upgraded in memory."""
+    path = folder / STATE_FILE
+    check_plain(folder, STATE_FILE)
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has checkpoint format {fields['format_version']}, and this release "
+                f"reads up to {FORMAT_VERSION}. Upgrade horovod-pretrain."
+            )
+        is_intact = fields.pop("state_digest") == value_digest(fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{path} is missing or unreadable") from error
+    if not is_intact:
+        raise DamagedCheckpointError(f"{path} does not match its checksum")
+    try:
+        return State.model_validate(upgrade_state(fields))
+    except (ValidationError, LookupError, TypeError, AttributeError) as error:
+        raise DamagedCheckpointError(f"{path} is not valid ({first_problem(error)})") from error
+
+
+def is_plain_file(folder: Path, name: str) -> bool:
+    """Whether `name` is a regular file in `folder`, and no part of it is a symbolic link."""
+    try:
+        return (folder / name).is_file() and (folder / name).resolve() == folder.resolve() / name
+    except OSError:
+        return False
+
+
+def check_plain(folder: Path, name: str) -> None:
+    if is_plain_file(folder, name):
+        return
+    if (folder / name).is_symlink() or (folder / name).parent.is_symlink():
+        raise DamagedCheckpointError(
+            f"{folder / name} is a symbolic link, and a checkpoint holds only plain files (if you "
+            "trust its links, copy it with cp -rL)"
         )
+    raise DamagedCheckpointError(f"{folder / name} is missing, or is not a plain file")
 
-    def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {"step": self.step, "tokens": self.token_count}
-        if self.seconds:
-            stored["seconds"] = self.seconds
-        if self.window != LogWindow():
-            stored["window"] = asdict(self.window)
-        if self.spikes != SpikeHistory():
-            stored["spikes"] = asdict(self.spikes)
-        if self.held_out:
-            stored |= {"held_out": self.held_out, "held_out_step": self.held_out_step}
-        if self.probes_at_step_0:
-            stored["probes_at_step_0"] = self.probes_at_step_0
-        if self.early_stopping:
-            stored["early_stopping"] = asdict(self.early_stopping)
-        if self.step_metrics:
-            stored["unlogged_metrics"] = self.step_metrics
-        return stored
+
+def first_problem(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error", problem["msg"])
+    return f"{problem['loc'][0]}: {cause}" if problem["loc"] else str(cause)

@@ -1,4 +1,8 @@
-"""Checkpoints on disk: writing, finding, checking and pruning them. docs/runs.md has the format."""
+"""Checkpoints on disk: writing, finding, checking and pruning them. docs/runs.md has the format.
+
+A full checkpoint has all that a resume needs. A pinned one has only the weights of a step that was
+the best so far by some criterion. So the newest pinned checkpoint up to a step is the best up to it.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,30 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoint.model_card import describe_average, model_class_in, write_model_card
-from pretrain.checkpoint.state_file import (
-    FORMAT_VERSION,
+from pydantic import ValidationError
+
+from pretrain.checkpoint.state import (
     STATE_FILE,
     DamagedCheckpointError,
+    State,
     check_plain,
+    first_problem,
     read_state,
-    state_text,
-    stored_config,
 )
-from pretrain.config.phases import Phase, ends_phase
-from pretrain.config.schema import Config, ExecutionConfig
-from pretrain.errors import InputError
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
+from pretrain.config.schema import Config
+from pretrain.errors import InputError, PretrainError
 from pretrain.storage import (
-    atomic_file,
     atomic_folder,
     file_digest,
     remove_folder,
-    remove_scratch_files,
+    value_digest,
     write_atomically,
 )
 
@@ -51,110 +53,112 @@ _REQUIRED_MODEL_FILES = (
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    state: dict[str, Any]
-    average: str | None = None  # If the weights in `model_folder` are an average, this says which.
+class Weights:
+    """The trained or the averaged weights of a step, which can be loaded or exported."""
+
+    folder: Path  # It has `model/`, and any tensors that an export cannot hold.
+    files: dict[str, str]  # The SHA-256 of each listed file in `model/`, by its name there.
+    state: State
     output_dir: Path | None = None  # The folder with its run's log, for the model card.
-
-    @classmethod
-    def open(cls, folder: Path, check_files: bool = True) -> Checkpoint:
-        state = read_state(folder)
-        prefixes = ["", f"{AVERAGE_FOLDER}/"] if state.get("average") else [""]
-        for pattern in [OPTIMIZER_FILE, *(p + n for p in prefixes for n in _REQUIRED_MODEL_FILES)]:
-            if not fnmatch.filter(state["files"], pattern):
-                raise DamagedCheckpointError(f"{folder / STATE_FILE} does not list {pattern}")
-        for name, digest in state["files"].items() if check_files else ():
-            check_plain(folder, name)
-            if file_digest(folder / name) != digest:
-                raise DamagedCheckpointError(f"{folder / name} is truncated or altered")
-        parent = folder.resolve().parent
-        return cls(folder, state, None, parent.parent if parent.name == "checkpoints" else None)
-
-    @property
-    def step(self) -> int:
-        return int(self.state["step"])
-
-    @property
-    def rules(self) -> int:
-        """The version of the rules that the run started under. Format 1 did not record it."""
-        return int(self.state.get("rules", FIRST_RULES))
-
-    @property
-    def config(self) -> Config:
-        return stored_config(self.folder, self.state)
+    average: str | None = None  # If they are an average, this says which.
 
     @property
     def model_folder(self) -> Path:
         return self.folder / MODEL_FOLDER
 
     @property
-    def model_files(self) -> dict[str, str]:
-        """The SHA-256 of each listed file in the model's folder, by its name there."""
-        prefix, files = f"{MODEL_FOLDER}/", self.state["files"]
-        return {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
+    def tensor_files(self) -> dict[str, str]:
+        names = sorted((name for name in self.files if name.endswith(".safetensors")), key=len)
+        return {name: self.files[name] for name in names}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: State
+
+    @classmethod
+    def open(cls, folder: Path, check_files: bool = True) -> Checkpoint:
+        state = read_state(folder)
+        prefixes = ["", f"{AVERAGE_FOLDER}/"] if state.average else [""]
+        required = [OPTIMIZER_FILE]
+        if state.best_by:
+            prefixes, required = [prefixes[-1] if state.exports_average else ""], []
+        for pattern in [*required, *(p + name for p in prefixes for name in _REQUIRED_MODEL_FILES)]:
+            if not fnmatch.filter(state.files, pattern):
+                raise DamagedCheckpointError(f"{folder / STATE_FILE} does not list {pattern}")
+        for name, digest in state.files.items() if check_files else ():
+            check_plain(folder, name)
+            if file_digest(folder / name) != digest:
+                raise DamagedCheckpointError(f"{folder / name} is truncated or altered")
+        return cls(folder, state)
 
     @property
-    def weights_digests(self) -> dict[str, str]:
-        files = self.model_files
-        return {name: files[name] for name in sorted(files, key=len) if _holds_weights(name)}
+    def step(self) -> int:
+        return self.state.step
 
-    @property
-    def averaged(self) -> Checkpoint:
-        """The same step with the averaged weights, or this checkpoint if it has no average."""
-        if not self.state.get("average"):
-            return self
-        prefix, files = f"{AVERAGE_FOLDER}/", self.state["files"]
-        own = {name.removeprefix(prefix): files[name] for name in files if name.startswith(prefix)}
-        state = self.state | {"files": own, "average": None}
-        average = describe_average(self.state["average"])
-        return Checkpoint(self.folder / AVERAGE_FOLDER, state, average, self.output_dir)
-
-    @property
-    def exported(self) -> Checkpoint:
-        """The weights that an export holds, and that the held-out metrics describe."""
-        return self.averaged if self.state.get("exports_average") else self
-
-    def with_state(self, changes: dict[str, Any]) -> Checkpoint:
-        """Rewrite state.json with these changes."""
-        write_atomically(self.folder / STATE_FILE, state_text(self.state | changes))
-        return Checkpoint(self.folder, self.state | changes, None, self.output_dir)
-
-    def export(self, target: Path) -> None:
-        """If the folder exists, any files that the user has added to it are kept."""
-        state = self.state | {"config": self.config.model_dump(mode="json")}
-        model_class_in(self.model_folder)  # A bad config.json is refused before it is copied.
-        if not target.exists():
-            with atomic_folder(target) as partial:
-                for name in self.model_files:
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(self.model_folder / name, partial / name)
-                write_model_card(partial, state, self.average, self.output_dir)
-            return
-        is_current = all(
-            (target / name).is_file() and file_digest(target / name) == digest
-            for name, digest in self.weights_digests.items()
+    @cached_property
+    def config(self) -> Config:
+        """A config that this release cannot read may be a later release's, so it is not damage."""
+        try:
+            config = Config.model_validate(self.state.config)
+        except (ValidationError, PretrainError) as error:
+            problem = first_problem(error)
+        else:
+            if config.schedule.total_steps and config.model.architecture:
+                return config
+            problem = "it lacks schedule.total_steps or model.architecture"
+        raise InputError(
+            f"{self.folder / STATE_FILE} has a config that this release cannot read ({problem}). "
+            "Upgrade horovod-pretrain, or use another checkpoint."
         )
-        # The weights go last, so that an export cut short is not taken for a current one.
-        for name in sorted(self.model_files, key=_holds_weights):
-            remove_scratch_files((target / name).parent)
-            if not (is_current and (target / name).exists()):
-                with atomic_file(target / name) as partial:
-                    shutil.copyfile(self.model_folder / name, partial)
-        write_model_card(target, state, self.average, self.output_dir)
+
+    def weights(self, averaged: bool = False) -> Weights:
+        subfolder = AVERAGE_FOLDER if averaged else ""
+        prefix, listed = f"{Path(subfolder, MODEL_FOLDER)}/", self.state.files
+        files = {
+            name.removeprefix(prefix): listed[name] for name in listed if name.startswith(prefix)
+        }
+        parent = self.folder.resolve().parent
+        output_dir = parent.parent if parent.name == "checkpoints" else None
+        average = str(self.state.average) if averaged else None
+        return Weights(self.folder / subfolder, files, self.state, output_dir, average)
+
+    @property
+    def exported(self) -> Weights:
+        """The weights that an export holds, and that the held-out metrics describe."""
+        return self.weights(averaged=self.state.exports_average and bool(self.state.average))
+
+    def copy_files(self, target: Path, names: Iterable[str] | None = None) -> None:
+        """By default, copy all listed files, which does not include state.json."""
+        for name in self.state.files if names is None else names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, target / name)
+
+    def copy_exported(self, target: Path) -> None:
+        """Copy the files that a pinned checkpoint of this step has."""
+        is_averaged = self.exported.average is not None
+        names = (n for n in self.state.files if n.startswith(f"{AVERAGE_FOLDER}/") == is_averaged)
+        self.copy_files(target, set(names) - {OPTIMIZER_FILE})
+
+    def with_state(self, **changes: Any) -> Checkpoint:
+        """Rewrite state.json with these changes."""
+        state = self.state.model_copy(update=changes)
+        write_atomically(self.folder / STATE_FILE, state.to_text())
+        return Checkpoint(self.folder, state)
 
 
-def file_digests(folder: Path) -> dict[str, str]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): file_digest(path) for path in paths}
-
-
-def _holds_weights(name: str) -> bool:
-    return name.endswith(".safetensors")
+def _readable(folders: Iterable[Path]) -> list[Checkpoint]:
+    """The checkpoints whose state can be read. Their other files are not checked."""
+    checkpoints = []
+    for folder in sorted(folders):
+        with suppress(DamagedCheckpointError):
+            checkpoints.append(Checkpoint.open(folder, check_files=False))
+    return checkpoints
 
 
 class Checkpoints:
-    """The checkpoints of one output folder."""
+    """The checkpoints of one output folder. To change them, the caller must hold its lock."""
 
     def __init__(self, output_dir: str | Path) -> None:
         self.folder = Path(output_dir) / "checkpoints"
@@ -194,20 +198,38 @@ class Checkpoints:
             )
         return None
 
-    def rules(self) -> int:
-        """The version of the rules that a launch in this output folder would follow."""
-        for step in reversed(self.steps()):
-            with suppress(DamagedCheckpointError):
-                return Checkpoint.open(self.path(step), check_files=False).rules
-        return CURRENT_RULES
+    def full(self) -> list[Checkpoint]:
+        return _readable(map(self.path, self.steps()))
 
-    def write(self, state: dict[str, Any], write_files: Callable[[Path], None]) -> Checkpoint:
-        target = self.path(state["step"])
+    def newest_readable(self) -> Checkpoint | None:
+        """This is quicker than `newest`, because it checks only the state."""
+        found = (_readable([self.path(step)]) for step in reversed(self.steps()))
+        return next((checkpoints[0] for checkpoints in found if checkpoints), None)
+
+    def pinned(self) -> list[Checkpoint]:
+        return _readable(self.folder.glob("best-*"))
+
+    def dropped(self) -> list[Checkpoint]:
+        """Pinned checkpoints of steps that a resume has taken again."""
+        return _readable(self.folder.glob("dropped-*"))
+
+    def write(self, state: State, write_files: Callable[[Path], None]) -> Checkpoint:
+        target = self.path(state.step)
+        if state.best_by:
+            label = value_digest(state.best_by.model_dump())[:8]
+            target = self.folder / f"best-{state.step:08d}-{label}"
         with atomic_folder(target) as partial:
             write_files(partial)
-            state = {"format_version": FORMAT_VERSION, **state, "files": file_digests(partial)}
-            (partial / STATE_FILE).write_text(state_text(state))
-        return Checkpoint(target, state, None, self.folder.parent)
+            paths = sorted(path for path in partial.rglob("*") if path.is_file())
+            files = {str(path.relative_to(partial)): file_digest(path) for path in paths}
+            state = state.model_copy(update={"files": files})
+            (partial / STATE_FILE).write_text(state.to_text())
+        return Checkpoint(target, state)
+
+    def drop(self, pinned: Checkpoint) -> None:
+        target = self.folder / f"dropped-{pinned.step:08d}-{value_digest(pinned.state.files)[:8]}"
+        remove_folder(target)  # If it exists, it has the same files.
+        pinned.folder.rename(target)
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resume skipped, and delete half-written ones."""
@@ -215,49 +237,25 @@ class Checkpoints:
             damaged = self.path(later).with_suffix(".damaged")
             remove_folder(damaged)
             self.path(later).rename(damaged)
-        for leftover in self.folder.glob(".step-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        for pattern in (".step-*", ".best-*", ".dropped-*"):
+            for leftover in self.folder.glob(pattern):
+                shutil.rmtree(leftover, ignore_errors=True)
 
-    def before_spikes(self, spike_steps: Sequence[int]) -> list[int]:
-        """The checkpoints to go back to for these spikes, in order and without repeats.
+    def prune(self, keep_last: int, also_kept: Collection[int]) -> None:
+        for step in set(self.steps()[:-keep_last]) - set(also_kept):
+            # If its state cannot be read it stays, because deleting it could not be undone.
+            with suppress(InputError):
+                if not read_state(self.path(step)).is_permanent:
+                    remove_folder(self.path(step))
 
-        A spike may come from the update of the step before it. That step's checkpoint is therefore
-        chosen only if there is no earlier one.
-        """
-        steps = self.steps()
-        return sorted(
-            {
-                max((step for step in steps if step < spike - 1), default=steps[0])
-                for spike in spike_steps
-                if steps and steps[0] < spike
-            }
-        )
-
-    def prune(
-        self,
-        execution: ExecutionConfig,
-        phases: Sequence[Phase] = (),
-        spike_steps: Sequence[int] = (),
-    ) -> None:
-        if execution.keep_last_checkpoints is None:
-            return
-        before_spikes = self.before_spikes(spike_steps)[::-1][: execution.keep_spike_checkpoints]
-        for step in self.steps()[: -execution.keep_last_checkpoints]:
-            is_kept = step in before_spikes or _is_kept(step, execution, phases)
-            if not (is_kept or self._is_milestone(step)):
-                remove_folder(self.path(step))
-
-    def _is_milestone(self, step: int) -> bool:
-        """Whether the config that wrote this checkpoint asked to keep it permanently."""
-        try:
-            config = Checkpoint.open(self.path(step), check_files=False).config
-        except InputError:
-            return True  # Its config cannot be read, and deleting it could not be undone.
-        return _is_kept(step, config.execution, config.phases)
-
-
-def _is_kept(step: int, execution: ExecutionConfig, phases: Sequence[Phase]) -> bool:
-    return is_due(step, execution.keep_checkpoints_every) or ends_phase(phases, step)
+    def prune_pinned(self) -> None:
+        """Keep the best by each criterion, and the best up to each step that a run can resume."""
+        pinned, needed = self.pinned(), set[Path]()
+        for step in [*self.steps(), float("inf")]:
+            newest = {each.state.best_by: each.folder for each in pinned if each.step <= step}
+            needed.update(newest.values())
+        for folder in {each.folder for each in pinned} - needed:
+            remove_folder(folder)
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from pretrain.checkpoint.state_file import STATE_FILE, DamagedCheckpointError, check_file_name
+from pretrain.checkpoint.state import STATE_FILE, DamagedCheckpointError, check_file_name
 from pretrain.checkpoint.store import Checkpoint, Checkpoints
 from pretrain.distributed.group import Group
 from pretrain.errors import SettingError
@@ -23,20 +23,22 @@ def agree_on_checkpoint(output_dir: str, group: Group) -> Checkpoint | None:
     """Worker 0 checks the files and chooses the checkpoint, and the others use its choice."""
     checkpoints = Checkpoints(output_dir)
     _check_none_is_ahead(checkpoints, group)
-    own = checkpoints.newest() if group.rank == 0 else None
-    chosen = group.gather_values("checkpoint", own and [own.step, value_digest(own.state)])[0]
+    local = checkpoints.newest() if group.rank == 0 else None
+    chosen = group.gather_values(
+        "checkpoint", local and [local.step, value_digest(local.state.model_dump())]
+    )[0]
     if chosen is None:
         return None
-    own = own or _open_if_same(checkpoints.path(chosen[0]), chosen[1])
-    if not any(group.gather_values("lacks checkpoint", own is None)):
-        return own
+    local = local or _open_if_same(checkpoints.path(chosen[0]), chosen[1])
+    if not any(group.gather_values("lacks checkpoint", local is None)):
+        return local
     log.info("Sending the checkpoint of step %d to the hosts that cannot see it.", chosen[0])
     copy = Path(output_dir) / RECEIVED_FOLDER
-    is_receiver = own is None and group.local_rank == 0
+    is_receiver = local is None and group.local_rank == 0
     with ExitStack() as stack:
-        _send(own, stack.enter_context(atomic_folder(copy)) if is_receiver else None, group)
+        _send(local, stack.enter_context(atomic_folder(copy)) if is_receiver else None, group)
     group.gather_values("checkpoint received", None)
-    return own or Checkpoint.open(copy, check_files=is_receiver)
+    return local or Checkpoint.open(copy, check_files=is_receiver)
 
 
 def _check_none_is_ahead(checkpoints: Checkpoints, group: Group) -> None:
@@ -56,14 +58,14 @@ def _open_if_same(folder: Path, digest: str) -> Checkpoint | None:
         checkpoint = Checkpoint.open(folder, check_files=False)
     except DamagedCheckpointError:
         return None
-    return checkpoint if value_digest(checkpoint.state) == digest else None
+    return checkpoint if value_digest(checkpoint.state.model_dump()) == digest else None
 
 
-def _send(own: Checkpoint | None, target: Path | None, group: Group) -> None:
+def _send(local: Checkpoint | None, target: Path | None, group: Group) -> None:
     """Broadcast the files, as an allreduce to which only worker 0 adds anything."""
     paths = {}
-    if own and group.rank == 0:
-        paths = {name: own.folder / name for name in [*own.state["files"], STATE_FILE]}
+    if local and group.rank == 0:
+        paths = {name: local.folder / name for name in [*local.state.files, STATE_FILE]}
     sizes = group.gather_values("sizes", {n: path.stat().st_size for n, path in paths.items()})[0]
     for name, size in sizes.items():
         check_file_name(name)

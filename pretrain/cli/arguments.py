@@ -114,6 +114,11 @@ def _build_parser() -> argparse.ArgumentParser:
         help="with --dry-run: simulate worker 0 of N workers in one process",
     )
     train.add_argument("--json", action="store_true", help="with --dry-run: report as JSON")
+    train.add_argument(
+        "--accept-changed-data",
+        action="store_true",
+        help="resume although the tokens differ from the checkpoint's, and start the data afresh",
+    )
     init = add("init", "copy a shipped config to a file that you can edit", takes_config=False)
     init.add_argument("name", nargs="?", metavar="NAME", help="omit it to list the shipped configs")
     init.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: NAME.yaml")

@@ -3,22 +3,20 @@
 import logging
 import os
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pretrain.checkpoint.store import Checkpoint
-from pretrain.cli.launch_config import kept_from_first_start, take_from_environment
+from pretrain.checkpoint.resume import inherit
+from pretrain.checkpoint.store import Checkpoint, Checkpoints
+from pretrain.cli.launching import kept_from_first_start, take_from_environment
 from pretrain.config.loader import ConfigSource, read_config
 from pretrain.config.paths import expand
 from pretrain.config.schema import Config
 from pretrain.data.readers.discovery import cache_dir, find_files
 from pretrain.errors import InputError, SettingError
-from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Placement
 from pretrain.storage import check_unused, check_writable
-
-STARTED_VARIABLE = "PRETRAIN_STARTED_AT"
 
 
 def config_source(arguments: Namespace) -> ConfigSource:
@@ -30,10 +28,26 @@ def config_source(arguments: Namespace) -> ConfigSource:
     )
 
 
-def checked_config(
-    arguments: Namespace, splits: Sequence[str] = ("train", "eval")
-) -> AbstractContextManager[Config]:
-    return checking_config(config_source(arguments), splits)
+def resumed_source(source: ConfigSource) -> ConfigSource:
+    """The config of the run in its output folder, if there is one."""
+    return inherit(source, _newest_checkpoint(source))
+
+
+def _newest_checkpoint(source: ConfigSource) -> Checkpoint | None:
+    output_dir = source.output_dir()
+    return Checkpoints(output_dir).newest_readable() if output_dir else None
+
+
+def source_and_checkpoint(arguments: Namespace) -> tuple[ConfigSource, Checkpoint | None]:
+    """For a command that only looks at the data. A config that could not resume is a new run's."""
+    source = config_source(arguments)
+    if checkpoint := _newest_checkpoint(source):
+        from pretrain.training.plan import check_resumable
+
+        with suppress(InputError):
+            check_resumable((resumed := inherit(source, checkpoint)).validate(), checkpoint)
+            return resumed, checkpoint
+    return source, None
 
 
 @contextmanager
@@ -78,46 +92,25 @@ def new_folder(path: Path, place: str = "") -> Path:
     return folder
 
 
-def check_and_prepare(config: Config, placement: Placement, checkpoint: Checkpoint | None) -> None:
+def check_and_prepare(
+    config: Config,
+    placement: Placement,
+    checkpoint: Checkpoint | None = None,
+    accepts_changed_data: bool = False,
+) -> None:
     """Raise every error that can be found before a worker starts, and prepare the data once."""
     from pretrain.training.hardware import uses_gpus
     from pretrain.training.plan import plan_run
 
     if placement.is_local:
         uses_gpus(config.execution, placement.worker_count)
-    plan_run(config, checkpoint)
-
-
-def launch_time(arguments: Namespace) -> float:
-    """When the user's command began, in seconds since 1970. The time limit counts from then."""
-    return float(os.environ.get(STARTED_VARIABLE) or arguments.started_at)
-
-
-def relaunch(
-    arguments: Namespace,
-    placement: Placement,
-    *flags: str,
-    should_stop_waiting: Callable[[], bool] = lambda: False,
-    settings: Mapping[str, str] | None = None,
-) -> int:
-    """Run this command on every worker, without the flags that say where the workers run.
-
-    `settings` is the resolved config, as `launch_config.as_environment` returns it.
-    """
-    words = [arguments.command, arguments.config, *arguments.overrides, *flags]
-    restarts = vars(arguments).get("max_restarts") or 0
-    environment = {STARTED_VARIABLE: str(launch_time(arguments)), **(settings or {})}
-    command = [*run_module("pretrain"), *words]
-    return launch(placement, command, None, restarts, environment, should_stop_waiting)
-
-
-def warnings_left_to_workers() -> AbstractContextManager[None]:
-    """Hide the launcher's warnings, because the workers make the same checks and warn again."""
-    return hiding_warnings()
+    plan_run(config, checkpoint, accepts_changed_data)
 
 
 @contextmanager
 def hiding_warnings() -> Iterator[None]:
+    """A launcher hides its warnings, because the workers make the same checks and warn again."""
+
     def is_not_warning(record: logging.LogRecord) -> bool:
         return record.levelno != logging.WARNING and not hasattr(record, "workers_repeat_it")
 

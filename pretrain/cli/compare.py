@@ -12,11 +12,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from pretrain.checkpoint.curves import CREATOR, draw_curves
-from pretrain.checkpoint.stored_run import StoredRun, read_run
 from pretrain.cli.console import show
 from pretrain.errors import InputError, printable
 from pretrain.monitoring import comparison
+from pretrain.monitoring.comparison import StoredRun, read_run
+from pretrain.monitoring.curves import CREATOR, draw_curves
 from pretrain.storage import check_writable
 
 DEFAULT_PLOT = Path("compare.png")
@@ -26,7 +26,7 @@ _WIDTH_WITHOUT_TERMINAL = 240
 _Rows = dict[str, list[str]]  # For each label in the first column, a cell for each run.
 
 
-def run(arguments: Namespace) -> int:
+def run_compare(arguments: Namespace) -> int:
     plot = None if arguments.no_plot else _checked_plot_file(arguments.plot)
     runs = {name: read_run(folder) for name, folder in _named(arguments.folders).items()}
     metrics = comparison.choose_metrics(runs, arguments.metric)

@@ -5,22 +5,21 @@ from __future__ import annotations
 import json
 import logging
 from argparse import Namespace
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretrain.checkpoint.best import read_record
-from pretrain.checkpoint.state_file import DamagedCheckpointError
 from pretrain.checkpoint.store import Checkpoint, Checkpoints, find_checkpoint
-from pretrain.cli.launch_config import take_from_environment
+from pretrain.cli.common import resumed_source
+from pretrain.cli.launching import take_from_environment
 from pretrain.config.keys import all_keys
 from pretrain.config.loader import ConfigSource, read_config
-from pretrain.config.objectives import CUSTOM, kind_name
-from pretrain.config.phases import begun_phases
 from pretrain.config.schema import Config, TokenizerConfig
 from pretrain.config.yaml_reader import Settings, read_override
 from pretrain.distributed.group import Group
 from pretrain.errors import InputError, SettingError
+from pretrain.export.best import read_record
+from pretrain.objectives.options import CUSTOM, kind_name
 from pretrain.storage import file_digest
 
 if TYPE_CHECKING:
@@ -28,8 +27,31 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The options that decide which tensors a checkpoint has.
-_SHAPING_KEYS = ("name", "sentence_task", "embeddings", "learn_temperature")
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    inputs: RunInputs
+    checkpoint: Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        """The step that a checkpoint or a best model holds. For any other model it is 0."""
+        folder = self.inputs.source.folder
+        saved = self.checkpoint or (folder and read_record(folder))
+        return saved.step if saved else 0
+
+    def announce(self) -> None:
+        from pretrain.models.source_warnings import warn_about_changed_fields
+
+        model, checkpoint = self.inputs.config.model, self.checkpoint
+        if not checkpoint:
+            log.info("Evaluating the model %s.", model.init_from)
+            return
+        weights = checkpoint.exported
+        log.info("Evaluating the checkpoint of step %d in %s.", checkpoint.step, weights.folder)
+        if weights.average:
+            log.info("Like its export, this is %s.", weights.average)
+        warn_about_changed_fields(weights.model_folder, self.inputs.source.config, model.config)
 
 
 def checkpoint_at(name: str | None) -> Checkpoint | None:
@@ -41,13 +63,10 @@ def checkpoint_at(name: str | None) -> Checkpoint | None:
 
 def checkpoint_like(name: str | None, output_dir: str) -> Checkpoint | None:
     """The run's newest checkpoint that has this folder's config.json, as its exports do."""
-    checkpoints, model_config = Checkpoints(output_dir), Path(name or "", "config.json")
-    for step in reversed(checkpoints.steps() if name else []):
-        with suppress(OSError, DamagedCheckpointError):
-            checkpoint = Checkpoint.open(checkpoints.path(step), check_files=False)
-            if checkpoint.model_files["config.json"] == file_digest(model_config):
-                return checkpoint
-    return None
+    if not (name and (model_config := Path(name, "config.json")).is_file()):
+        return None
+    digest, checkpoints = file_digest(model_config), reversed(Checkpoints(output_dir).full())
+    return next((c for c in checkpoints if c.weights().files["config.json"] == digest), None)
 
 
 def model_names(words: list[str]) -> list[str]:
@@ -78,9 +97,10 @@ def read_request(arguments: Namespace) -> tuple[ConfigSource, bool]:
     named = [f"model.init_from={json.dumps(name, ensure_ascii=False)}" for name in names]
     is_complete = bool(checkpoint or _init_from(source.settings))  # It needs no override repeated.
     source = source.with_overrides([*overrides, *named])
-    if names or not overrides_model:
-        return source, bool(names)
-    return source, is_complete or not _repeats_training_command(source)
+    is_named = bool(names) or (
+        overrides_model and (is_complete or not _repeats_training_command(source))
+    )
+    return source if is_named else resumed_source(source), is_named
 
 
 def _check_names(names: list[str]) -> None:
@@ -101,7 +121,7 @@ def _init_from(settings: Settings) -> object:
 
 def _repeats_training_command(source: ConfigSource) -> bool:
     """A run that got its `model.init_from` from an override is evaluated with that override too."""
-    config = source.validate()
+    config = resumed_source(source).validate()
     newest = Checkpoints(config.output_dir).newest()
     if newest is None or newest.config.model.init_from != config.model.init_from:
         return False
@@ -114,7 +134,7 @@ def _repeats_training_command(source: ConfigSource) -> bool:
 
 
 def _stored_config(checkpoint: Checkpoint, command: str) -> ConfigSource:
-    """The checkpoint may be a stranger's, so it may choose neither code nor a folder to write."""
+    """The checkpoint may come from someone else, so it may choose neither code nor a folder to write."""
     if kind_name(name := checkpoint.config.objective.name) == CUSTOM:
         raise InputError(
             f"{checkpoint.folder} names the objective '{name}', and loading that would run its "
@@ -138,33 +158,29 @@ def require_model(config: Config) -> None:
         )
 
 
-def announce_model(inputs: RunInputs) -> None:
-    from pretrain.models.source_warnings import warn_about_changed_fields
-
-    model, checkpoint = inputs.config.model, inputs.checkpoint
-    if not checkpoint:
-        log.info("Evaluating the model %s.", model.init_from)
-        return
-    log.info("Evaluating the checkpoint of step %d in %s.", checkpoint.step, checkpoint.folder)
-    if checkpoint.average:
-        log.info("Like its export, this is %s.", checkpoint.average)
-    warn_about_changed_fields(checkpoint.model_folder, inputs.source.config, model.config)
-
-
-def load_model_inputs(config: Config, is_named: bool, group: Group) -> RunInputs:
+def load_model(
+    config: Config, is_named: bool, group: Group, takes_last_row_length: bool = True
+) -> EvaluatedModel:
     """With `is_named`, load `model.init_from` even if the output folder has a checkpoint."""
     from pretrain.checkpoint.transfer import agree_on_checkpoint
-    from pretrain.training.inputs import load_inputs
-    from pretrain.training.sentence_settings import with_settings_of_run
+    from pretrain.training.inputs import load_inputs, with_keys_from_model
 
     checkpoint = None if is_named else agree_on_checkpoint(config.output_dir, group)
     checkpoint = checkpoint or checkpoint_at(config.model.init_from)
     if checkpoint:
+        config = with_keys_from_model(config, checkpoint)
         _check_same_objective(config, checkpoint)
-        config = with_settings_of_run(config, checkpoint)
     elif is_named:
         config = _without_vocabulary_changes(config)
-    return load_inputs(_after_phases(config, checkpoint), checkpoint and checkpoint.exported)
+    # The run's own evaluation of these weights had the model's fields and the rows of their step.
+    if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
+        stored, length = run.config, run.config.after(run.step).data.max_length
+        config = config if checkpoint else stored.with_stored_model(config, run.step)
+        if takes_last_row_length and config.data.max_length == stored.data.max_length != length:
+            config = config.with_values({"data.max_length": length})
+    return EvaluatedModel(
+        load_inputs(config, checkpoint, checkpoint.exported if checkpoint else None), checkpoint
+    )
 
 
 def _without_vocabulary_changes(config: Config) -> Config:
@@ -174,38 +190,13 @@ def _without_vocabulary_changes(config: Config) -> Config:
         tokenizer = TokenizerConfig()  # Only the model's own tokenizer is sure to fit its weights.
     if not (tokenizer.source or tokenizer.train or config.data.prepared):
         tokenizer = tokenizer.model_copy(update={"add_tokens": None, "learn_tokens": None})
-    model = config.model.model_copy(update={"new_vocabulary": False})
-    return config.model_copy(update={"model": model, "tokenizer": tokenizer})
-
-
-def _after_phases(config: Config, checkpoint: Checkpoint | None) -> Config:
-    """The row length and the model's fields that the run's own evaluation had for these weights."""
-    from pretrain.training.inputs import model_after
-
-    checkpoint = checkpoint or checkpoint_like(config.model.init_from, config.output_dir)
-    if not checkpoint:
-        return config
-    phases, data = begun_phases(checkpoint.config.phases, checkpoint.step).values(), config.data
-    lengths = [phase.data.max_length for phase in phases if phase.data.max_length]
-    if lengths and data.max_length == checkpoint.config.data.max_length:
-        data = data.model_copy(update={"max_length": lengths[-1]})
-    return config.model_copy(update={"model": model_after(config.model, phases), "data": data})
+    return config.with_values({"model.new_vocabulary": False, "tokenizer": tokenizer})
 
 
 def _check_same_objective(config: Config, checkpoint: Checkpoint) -> None:
-    from pretrain.training.inputs import with_model_fields
-
-    config = with_model_fields(config, str(checkpoint.config.model.architecture))
-    trained = checkpoint.config.objective.model_dump()
-    for key, value in config.objective.model_dump().items():
-        if key in _SHAPING_KEYS and trained.get(key) != value:
+    for key in ("name", *config.objective.structural_keys):
+        if (trained := getattr(checkpoint.config.objective, key)) != getattr(config.objective, key):
             raise SettingError(
                 f"objective.{key}",
-                f"{checkpoint.folder} was trained with '{trained.get(key)}'. Set it to that.",
+                f"{checkpoint.folder} was trained with '{trained}'. Set it to that.",
             )
-
-
-def step_of(inputs: RunInputs) -> int:
-    """The step that a checkpoint or a best model holds. For any other model it is 0."""
-    saved = inputs.checkpoint or (inputs.source.folder and read_record(inputs.source.folder))
-    return saved.step if saved else 0

@@ -4,14 +4,14 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from pretrain.checkpoint.best import copy_best_model, read_record
 from pretrain.checkpoint.store import find_checkpoint
 from pretrain.cli.common import new_folder
 from pretrain.cli.console import show
 from pretrain.errors import InputError
+from pretrain.export.best import copy_best_model, read_record
 
 
-def run(arguments: Namespace) -> int:
+def run_export(arguments: Namespace) -> int:
     if arguments.public and arguments.push_to_hub is None:
         raise InputError("--public applies only to a push. Add --push-to-hub OWNER/MODEL.")
     export = _export_best_model if read_record(arguments.checkpoint) else _export_checkpoint
@@ -34,17 +34,17 @@ def _export_checkpoint(arguments: Namespace, target: Path) -> tuple[int, str | N
             "its newest checkpoint."
         )
 
-    from pretrain.checkpoint.exported_tokenizer import export_with_current_tokenizer
-    from pretrain.checkpoint.mean_of_checkpoints import last_checkpoints, mean_of
+    from pretrain.export.average import last_weights, mean_of
+    from pretrain.export.model import export_model
 
     count = arguments.average_last
     with (
-        mean_of(last_checkpoints(checkpoint, count), target.parent)
+        mean_of(last_weights(checkpoint, count), target.parent)
         if count
         else nullcontext(checkpoint.exported)
     ) as exported:
         repository = _open_repository(arguments)
-        export_with_current_tokenizer(exported, target)
+        export_model(exported, target)
     show(f"Exported step {checkpoint.step} to {target}")
     if exported.average:
         show(f"The model is {exported.average}.")

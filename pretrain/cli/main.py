@@ -16,6 +16,12 @@ from pretrain.signals import StopSignal
 from pretrain.startup import collect_rarely
 
 INTERRUPTED = 130
+# A command is the function `run_NAME` in the module of its name, unless it is listed here.
+_SHARED_MODULES = {
+    "branch": "rewind",
+    "probe": "evaluate",
+    **dict.fromkeys(["init", "install_horovod", "doctor"], "setup"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,8 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         prints_json = vars(arguments).get("json", False)
         prints_json |= arguments.command in ("evaluate", "probe")
         set_up_console(stdout_is_data=prints_json or arguments.command == "verify")
-        command = importlib.import_module(f"pretrain.cli.{arguments.command.replace('-', '_')}")
-        return int(command.run(arguments))
+        name = arguments.command.replace("-", "_")
+        module = importlib.import_module(f"pretrain.cli.{_SHARED_MODULES.get(name, name)}")
+        return int(getattr(module, f"run_{name}")(arguments))
     except StoppedError:
         return STOPPED
     except StopSignal:

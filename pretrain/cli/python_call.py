@@ -7,17 +7,19 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoint.best import BestModels
-from pretrain.checkpoint.logged_metrics import METRICS_FILE, read_rows
-from pretrain.checkpoint.state import RunState
-from pretrain.checkpoint.store import Checkpoint, Checkpoints
-from pretrain.cli.launch_config import as_environment
+from pretrain.checkpoint.output_folder import BEST_FOLDER, EXPORT_FOLDER, METRICS_FILE
+from pretrain.checkpoint.state import read_state
+from pretrain.checkpoint.store import Checkpoints
+from pretrain.cli.common import resumed_source
+from pretrain.cli.launching import as_environment
 from pretrain.config.loader import ConfigSource, config_from_mapping, read_config
 from pretrain.config.schema import Config
 from pretrain.config.yaml_reader import as_yaml_text
 from pretrain.distributed.environment import other_launcher
 from pretrain.errors import InputError
+from pretrain.export.best import read_record
 from pretrain.launcher.child_command import run_in_child
+from pretrain.monitoring.metrics import read_rows
 
 ConfigArgument = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -47,19 +49,19 @@ def train(
     Raises `InputError`, `DivergedError`, `StoppedError`, or their base class `PretrainError`.
     """
     flags = _worker_flags(workers)
-    source = _read(config, _as_texts(overrides))
+    source = resumed_source(_read(config, _as_texts(overrides)))
     checked = source.validate()
     output_dir = Path(checked.output_dir).absolute()
     # The child takes the config from its environment, as a worker does, and reads no file.
-    run_in_child(["train", "CONFIG", *flags], as_environment(source, checked))
+    run_in_child(["train", "CONFIG", *flags], as_environment(source))
     return _result(checked, output_dir)
 
 
 def _worker_flags(workers: object) -> list[str]:
     if launcher := other_launcher():
         raise InputError(
-            f"{launcher} has started this process as a worker, and train() starts workers of its "
-            f"own. Start it without {launcher} and pass workers=N, or run pretrain train instead."
+            f"{launcher} has started this process as a worker, and train() starts workers "
+            f"itself. Start it without {launcher} and pass workers=N, or run pretrain train instead."
         )
     if workers is None:
         return []
@@ -95,12 +97,12 @@ def _read(config: object, overrides: list[str]) -> ConfigSource:
 
 
 def _result(config: Config, output_dir: Path) -> TrainResult:
-    checkpoints, best = Checkpoints(output_dir), BestModels(output_dir)
-    newest = Checkpoint.open(checkpoints.path(checkpoints.steps()[-1]), check_files=False)
-    state = RunState.from_json(newest.state)
+    checkpoints, best = Checkpoints(output_dir), output_dir / BEST_FOLDER
+    state = read_state(checkpoints.path(checkpoints.steps()[-1]))
     history = read_rows(output_dir / METRICS_FILE)
     metrics = next((dict(row) for row in reversed(history) if row["step"] == state.step), {})
-    if state.held_out_step == state.step:  # A run that was shortened has these only in its state.
-        metrics |= state.held_out
-    best_dir = best.folder if config.execution.keep_best and best.record else None
-    return TrainResult(output_dir, output_dir / "export", best_dir, state.step, metrics, history)
+    metrics |= state.held_out  # A run that was shortened has these only in its state.
+    best_dir = best if config.execution.keep_best and read_record(best) else None
+    return TrainResult(
+        output_dir, output_dir / EXPORT_FOLDER, best_dir, state.step, metrics, history
+    )

@@ -8,17 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from pretrain.checkpoint.output_folder import COMMAND_LOCK_FILE, STOP_FILE, claim_output_folder
+from pretrain.checkpoint.resume import inherit, note_inherited_keys
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.cli.cluster_flags import requested_placement
 from pretrain.cli.common import (
     check_and_prepare,
     checking_config,
     config_source,
-    launch_time,
-    relaunch,
-    warnings_left_to_workers,
+    hiding_warnings,
+    resumed_source,
 )
-from pretrain.cli.launch_config import as_environment, keep_for_requeue
+from pretrain.cli.launching import keep_for_requeue, launch_time, relaunch, requested_placement
 from pretrain.config.loader import ConfigSource
 from pretrain.config.schema import Config
 from pretrain.distributed.environment import join_group, launched_rank, other_launcher
@@ -31,11 +30,13 @@ from pretrain.signals import stopping_at_once
 log = logging.getLogger(__name__)
 
 
-def run(arguments: Namespace) -> int:
+def run_train(arguments: Namespace) -> int:
     _check_dry_run_flags(arguments)
     # Under our launcher, a signal simply kills a starting worker, even inside hvd.init().
     early_signals = nullcontext() if has_launcher() else stopping_at_once()
-    with early_signals, checking_config(source := config_source(arguments)) as config:
+    given = config_source(arguments)
+    source = given if arguments.dry_run else resumed_source(given)
+    with early_signals, checking_config(source) as config:
         config.require_length()
         placement = requested_placement(arguments)
         if arguments.dry_run:
@@ -44,7 +45,8 @@ def run(arguments: Namespace) -> int:
             join_group()  # Otherwise, if task 0 is refused below, the others would wait for it.
         is_in_charge = not (has_launcher() or launched_rank())
         if is_in_charge:
-            keep_for_requeue(source, config)
+            keep_for_requeue(source)
+            note_inherited_keys(given, config)
         claim = claim_output_folder(config.output_dir, COMMAND_LOCK_FILE)
         with claim if is_in_charge else nullcontext():
             return _train(arguments, source, config, placement)
@@ -63,19 +65,21 @@ def _check_dry_run_flags(arguments: Namespace) -> None:
 def _train(
     arguments: Namespace, source: ConfigSource, config: Config, placement: Placement | None
 ) -> int:
+    accepts = arguments.accept_changed_data
     if placement:
-        with claim_output_folder(config.output_dir), warnings_left_to_workers():
-            check_and_prepare(config, placement, Checkpoints(config.output_dir).newest())
-        should_stop_waiting = partial(_stops_waiting, config, launch_time(arguments))
-        settings = as_environment(source, config)
-        return relaunch(
-            arguments, placement, should_stop_waiting=should_stop_waiting, settings=settings
-        )
+        with claim_output_folder(config.output_dir), hiding_warnings():
+            checkpoint = Checkpoints(config.output_dir).newest()
+            check_and_prepare(
+                inherit(source, checkpoint).validate(), placement, checkpoint, accepts
+            )
+        stops = partial(_stops_waiting, config, launch_time(arguments))
+        flags = ["--accept-changed-data"] * accepts
+        return relaunch(arguments, source, placement, *flags, should_stop_waiting=stops)
     group = join_group()
 
     from pretrain.training.run import train
 
-    train(config, group, launch_time(arguments))
+    train(source, group, launch_time(arguments), accepts)
     return 0
 
 
@@ -99,10 +103,10 @@ def _dry_run(
     simulated_count = vars(arguments).get("simulate_workers")
     as_json = vars(arguments).get("json", False)
     if placement:
-        with warnings_left_to_workers():
-            check_and_prepare(config, placement, checkpoint=None)
+        with hiding_warnings():
+            check_and_prepare(config, placement)
         flags = ["--dry-run", *["--json"] * as_json]
-        return relaunch(arguments, placement, *flags, settings=as_environment(source, config))
+        return relaunch(arguments, source, placement, *flags)
     group = SimulatedGroup(simulated_count) if simulated_count else join_group()
 
     from pretrain.training.dry_run import dry_run

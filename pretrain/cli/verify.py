@@ -5,9 +5,8 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from pretrain.cli.cluster_flags import placement_of
 from pretrain.cli.common import check_and_prepare, checking_config, config_source
-from pretrain.cli.launch_config import as_environment
+from pretrain.cli.launching import as_environment, placement_of
 from pretrain.config.schema import Config
 from pretrain.distributed.environment import join_group, launched_rank
 from pretrain.errors import STOPPED, PretrainError
@@ -18,7 +17,7 @@ from pretrain.verify.report import render_table, render_verdict
 DEFAULT_WORKER_COUNTS = (2, 3)
 
 
-def run(arguments: Namespace) -> int:
+def run_verify(arguments: Namespace) -> int:
     source = config_source(arguments)
     with checking_config(source) as config:
         if launched_rank() is not None and arguments.np is None:
@@ -26,10 +25,10 @@ def run(arguments: Namespace) -> int:
         placements = [placement_of(arguments, n) for n in arguments.np or DEFAULT_WORKER_COUNTS]
         for placement in placements:
             placement.check()
-        check_and_prepare(config, max(placements, key=lambda p: p.worker_count), checkpoint=None)
+        check_and_prepare(config, max(placements, key=lambda p: p.worker_count))
     results = []
     for placement in placements:
-        results.append(_launch(arguments, placement, as_environment(source, config)))
+        results.append(_launch(arguments, placement, as_environment(source)))
         _print_table(arguments, results[-1])
     return _conclude(arguments, results)
 

@@ -17,7 +17,18 @@ from pydantic import (
     model_validator,
 )
 
-from pretrain.config.values import FilePatterns, Number, OneOrMore, Positive, Section, Text
+from pretrain.config.values import (
+    FilePatterns,
+    Free,
+    FreeAndPerPhase,
+    Mark,
+    Number,
+    OneOrMore,
+    PerPhase,
+    Positive,
+    Section,
+    Text,
+)
 from pretrain.errors import SettingError, did_you_mean
 
 
@@ -41,7 +52,7 @@ Encoding = Annotated[Text, AfterValidator(_known_encoding)]
 
 
 class ReadingOptions(Section):
-    format: (
+    format: Free[
         Literal[
             "text",
             "jsonl",
@@ -54,31 +65,31 @@ class ReadingOptions(Section):
             "fasta",
         ]
         | None
-    ) = None
+    ] = None
     """By default, the suffix of each file decides its format, and WikiExtractor's files and FASTA
     are also recognized by their first lines."""
-    text_field: Annotated[OneOrMore[Text] | None, BeforeValidator(numbers_as_names)] = None
+    text_field: Free[Annotated[OneOrMore[Text] | None, BeforeValidator(numbers_as_names)]] = None
     """The column that holds the text. Several columns are joined as lines. The default is `text` in
     any letter case, or else the only text column. For pairs in an unknown layout, list the anchor,
     the positive and any negatives."""
-    header: bool | None = None
+    header: Free[bool | None] = None
     """`false` says that CSV and TSV files have no header. `text_field` then counts the columns from
     0, as in `[0, 1, 2]`."""
-    document: Literal["blank_line", "line", "record", "file"] | None = None
+    document: Free[Literal["blank_line", "line", "record", "file"] | None] = None
     """What ends a document. The default is a blank line in plain text, and a record elsewhere. With
     `keep_newlines`, a plain-text file is one document."""
-    encoding: Encoding | None = None
+    encoding: Free[Encoding | None] = None
     """The encoding of files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
-    bad_records: Literal["error", "skip"] | None = None
+    bad_records: Free[Literal["error", "skip"] | None] = None
     """A line or record that cannot be read is an error by default. `skip` drops and counts it."""
-    keep_newlines: bool | None = None
+    keep_newlines: Free[bool | None] = None
     """Keep line breaks and blank lines as tokens, as code needs. It takes a tokenizer that encodes
     them, such as `bpe`. By default, a line break is read as a space."""
 
     def reading(self, inherited: ReadingOptions | None = None) -> ReadingOptions:
         """Only the reading options, with those that are unset taken from `inherited`."""
-        own = {key: getattr(self, key) for key in ReadingOptions.model_fields}
-        values = {k: getattr(inherited, k, None) if v is None else v for k, v in own.items()}
+        given = {key: getattr(self, key) for key in ReadingOptions.model_fields}
+        values = {k: getattr(inherited, k, None) if v is None else v for k, v in given.items()}
         # A default becomes None, so that both ways to say it give the same cache key.
         defaults = {"header": True, "keep_newlines": False}
         return ReadingOptions(**{k: None if v == defaults.get(k) else v for k, v in values.items()})
@@ -87,9 +98,9 @@ class ReadingOptions(Section):
 class CorpusConfig(ReadingOptions):
     """One of several named corpora. It can also set the first seven keys of `data` for itself."""
 
-    files: FilePatterns
+    files: FreeAndPerPhase[FilePatterns]
     """A file, a folder, a glob pattern, or a list of those."""
-    weight: Positive | None = None
+    weight: PerPhase[Positive | None] = None
     """The corpora supply training examples in proportion to their weights. Without weights, the
     corpora are shuffled together."""
 
@@ -109,7 +120,16 @@ class CorpusChange(CorpusConfig):
         return {key: value for key, value in dump(self).items() if value is not None}
 
 
-def changed_corpora(
+def check_weights(split: str, corpora: dict[str, CorpusConfig]) -> None:
+    for name, corpus in corpora.items():
+        key = f"data.{split}.{name}.weight"
+        if corpus.weight and split == "eval":
+            raise SettingError(key, "held-out sets have no weights. Remove this key.")
+        if not corpus.weight and split == "train" and any(c.weight for c in corpora.values()):
+            raise SettingError(key, "another corpus has a weight, so this needs one too. Add it.")
+
+
+def _changed_corpora(
     corpora: list[str] | dict[str, CorpusConfig],
     changes: list[str] | dict[str, CorpusChange | None],
 ) -> list[str] | dict[str, CorpusConfig]:
@@ -131,6 +151,7 @@ def changed_corpora(
             changed[name] = CorpusConfig.model_construct(**earlier | change.model_dump())
     if not changed:
         raise SettingError("data.train", "no corpus is left. Keep one, or add one.")
+    check_weights("train", changed)
     return _check_names(changed)
 
 
@@ -172,11 +193,19 @@ _Named = Annotated[
     AfterValidator(_check_names),
     Tag("<named>"),
 ]
-TrainingText = Annotated[_Files | _Named, Discriminator(_form_of)]
 _NamedChanges = Annotated[
     dict[str, CorpusChange | None], AfterValidator(_check_names), Tag("<named>")
 ]
-CorpusChanges = Annotated[_Files | _NamedChanges, Discriminator(_form_of)]
+TrainingText = Annotated[
+    _Files | _Named,
+    Discriminator(_form_of),
+    Mark(
+        is_free=True,
+        is_per_phase=True,
+        phase_type=Annotated[_Files | _NamedChanges, Discriminator(_form_of)],
+        combine=_changed_corpora,
+    ),
+]
 HeldOutText = Annotated[
     _Files | _Named | Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")],
     Discriminator(_held_out_form_of),

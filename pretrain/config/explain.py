@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from pretrain.config.corpora import CorpusConfig
 from pretrain.config.keys import all_keys, keys_for, kinds_of, sections_of
-from pretrain.config.phases import Phase
 from pretrain.config.probes import PROBE_KINDS
+from pretrain.config.schema import PHASE_SCHEMA
 from pretrain.config.values import Section, describe
 from pretrain.errors import SettingError, did_you_mean
 
@@ -71,7 +71,7 @@ def explain(
 ) -> list[tuple[str, str]]:
     """Each invalid key with its message. Unknown keys come first, as they often cause the rest.
 
-    With the config's `values`, only the keys of its own objective and optimizer are suggested.
+    With the config's `values`, only the keys of its objective and optimizer are suggested.
     """
     known = list(dict.fromkeys(all_keys())) if values is None else keys_for(values)
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -150,7 +150,7 @@ def _remedy_for_unknown(path: list[str], kind: str | None, known: list[str]) -> 
 
 
 def _remedy_in_phase(key: str) -> str:
-    keys = [each for each in all_keys(Phase) if not sections_of(Phase, each)]
+    keys = [each for each in all_keys(PHASE_SCHEMA) if not sections_of(PHASE_SCHEMA, each)]
     near = _misspelled(key.rpartition(".")[2], keys)
     return f"{_suggest(near)} A phase can set only {', '.join(keys)}."
 
@@ -160,12 +160,12 @@ def _misspelled(name: str, keys: Iterable[str], allows_shorter: bool = True) -> 
     typed = name.lower().replace("-", "_")
 
     def similarity(key: str) -> float:
-        own = key.rpartition(".")[2]
+        last = key.rpartition(".")[2]
         start = typed if len(typed) >= SHORTEST_ABBREVIATION else f"{typed}_"
-        is_shorter = allows_shorter and own.startswith(start)
-        is_shuffled = sorted(typed) == sorted(own)
+        is_shorter = allows_shorter and last.startswith(start)
+        is_shuffled = sorted(typed) == sorted(last)
         least = MISSPELLING_SIMILARITY if is_shorter or is_shuffled else 0
-        return max(least, SequenceMatcher(None, typed, own).ratio())
+        return max(least, SequenceMatcher(None, typed, last).ratio())
 
     scores = {key: similarity(key) for key in keys}
     best = max(MISSPELLING_SIMILARITY, *scores.values(), 0)

@@ -1,11 +1,12 @@
 """The schema as a tree of keys, for merging configs, for error messages and for the reference."""
 
+import os
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
-from pretrain.config.objectives import kind_name
 from pretrain.config.schema import DEFAULT_KINDS, KINDS, Config
-from pretrain.config.values import Section
+from pretrain.config.values import Mark, Section
+from pretrain.objectives.options import kind_name
 
 
 def sections_of(parent: type[Section], key: str) -> list[type[Section]]:
@@ -13,7 +14,9 @@ def sections_of(parent: type[Section], key: str) -> list[type[Section]]:
     if parent is Config and key in KINDS:
         return list(KINDS[key].values())
     field = parent.model_fields.get(key)
-    types = [] if field is None else get_args(field.annotation) or [field.annotation]
+    if field is None or get_origin(field.annotation) in (list, dict):
+        return []
+    types = get_args(field.annotation) or [field.annotation]
     return [type_ for type_ in types if isinstance(type_, type) and Section in type_.__mro__]
 
 
@@ -23,10 +26,9 @@ def kinds_of(section: str) -> dict[str, type[Section]]:
 
 
 def all_keys(parent: type[Section] = Config, prefix: str = "") -> Iterator[str]:
-    """The keys inside a phase are left out. `all_keys(Phase)` has them."""
     for key in parent.model_fields:
         yield prefix + key
-        for section in sections_of(parent, key) if key != "phases" else ():
+        for section in sections_of(parent, key):
             yield from all_keys(section, f"{prefix}{key}.")
 
 
@@ -41,6 +43,16 @@ def keys_for(values: Mapping[str, Any]) -> list[str]:
     return keys
 
 
+def mark_of(config: Config, key: str) -> Mark:
+    """The innermost mark on the way to `key`."""
+    mark, section = Mark(), config
+    for name in key.split("."):
+        if not (isinstance(section, Section) and name in type(section).model_fields):
+            break
+        mark, section = Mark.of(type(section).model_fields[name]) or mark, getattr(section, name)
+    return mark
+
+
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The values of nested mappings, by their dotted keys."""
 
@@ -52,3 +64,23 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
                 yield f"{prefix}{key}", value
 
     return dict(walk(settings, ""))
+
+
+def without_custom_options(stored: dict[str, Any]) -> dict[str, Any]:
+    """A custom objective or optimizer may take any option, such as a token or a password."""
+    known_keys = keys_for(stored)
+    return {
+        section: {key: v for key, v in values.items() if f"{section}.{key}" in known_keys}
+        if kinds_of(section)
+        else values
+        for section, values in stored.items()
+    }
+
+
+def without_folders(value: Any) -> Any:
+    """Cut every absolute path inside `value` to its last part."""
+    if isinstance(value, dict):
+        return {key: without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_folders, value))
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value

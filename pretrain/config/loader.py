@@ -8,22 +8,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from pretrain.config.combinations import EXCLUSIVE_KEYS
 from pretrain.config.explain import explain
 from pretrain.config.keys import kinds_of
-from pretrain.config.objectives import kind_name
 from pretrain.config.paths import AsTyped, expand
 from pretrain.config.phases import START_KEYS
-from pretrain.config.ramps import LENGTH_KEYS
-from pretrain.config.schema import DEFAULT_KINDS, Config
-from pretrain.config.values import OpenSection
+from pretrain.config.schema import DECAY_LENGTH_KEYS, DEFAULT_KINDS, EXCLUSIVE_KEYS, Config
+from pretrain.config.values import RAMP_LENGTH_KEYS, LocalPath, OpenSection
 from pretrain.config.yaml_reader import MAX_DEPTH, Settings, read_file, read_mapping, read_override
 from pretrain.errors import InputError, SettingError, did_you_mean
+from pretrain.objectives.options import CUSTOM, kind_name
 
 # Setting one of these mappings to null restores its defaults.
 _MAPPINGS = {*Config.model_fields, "model.config"} - {"output_dir", "seed", "phases"}
+# A checkpoint may come from someone else, so it never chooses code to run or a place to write to.
+_NOT_FROM_CHECKPOINTS = (
+    "output_dir",
+    "data.cache_dir",
+    "execution.trackers",
+    "model.trust_code_from",
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,35 @@ class ConfigSource:
         for override in overrides:
             _apply_layer(settings, read_override(override))
         return replace(self, settings=settings)
+
+    def output_dir(self) -> str | None:
+        """This needs no other key to be valid, since a checkpoint in that folder may supply them."""
+        try:
+            value, context = self.settings.values.get("output_dir"), AsTyped(self.resolved_paths)
+            return TypeAdapter(LocalPath).validate_python(value, context=context)
+        except ValidationError:
+            return None
+
+    def to_json(self) -> list[Any]:
+        """For another process, which may have another working directory and environment."""
+        values = self.validate().model_dump(mode="json", exclude_unset=True)
+        return [self.name, values, self.settings.places, sorted(self.settings.user_keys)]
+
+    @classmethod
+    def from_json(cls, document: list[Any]) -> "ConfigSource":
+        name, values, places, user_keys = document
+        return cls.from_resolved(name, Settings(values, places, set(user_keys)))
+
+    def on_top_of(self, stored: dict[str, Any], place: str) -> "ConfigSource":
+        """The user's keys, with a checkpoint's config in place of today's recipes and defaults."""
+        given, user_keys = self.settings.values, self.settings.user_keys
+        layer = _selected(given, {*user_keys, *_NOT_FROM_CHECKPOINTS})
+        settings = Settings(_inheritable(stored, given, user_keys), user_keys=user_keys)
+        inherited = set(_leaf_keys(settings.values)) - set(_leaf_keys(layer))
+        _apply_layer(settings, Settings(copy.deepcopy(layer)), is_users=False)
+        settings.places = self.settings.places | dict.fromkeys(inherited, place)
+        resolved_paths = self.resolved_paths | (set(_texts_in(stored)) - set(_texts_in(layer)))
+        return replace(self, settings=settings, resolved_paths=resolved_paths)
 
     def place_of(self, key: str) -> str:
         while key and key not in self.settings.places:
@@ -75,6 +109,56 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
+
+
+def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        has_keys = isinstance(value, dict) and value
+        yield from _leaf_keys(value, f"{prefix}{key}.") if has_keys else [prefix + key]
+
+
+def _value_at(values: Any, key: str) -> Any:
+    for name in filter(None, key.split(".")):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
+def _inheritable(
+    stored: dict[str, Any], given: dict[str, Any], user_keys: set[str]
+) -> dict[str, Any]:
+    """A copy of a checkpoint's config, without the keys that the `given` one does not inherit."""
+    left_out = [*_NOT_FROM_CHECKPOINTS]
+    name = stored["objective"]["name"]
+    if kind_name(name) == CUSTOM and name != _value_at(given, "objective.name"):
+        left_out.append("objective")
+    is_same_schedule = _value_at(given, "schedule.name") == stored["schedule"]["name"]
+    if "schedule.name" in user_keys and not is_same_schedule:
+        left_out += [f"schedule.{k}" for k in (*DECAY_LENGTH_KEYS, "decay_shape", "final_ratio")]
+    # A mapping such as `prompts: {}` replaces the stored one, which merging would keep.
+    left_out += [key for key in user_keys - _MAPPINGS if isinstance(_value_at(given, key), dict)]
+    # A user who names any probes or corpora names all of them. A probe is always given whole.
+    for key in ("probes", "data.train", "data.eval"):
+        earlier, named = _value_at(stored, key), _value_at(given, key)
+        is_users = any(f"{each}.".startswith(f"{key}.") for each in user_keys)
+        if is_users and isinstance(earlier, dict) and isinstance(named, dict):
+            left_out += [f"{key}.{n}" for n in earlier if key == "probes" or n not in named]
+    values = copy.deepcopy(stored)
+    for parent, _, last in (key.rpartition(".") for key in left_out):
+        if isinstance(mapping := _value_at(values, parent), dict):
+            mapping.pop(last, None)
+    return values
+
+
+def _selected(values: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    """The parts of `values` that these dotted keys name. A list is taken whole."""
+    selected = {}
+    for name, value in values.items():
+        inner = {key.removeprefix(f"{name}.") for key in keys if key.startswith(f"{name}.")}
+        if name in keys or (inner and not isinstance(value, dict)):
+            selected[name] = value
+        elif inner:
+            selected[name] = _selected(value, inner)
+    return selected
 
 
 def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -121,11 +205,11 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Settings:
     return _with_bases(read_file(path, str(path)), path, children)
 
 
-def _with_bases(own: Settings, path: Path, children: tuple[Path, ...]) -> Settings:
-    base_name = own.values.pop("extends", None)
+def _with_bases(layer: Settings, path: Path, children: tuple[Path, ...]) -> Settings:
+    base_name = layer.values.pop("extends", None)
     settings = Settings()
     if base_name is not None:
-        place = f"{own.places['extends']}: extends: "
+        place = f"{layer.places['extends']}: extends: "
         if not isinstance(base_name, str):
             raise InputError(f"{place}expected the name of one file or shipped config.")
         base = _find(base_name, path.parent, place)
@@ -136,11 +220,13 @@ def _with_bases(own: Settings, path: Path, children: tuple[Path, ...]) -> Settin
                 "Remove one 'extends'."
             )
         settings = _read_with_bases(base, children)
-    _apply_layer(settings, own)
+    _apply_layer(settings, layer, is_users=path.resolve() not in shipped_configs().values())
     return settings
 
 
-def _apply_layer(base: Settings, layer: Settings) -> None:
+def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None:
+    if is_users:
+        base.user_keys.update(_leaf_keys(layer.values))
     for section, new in layer.values.items():
         old = base.values.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
@@ -160,39 +246,39 @@ def _keys_to_drop(section: str, old: dict[str, Any], new: dict[str, Any]) -> lis
     old_kind = kinds.get(kind_name(old.get("name", DEFAULT_KINDS.get(section))))
     new_kind = kinds.get(kind_name(new.get("name")))
     if old_kind and new_kind and new["name"] != old.get("name"):
-        own_keys = old if issubclass(old_kind, OpenSection) else old_kind.model_fields
-        dropped += [key for key in own_keys if key not in new_kind.model_fields]
-        if section == "objective" and old_kind is not new_kind:
-            dropped.append("temperature")  # It means something different in each objective.
-        if "rtd" in (old.get("name"), new["name"]):
-            dropped.append("mask_token_ratio")  # In `mlm` it leaves room for random tokens.
+        old_keys = old if issubclass(old_kind, OpenSection) else old_kind.model_fields
+        dropped += [key for key in old_keys if key not in new_kind.model_fields]
+        for kind in {old_kind, new_kind} if old_kind is not new_kind else ():
+            dropped += getattr(kind, "specific_keys", ())
     return dropped
 
 
 def _edited_phases(inherited: Any, edits: dict[str, Any], layer: Settings) -> list[Any]:
     """`phases.0` is the first phase, and the number after the last one adds a phase."""
     phases = inherited if isinstance(inherited, list) else []
-    numbered = {str(place): phase for place, phase in enumerate(phases)}
-    for place in edits:
-        if place not in numbered and place != str(len(numbered)):
+    numbered = {str(number): phase for number, phase in enumerate(phases)}
+    for number in edits:
+        if number not in numbered and number != str(len(numbered)):
             raise InputError(
-                f"{layer.places[f'phases.{place}']}: there is no phases.{place}. Phases are "
+                f"{layer.places[f'phases.{number}']}: there is no phases.{number}. Phases are "
                 f"numbered from 0, and phases.{len(numbered)} adds one."
             )
-        _merge(numbered, {place: edits[place]}, "phases.")
+        _merge(numbered, {number: edits[number]}, "phases.")
     return [phase for phase in numbered.values() if phase is not None]
 
 
-def _alternatives_under(parent: str) -> list[tuple[str, ...]]:
-    if parent.endswith(("train.batch_size", "objective.mask_prob")):
-        return [LENGTH_KEYS]
+def _alternatives_under(parent: str, inherited: dict[str, Any]) -> list[tuple[str, ...]]:
     if parent.rpartition(".")[0] == "phases":
         return [START_KEYS]
+    if parent.endswith("optimizer.averaging"):
+        return [("ema_decay", "last"), ("ema_decay", "every")]
+    if {"from", "to"} <= inherited.keys():
+        return [RAMP_LENGTH_KEYS]
     return [keys for section, keys in EXCLUSIVE_KEYS if section == parent]
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any], prefix: str) -> None:
-    for keys in _alternatives_under(prefix.removesuffix(".")):
+    for keys in _alternatives_under(prefix.removesuffix("."), base):
         if any(layer.get(key) is not None for key in keys):
             for key in set(keys) - layer.keys():
                 base.pop(key, None)

@@ -1,11 +1,39 @@
 """The config keys of each optimizer. They live here so that checking them does not import torch."""
 
-from typing import Any, Self
+from typing import Self
 
-from pydantic import model_serializer, model_validator
+from pydantic import model_validator
 
-from pretrain.config.values import Count, Decay, NonNegative, OpenSection, Positive, Section
+from pretrain.config.values import (
+    Count,
+    Decay,
+    Free,
+    NonNegative,
+    OpenSection,
+    PerPhase,
+    Positive,
+    Section,
+)
 from pretrain.errors import SettingError
+
+
+class AverageRecord(Section):
+    """What an average holds: a moving average, or the mean of evenly spaced steps."""
+
+    ema_decay: float | None = None
+    first_step: int = 0
+    last_step: int = 0
+    count: int = 0
+
+    def __str__(self) -> str:
+        if self.ema_decay is not None:
+            return f"the moving average of the weights with a decay of {self.ema_decay}"
+        if self.count == 1:
+            return f"the weights of step {self.last_step}"
+        return (
+            f"the mean of the weights of {self.count} evenly spaced steps from {self.first_step} "
+            f"to {self.last_step}"
+        )
 
 
 class AveragingConfig(Section):
@@ -31,19 +59,33 @@ class AveragingConfig(Section):
             )
         return self
 
+    def sampled_steps(self, step_count: int) -> range:
+        """The steps whose weights are in the average at the end of the run."""
+        if self.last is None:
+            return range(1, step_count + 1)
+        return range(step_count, 0, -(self.every or 1))[: self.last][::-1]
+
+    def record(self, step_count: int, step: int) -> AverageRecord | None:
+        """What the average holds after `step`, or None if it is empty."""
+        steps = self.sampled_steps(step_count)
+        if not (taken := range(steps.start, step + 1, steps.step)):
+            return None
+        if self.ema_decay is not None:
+            return AverageRecord(ema_decay=self.ema_decay)
+        return AverageRecord(first_step=taken[0], last_step=taken[-1], count=len(taken))
+
+    def is_exported(self, step_count: int, step: int) -> bool:
+        """A moving average is ready after any step, and a mean only at the end of the run."""
+        return step > 0 and (self.last is None or step == step_count)
+
 
 class OptimizerBase(Section):
     name: str
-    lr: NonNegative = 5e-4
+    lr: PerPhase[NonNegative] = 5e-4
     """The peak learning rate."""
-    averaging: AveragingConfig | None = None
-    """Export an [average of the weights](optimizers.md#averaging-the-weights) in place of the last
+    averaging: Free[AveragingConfig | None] = None
+    """Export an [average of the weights](training.md#averaging-the-weights) in place of the last
     ones. Training itself does not change."""
-
-    @model_serializer(mode="wrap")
-    def _leave_out_unused_averaging(self, dump: Any) -> dict[str, Any]:
-        """A run without an average stores the same options as it did in earlier releases."""
-        return {key: value for key, value in dump(self).items() if key != "averaging" or value}
 
 
 class MomentOptions(OptimizerBase):
@@ -75,14 +117,14 @@ class LambConfig(AdamOptions):
 
 class StableAdamWConfig(MomentOptions):
     """StableAdamW is AdamW with a lower learning rate for any tensor whose gradient is larger than
-    its second moment expects. See [Optimizers](optimizers.md#stableadamw)."""
+    its second moment expects. See [Optimizers](training.md#stableadamw)."""
 
     name: str = "stable_adamw"
 
 
 class MuonConfig(MomentOptions):
     """Muon orthogonalizes the step of each matrix in the encoder's layers. All other parameters
-    take AdamW's step, with `betas` and `eps`. See [Optimizers](optimizers.md#muon)."""
+    take AdamW's step, with `betas` and `eps`. See [Optimizers](training.md#muon)."""
 
     name: str = "muon"
     momentum: Decay = 0.95

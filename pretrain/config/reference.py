@@ -7,12 +7,11 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from pretrain.config.corpora import CorpusConfig
+from pretrain.config.corpora import CorpusConfig, ReadingOptions
 from pretrain.config.keys import kinds_of, sections_of
 from pretrain.config.probes import PROBE_KINDS, ProbeBase
-from pretrain.config.ramps import Ramp
-from pretrain.config.schema import DEFAULT_KINDS, Config
-from pretrain.config.values import Section
+from pretrain.config.schema import DEFAULT_KINDS, PHASE_SCHEMA, Config
+from pretrain.config.values import Mark, Ramp, Section
 
 INTRODUCTION = """\
 # Config reference
@@ -37,62 +36,65 @@ A command takes a YAML file or a shipped config's name, then any number of overr
   valid folder name.
 - A config can have at most 1 MB and 16 levels of nesting. With its YAML aliases expanded, it can
   have at most 100,000 values and 16 MB.
+
+The column *changes* says when a key can get another value. A *fixed* key never can. A
+[phase](training.md#phases-and-ramps) can change a *per phase* key from its first step on. A
+[resume](runs.md#resuming) can change a *free* key, as long as the tokens and the steps already
+taken stay the same.
 """
-_TABLE_HEAD = ["", "| key | default | meaning |", "| --- | --- | --- |"]
+_TABLE_HEAD = ["", "| key | default | changes | meaning |", "| --- | --- | --- | --- |"]
 
 
 def render_reference() -> str:
+    fields = Config.model_fields
     lines = [INTRODUCTION, "## Top level", *_TABLE_HEAD]
-    for key, field in Config.model_fields.items():
-        if not sections_of(Config, key):
-            lines.append(_row(key, field))
-    for key in Config.model_fields:
-        titles = {f"`{key}`": section for section in sections_of(Config, key)}
-        if kinds := kinds_of(key):
-            note = {DEFAULT_KINDS[key]: " (the default)"}
-            titles = {f"`{key}` with `name: {n}`{note.get(n, '')}": kinds[n] for n in kinds}
-        for title, section in titles.items():
-            summary = ["", section.__doc__] if section.__doc__ else []
-            prefix = "phases.N" if key == "phases" else key
-            lines += ["", f"## {title}", *summary, *_TABLE_HEAD, *_rows(section, prefix)]
-        if key == "data":
-            own = {n: CorpusConfig.model_fields[n] for n in ("files", "weight")}
-            lines += ["", "## `data.train.NAME`, `data.eval.NAME`", "", str(CorpusConfig.__doc__)]
-            lines += [*_TABLE_HEAD, *(_row(name, field) for name, field in own.items())]
-        if key == "probes":
-            lines += _probe_sections()
-    lines += ["", "## A ramp", "", str(Ramp.__doc__), *_TABLE_HEAD, *_rows(Ramp, "RAMP")]
+    lines += [_row(key, field, Mark()) for key, field in fields.items() if field.description]
+    for key, field in fields.items():
+        for title, prefix, section, left_out in _tables_of(key):
+            summary = ["", inspect.cleandoc(section.__doc__)] if section.__doc__ else []
+            rows = _rows(section, prefix, Mark.of(field) or Mark(), left_out)
+            lines += ["", f"## {title}", *summary, *_TABLE_HEAD, *rows]
+    lines += ["", "## A ramp", "", str(Ramp.__doc__), *_TABLE_HEAD, *_rows(Ramp, "RAMP", Mark())]
     return "\n".join(lines) + "\n"
 
 
-def _probe_sections() -> Iterator[str]:
-    yield from ["", "## `probes.NAME`", "", str(inspect.getdoc(ProbeBase)), *_TABLE_HEAD]
-    yield from _rows(ProbeBase, "probes.NAME")
-    for kind, section in PROBE_KINDS.items():
-        yield from ["", f"## `probes.NAME` with `kind: {kind}`", "", str(inspect.getdoc(section))]
-        yield from _TABLE_HEAD
-        for key, field in section.model_fields.items():
-            if key not in ProbeBase.model_fields:
-                yield _row(f"probes.NAME.{key}", field)
+def _tables_of(key: str) -> Iterator[tuple[str, str, type[Section], type[Section]]]:
+    """For each table: its title, its keys' prefix, its class, and a class of keys to leave out."""
+    for name, kind in kinds_of(key).items():
+        note = " (the default)" * (name == DEFAULT_KINDS[key])
+        yield f"`{key}` with `name: {name}`{note}", key, kind, Section
+    for section in () if kinds_of(key) else sections_of(Config, key):
+        yield f"`{key}`", key, section, Section
+    if key == "data":
+        yield "`data.train.NAME`, `data.eval.NAME`", "NAME", CorpusConfig, ReadingOptions
+    if key == "phases":
+        yield "`phases`", "phases.N", PHASE_SCHEMA, Section
+    if key == "probes":
+        yield "`probes.NAME`", "probes.NAME", ProbeBase, Section
+        for name, kind in PROBE_KINDS.items():
+            yield f"`probes.NAME` with `kind: {name}`", "probes.NAME", kind, ProbeBase
 
 
-def _rows(section: type[Section], prefix: str) -> Iterator[str]:
+def _rows(
+    section: type[Section], prefix: str, mark: Mark, left_out: type[Section] = Section
+) -> Iterator[str]:
     for key, field in section.model_fields.items():
-        if field.description:
-            yield _row(f"{prefix}.{key}", field)
+        if field.description and key not in left_out.model_fields:
+            yield _row(f"{prefix}.{key}", field, mark)
         for inner in sections_of(section, key):
-            yield from _rows(inner, f"{prefix}.{key}")
+            yield from _rows(inner, f"{prefix}.{key}", Mark.of(field) or mark)
 
 
-def _row(key: str, field: FieldInfo) -> str:
+def _row(key: str, field: FieldInfo, mark_of_section: Mark) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
     literals = [
         t for t in (field.annotation, *get_args(field.annotation)) if get_origin(t) is Literal
     ]
     choices = [f"`{choice}`" for literal in literals for choice in get_args(literal)]
     listed = f"One of {', '.join(choices)}. " if len(choices) > 1 else ""
+    mark = Mark.of(field) or mark_of_section
     description = " ".join(str(field.description).split())
-    return f"| `{key}` | {default.replace(chr(34), '')} | {listed}{description} |"
+    return f"| `{key}` | {default.replace(chr(34), '')} | {mark} | {listed}{description} |"
 
 
 if __name__ == "__main__":

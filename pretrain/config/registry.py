@@ -1,17 +1,19 @@
 """The architectures, optimizers and objectives that a config can name.
 
 To add one, add its name here and write the module of that name in `optim/` or `objectives/`. An
-architecture needs a module in `models/architectures/` only for a fast path. The `registry.py` of
-each folder says what the module must define.
+architecture needs a module in `models/architectures/` only for a fast path.
 
 An optimizer or objective is listed with the class of its config keys, so that a config can be
-checked without importing torch. One that needs new keys can be listed with `CustomOptimizerOptions`
-or `CustomOptions` instead, and declare the keys as a class `Options` in its own module.
+checked without importing torch. One that is a single file declares its keys there as a class
+`Options`, and is listed with `CustomOptimizerOptions`, or for an objective with None.
 """
 
-from pretrain.config import objectives, optimizers
+from pretrain.config import optimizers
 from pretrain.config.values import Section
 from pretrain.errors import did_you_mean
+from pretrain.objectives.contrastive.options import ContrastiveOptions
+from pretrain.objectives.mlm.options import MlmOptions
+from pretrain.objectives.rtd.options import RtdOptions
 
 ARCHITECTURES = (
     *("albert", "bart", "bert", "big_bird", "camembert", "data2vec-text", "deberta", "deberta-v2"),
@@ -48,10 +50,11 @@ OPTIMIZERS: dict[str, type[Section]] = {
     "stable_adamw": optimizers.StableAdamWConfig,
 }
 
-OBJECTIVES: dict[str, type[Section]] = {
-    "mlm": objectives.MlmOptions,
-    "rtd": objectives.RtdOptions,
-    "contrastive": objectives.ContrastiveOptions,
+# Each name stands for a `module:Class`, which is imported in the same way as a user's.
+OBJECTIVES: dict[str, tuple[type[Section] | None, str]] = {
+    "mlm": (MlmOptions, "pretrain.objectives.mlm.objective:MaskedLanguageModel"),
+    "rtd": (RtdOptions, "pretrain.objectives.rtd.objective:ReplacedTokenDetection"),
+    "contrastive": (ContrastiveOptions, "pretrain.objectives.contrastive.objective:Contrastive"),
 }
 
 

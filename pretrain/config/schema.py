@@ -9,7 +9,7 @@ import math
 import re
 from functools import reduce
 from operator import or_
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -17,29 +17,29 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     Tag,
-    ValidationInfo,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
-from pretrain.config import combinations, objectives, registry
-from pretrain.config.corpora import HeldOutText, ReadingOptions, TrainingText, changed_corpora
-from pretrain.config.objectives import CUSTOM, ObjectiveBase, kind_name
-from pretrain.config.optimizers import AdamWConfig, OptimizerBase
-from pretrain.config.phases import Phase, with_fields
+from pretrain.config import registry
+from pretrain.config.corpora import HeldOutText, ReadingOptions, TrainingText, check_weights
+from pretrain.config.optimizers import OptimizerBase
+from pretrain.config.phases import Phase, TransformersFields, phase_schema
 from pretrain.config.probes import Probes
-from pretrain.config.ramps import CountOrRamp
-from pretrain.config.selection import EarlyStoppingConfig, Mode
 from pretrain.config.values import (
     Count,
+    CountOrRamp,
     CountOrZero,
     Exponent,
-    ForeignFields,
+    Fixed,
+    Free,
+    FreeAndPerPhase,
     HubNameOrPath,
     Integer,
     LocalPath,
+    Mark,
     NonNegative,
+    PerPhase,
     Positive,
     PositiveRatio,
     Ratio,
@@ -47,14 +47,25 @@ from pretrain.config.values import (
     Text,
 )
 from pretrain.errors import SettingError
+from pretrain.objectives.options import CUSTOM, CustomOptions, ObjectiveOptions, kind_name
 
 # In these sections, `name` selects a kind, and the kind's class decides which other keys exist.
 KINDS: dict[str, dict[str, type[Section]]] = {
-    "objective": {**registry.OBJECTIVES, CUSTOM: objectives.CustomOptions},
+    "objective": {name: keys or CustomOptions for name, (keys, _) in registry.OBJECTIVES.items()}
+    | {CUSTOM: CustomOptions},
     "optimizer": registry.OPTIMIZERS,
 }
 DEFAULT_KINDS = {"objective": "mlm", "optimizer": "adamw"}
+DECAY_LENGTH_KEYS = ("decay_ratio", "decay_steps", "decay_tokens")
+# At most one key of each group may be set. Setting one removes the others if they were inherited.
+EXCLUSIVE_KEYS = (
+    ("tokenizer", ("source", "train")),
+    ("schedule", ("warmup_steps", "warmup_ratio", "warmup_tokens")),
+    ("schedule", DECAY_LENGTH_KEYS),
+    ("train", ("steps", "epochs", "tokens")),
+)
 UNIGRAM_MEGABYTES = 20.0
+Mode = Literal["min", "max"]
 
 
 def _one_kind_of(section: str) -> GetPydanticSchema:
@@ -68,9 +79,6 @@ def _one_kind_of(section: str) -> GetPydanticSchema:
     union = reduce(or_, (Annotated[kind, Tag(name)] for name, kind in KINDS[section].items()))
     tagged_union = Annotated[union, Discriminator(kind_of)]  # type: ignore[valid-type]
     return GetPydanticSchema(lambda _, handler: handler.generate_schema(tagged_union))
-
-
-ObjectiveOptions = Annotated[ObjectiveBase, _one_kind_of("objective")]
 
 
 class ModelConfig(Section):
@@ -89,7 +97,7 @@ class ModelConfig(Section):
     trust_code_from: HubNameOrPath | None = None
     """For a [model with code of its own](models.md#models-with-code-of-their-own): the place whose
     Python files may run, as `NAME@COMMIT` or a folder. They can do anything that you can."""
-    config: ForeignFields = Field(default={})
+    config: TransformersFields = Field(default={})
     """Fields of the transformers config, under their names there. `null` removes an inherited
     field. The vocabulary size and the special token ids default to the tokenizer's. In a new model,
     `hidden_size` also sets the defaults of `num_attention_heads` (one head for every 64) and
@@ -108,15 +116,16 @@ class ModelConfig(Section):
                 "model.architecture",
                 "the code in model.trust_code_from defines the model. Set this key to null.",
             )
+        if self.new_vocabulary and not self.init_from:
+            raise SettingError(
+                "model.new_vocabulary",
+                "there is no trained model whose layers it could keep. Set model.init_from, or "
+                "remove this key.",
+            )
         if not self.trust_code_from and self.architecture not in (None, *registry.ARCHITECTURES):
             cause = registry.why_unsupported(str(self.architecture))
             raise SettingError("model.architecture", cause)
         return self
-
-    @model_serializer(mode="wrap")
-    def _leave_out_unused_trust(self, dump: Any) -> dict[str, Any]:
-        """A run without it stores the config that earlier releases can read."""
-        return {k: v for k, v in dump(self).items() if k != "trust_code_from" or v is not None}
 
 
 class TokenizerTraining(Section):
@@ -163,10 +172,10 @@ class TokenizerConfig(Section):
     strip_accents: bool | None = None
     """Remove accents. The default is false for `tokenizer.train`, and true for a `vocab.txt` that
     has neither capital letters nor accents. The key does not apply to other tokenizers."""
-    add_tokens: WordsOrFile | None = None
+    add_tokens: Fixed[WordsOrFile | None] = None
     """[Add these words](adapting.md#add-your-fields-words) to the tokenizer: a list, or a file with
     one word on each line."""
-    learn_tokens: CountOrZero | None = None
+    learn_tokens: Fixed[CountOrZero | None] = None
     """Also add this many words of `data.train`: those that save the most tokens."""
 
     @property
@@ -177,23 +186,23 @@ class TokenizerConfig(Section):
 class DataConfig(ReadingOptions):
     train: TrainingText
     """The text to train on: a file, a folder, a glob pattern, a list of those, or named corpora."""
-    eval: HeldOutText | None = None
+    eval: Free[HeldOutText | None] = None
     """The held-out text, in any form that `data.train` takes. A fraction such as 0.01 holds out
     that part of the training documents."""
-    weight_exponent: Exponent | None = None
+    weight_exponent: FreeAndPerPhase[Exponent | None] = None
     """Multiply each named corpus's weight, or 1 if it has none, by its number of tokens to this
     power. With 1 the corpora are drawn by size, and with 0 equally often. Files without names
     are one corpus, so it does not affect them."""
     one_corpus_per_batch: bool = False
     """Draw each batch from one named corpus. The corpora take turns according to their weights, or
     to their numbers of examples if they have none."""
-    prepared: LocalPath | None = None
+    prepared: Free[LocalPath | None] = None
     """A folder written by `pretrain prepare --out`. It replaces the text and the tokenizer."""
-    eval_max_examples: Count | None = None
+    eval_max_examples: Free[Count | None] = None
     """Evaluate on at most this many evenly spaced examples of each held-out set."""
-    cache_dir: LocalPath | None = None
+    cache_dir: Free[LocalPath | None] = None
     """The folder in which runs cache tokenized text. The default is `~/.cache/horovod-pretrain`."""
-    max_length: Annotated[Integer, Field(ge=3)] = 128
+    max_length: PerPhase[Annotated[Integer, Field(ge=3)]] = 128
     """The largest number of tokens in a row, including the special tokens. For a
     sentence-transformers model that is continued whole, the default is that model's own."""
     layout: Literal["blocks", "lines", "documents", "packed"] = "blocks"
@@ -205,6 +214,20 @@ class DataConfig(ReadingOptions):
     """With 2, each row is cut into two segments, and has token type ids."""
     short_sequence_prob: Ratio = 0.0
     """The fraction of training rows that are cut short at a random length."""
+
+    def check_combinations(self) -> None:
+        for split, corpora in (("train", self.train), ("eval", self.eval)):
+            if isinstance(corpora, dict):
+                check_weights(split, corpora)
+        # BERT's recipe sets both, so one error names every key that must change.
+        changes = ["data.segments=1"] * (self.segments == 2)
+        changes += ["data.short_sequence_prob=0"] * bool(self.short_sequence_prob)
+        if self.layout == "packed" and changes:
+            raise SettingError(
+                changes[0].partition("=")[0],
+                "in a packed row, each document is one segment and is never cut short. "
+                f"Set {' '.join(changes)}, or set data.layout to documents.",
+            )
 
 
 class ScheduleConfig(Section):
@@ -230,15 +253,48 @@ class ScheduleConfig(Section):
     total_steps: Count | None = None
     """The length of the schedule. The default is the length of the run at its first launch."""
 
+    def check_combinations(self) -> None:
+        for key in (*DECAY_LENGTH_KEYS, "decay_shape"):
+            if getattr(self, key) is not None and self.name != "wsd":
+                raise SettingError(
+                    f"schedule.{key}", "only the wsd schedule has this key. Set it to null."
+                )
+        if self.final_ratio is not None and self.name == "constant":
+            raise SettingError(
+                "schedule.final_ratio", "the constant schedule has no decay. Set this key to null."
+            )
+
+    def check_covers(self, step_count: int) -> None:
+        if self.name != "constant" and self.total_steps and self.total_steps < step_count:
+            raise SettingError(
+                "schedule.total_steps",
+                f"the learning rate's decay ends after step {self.total_steps}, but the run has "
+                f"{step_count} steps. Set this key to {step_count} or to null, or shorten the run.",
+            )
+
+
+class EarlyStoppingConfig(Section):
+    metric: Text = "eval/loss"
+    """The evaluation or probe metric to watch."""
+    mode: Mode | None = None
+    """Whether a lower or a higher value is better. By default, the metric's name decides."""
+    every: Count = 500
+    """The metric is checked before step 1, and every this many steps. Those steps are evaluated
+    whatever `execution.eval_every` says, and no other evaluation counts."""
+    patience: Count = 3
+    """The run ends after this many checks in a row without an improvement."""
+    min_improvement: NonNegative = 0.0
+    """A check is an improvement if it beats the last improvement by more than this."""
+
 
 class TrainConfig(Section):
-    steps: Count | None = None
+    steps: Free[Count | None] = None
     """The length of the run in optimizer steps."""
-    epochs: Positive | None = None
+    epochs: Free[Positive | None] = None
     """The length of the run in passes over the data. It is rounded up to whole steps."""
-    tokens: Count | None = None
+    tokens: Free[Count | None] = None
     """The length of the run in tokens. It is rounded up to whole steps."""
-    batch_size: CountOrRamp = 128
+    batch_size: PerPhase[CountOrRamp] = 128
     """The global batch size: the examples in one step, over all workers and micro-batches. It can
     be a ramp, such as `{from: 32, to: 256, steps: 500}`."""
     max_grad_norm: Positive | None = 1.0
@@ -250,7 +306,7 @@ class TrainConfig(Section):
     """In this many first steps, only the
     [token embeddings](adapting.md#train-the-embeddings-first), the output layer and its bias
     train."""
-    early_stopping: EarlyStoppingConfig | None = None
+    early_stopping: Free[EarlyStoppingConfig | None] = None
     """[End the run](runs.md#early-stopping) once a metric has stopped improving."""
 
 
@@ -269,7 +325,7 @@ def _as_list(value: object) -> object:
 class ExecutionConfig(Section):
     """These keys set how the run is executed. You can change them when you resume a run."""
 
-    micro_batch_size: Count = 16
+    micro_batch_size: FreeAndPerPhase[Count] = 16
     """The examples in one forward pass. It need not divide the batch size. Changing it changes the
     dropout masks. With `train.loss_normalization: local`, a resume cannot change it."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "fp32"
@@ -339,43 +395,59 @@ class ExecutionConfig(Section):
     keep_best_mode: Mode | None = None
     """Whether a lower or a higher value is better. By default, the metric's name decides."""
 
+    def check_combinations(self) -> None:
+        if self.bitwise and self.compile:
+            raise SettingError(
+                "execution.compile",
+                "the compiler picks kernels by the shapes that a worker sees first, so bitwise "
+                "mode cannot use it. Set this key or execution.bitwise to false.",
+            )
+        if self.bitwise and self.overlap_allreduce:
+            raise SettingError(
+                "execution.overlap_allreduce",
+                "bitwise mode rounds the gradient after the backward pass, so the allreduce cannot "
+                "start during that pass. Set this key or execution.bitwise to false.",
+            )
+
     def deadline(self, started_at: float) -> float:
         """When the time limit ends, on the same clock as `started_at`."""
         return started_at + 60 * (self.time_limit_minutes or math.inf)
 
 
+_PHASE_SECTIONS: dict[str, list[type[Section]]] = {
+    "model": [ModelConfig],
+    "data": [DataConfig],
+    **{section: list(kinds.values()) for section, kinds in KINDS.items()},
+    "train": [TrainConfig],
+    "execution": [ExecutionConfig],
+}
+PHASE_SCHEMA = phase_schema(_PHASE_SECTIONS)
+_PhaseWithKeys = Annotated[Phase, GetPydanticSchema(lambda _, handler: handler(PHASE_SCHEMA))]
+
+
 class Config(Section):
-    output_dir: LocalPath
+    output_dir: Free[LocalPath]
     """The folder for the logs, the checkpoints and the exported model."""
-    seed: CountOrZero = 0
+    seed: Fixed[CountOrZero] = 0
     """The seed of the initial weights, the data order, the masks and dropout."""
-    model: ModelConfig = ModelConfig()
-    tokenizer: TokenizerConfig = TokenizerConfig()
-    data: DataConfig
-    objective: ObjectiveOptions = objectives.MlmOptions()
-    optimizer: Annotated[OptimizerBase, _one_kind_of("optimizer")] = AdamWConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    train: TrainConfig = TrainConfig()
-    phases: list[Phase] = Field(default=[], max_length=1000)
-    probes: Probes = Field(default={})
-    """Small labelled tasks by name, which are [scored](probes.md) at each evaluation."""
-    execution: ExecutionConfig = ExecutionConfig()
+    model: Fixed[ModelConfig] = ModelConfig()
+    tokenizer: Free[TokenizerConfig] = TokenizerConfig()
+    data: Fixed[DataConfig]
+    objective: Fixed[Annotated[ObjectiveOptions, _one_kind_of("objective")]]
+    optimizer: Fixed[Annotated[OptimizerBase, _one_kind_of("optimizer")]]
+    schedule: Free[ScheduleConfig] = ScheduleConfig()
+    train: Fixed[TrainConfig] = TrainConfig()
+    phases: Free[list[_PhaseWithKeys]] = Field(default=[], max_length=1000)
+    probes: Free[Probes] = Field(default={})
+    """Small labelled tasks by name, which are [scored](monitoring.md#probes) at each evaluation."""
+    execution: Free[ExecutionConfig] = ExecutionConfig()
 
     @model_validator(mode="before")
     @classmethod
-    def _add_data_section(cls, values: Any) -> Any:
+    def _add_sections(cls, values: Any) -> Any:
         """With this, the error for a config without `data` names the missing key, `data.train`."""
-        return {"data": {}, **values} if isinstance(values, dict) else values
-
-    @field_validator("objective")
-    @classmethod
-    def _add_defaults_of_model(cls, options: ObjectiveBase, info: ValidationInfo) -> ObjectiveBase:
-        """If only `model.init_from` gives the type, this is done once its config has been read."""
-        model = info.data.get("model")
-        is_type_known = model and (model.architecture or not model.init_from)
-        if model and is_type_known and isinstance(options, objectives.RtdOptions):
-            return options.for_architecture(model.architecture or "electra")
-        return options
+        sections: dict[str, Any] = {"data": {}, "objective": {}, "optimizer": {}}
+        return sections | values if isinstance(values, dict) else values
 
     @field_validator("phases", mode="before")
     @classmethod
@@ -386,39 +458,59 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Config:
-        model, data, schedule, execution = self.model, self.data, self.schedule, self.execution
-        combinations.check_alternatives(dict(self))
-        if not (self.tokenizer.source or self.tokenizer.train or model.init_from):
+        for name, group in EXCLUSIVE_KEYS:
+            if len(keys := [k for k in group if self.value_of(f"{name}.{k}") is not None]) > 1:
+                raise SettingError(
+                    f"{name}.{keys[1]}",
+                    f"'{name}.{keys[0]}' is set too. Remove one of the two keys.",
+                )
+        self._check_model_combinations()
+        if not isinstance(self.objective, CustomOptions):
+            self.check_objective(self.objective)
+        for section in (self.data, self.schedule, self.execution):
+            section.check_combinations()
+        self.schedule.check_covers(self.train.steps or 0)
+        for key, length in self.row_lengths().items():
+            if self.data.segments == 2 and length < 5:
+                raise SettingError(key, "two segments need 5 tokens or more. Raise it.")
+        if self.train.early_stopping and self.optimizer.averaging and self.optimizer.averaging.last:
+            raise SettingError(
+                "optimizer.averaging.last",
+                "with train.early_stopping, it is not known in advance which steps are the last. "
+                "Remove one of the two keys, or use optimizer.averaging.ema_decay.",
+            )
+        return self
+
+    def _check_model_combinations(self) -> None:
+        has_tokenizer = self.tokenizer.source or self.tokenizer.train
+        if not (has_tokenizer or self.model.init_from):
             raise SettingError(
                 "tokenizer", "none is given. Set tokenizer.source or tokenizer.train.vocab_size."
             )
-        if model.new_vocabulary:
-            has_tokenizer = bool(self.tokenizer.source or self.tokenizer.train)
-            combinations.check_new_vocabulary(model.init_from, has_tokenizer)
-        for split, corpora in (("train", data.train), ("eval", data.eval)):
-            if isinstance(corpora, dict):
-                combinations.check_corpus_weights(split, corpora)
-        combinations.check_row_length("data.max_length", data.max_length, data.segments)
-        for place, phase in enumerate(self.phases):
-            key = f"phases.{place}.data.max_length"
-            combinations.check_row_length(key, phase.data.max_length, data.segments)
-        if execution.bitwise:
-            combinations.check_bitwise_mode(execution.compile, execution.overlap_allreduce)
-        if self.train.early_stopping:
-            combinations.check_early_stopping(self.optimizer.averaging)
-        combinations.check_schedule_keys(dict(schedule))
-        if schedule.total_steps and self.train.steps and schedule.name != "constant":
-            combinations.check_schedule_covers_run(schedule.total_steps, self.train.steps)
-        if isinstance(self.objective, objectives.ContrastiveOptions):
-            combinations.check_coupled_normalization(self.train.loss_normalization)
-            lengths = [data.max_length, *(phase.data.max_length for phase in self.phases)]
-            combinations.check_anchor_length(self.objective.anchor_max_length, lengths)
-        if data.layout == "packed":
-            combinations.check_packing(self.objective, data.segments, data.short_sequence_prob)
-        if model.trust_code_from:
-            combinations.check_own_code(self.objective, self.phases)
-        combinations.check_objective(self.objective, data.segments, data.layout)
-        return self
+        if self.model.new_vocabulary and not has_tokenizer:
+            raise SettingError(
+                "model.new_vocabulary",
+                "no new vocabulary is given. Set tokenizer.source or tokenizer.train.vocab_size.",
+            )
+        for number, phase in enumerate(self.phases):
+            if self.model.trust_code_from and phase.changes("model"):
+                raise SettingError(
+                    f"phases.{number}.model.config",
+                    "a model with custom code cannot be changed in mid-run. Remove this key.",
+                )
+
+    def check_objective(self, options: ObjectiveOptions) -> None:
+        """A custom objective's `options` are checked later, once its class has been imported."""
+        options.check_config(self)
+        scheduled = options.scheduled()
+        for number, phase in enumerate(self.phases):
+            if key := min(phase.changes("objective").keys() - scheduled, default=None):
+                others = f" A phase can set only its {', '.join(scheduled)}." * bool(scheduled)
+                raise SettingError(
+                    f"phases.{number}.objective.{key}",
+                    f"the objective {self.objective.name} has no such option that a phase could "
+                    f"change. Remove this key.{others}",
+                )
 
     def require_length(self) -> None:
         """Training needs a length. Preparing, inspecting and evaluating do not."""
@@ -427,19 +519,43 @@ class Config(Section):
                 "train", "the run has no length. Set train.steps or train.epochs, or train.tokens."
             )
 
-    def for_other_workers(self) -> dict[str, Any]:
-        """The config as JSON. An unset `data.max_length` stays unset, as the model may have one."""
-        unset = {"max_length"} - self.data.model_fields_set
-        return self.model_dump(mode="json", exclude={"data": unset})
+    def value_of(self, key: str) -> Any:
+        return reduce(getattr, key.split("."), self)
 
-    def with_phase(self, phase: Phase) -> Config:
-        """The settings that hold once `phase` has begun, if these held before it."""
-        changes = phase.changes()
-        changes["model"] = {"config": with_fields(self.model.config, phase.model.config)}
-        if phase.data.train:
-            changes["data"]["train"] = changed_corpora(self.data.train, phase.data.train)
-            if isinstance(changes["data"]["train"], dict):
-                combinations.check_corpus_weights("train", changes["data"]["train"])
-        return self.model_copy(
-            update={name: getattr(self, name).model_copy(update=c) for name, c in changes.items()}
-        )
+    def row_lengths(self) -> dict[str, int]:
+        """Each value that `data.max_length` takes in the run, by the key that sets it."""
+        later = enumerate(phase.changes("data").get("max_length") for phase in self.phases)
+        lengths = {f"phases.{number}.data.max_length": n for number, n in later if n}
+        return {"data.max_length": self.data.max_length} | lengths
+
+    def begun_phases(self, step: float) -> dict[int, Phase]:
+        """The phases that have begun by `step`, by their number, in the order of the run.
+
+        This is for a planned or stored config, in which every phase has its `start_step`.
+        """
+        starts = sorted((phase.start_step, number) for number, phase in enumerate(self.phases))
+        return {n: self.phases[n] for start, n in starts if start and start <= step}
+
+    def after(self, step: int) -> Config:
+        """The settings that hold once the phases up to `step` have begun."""
+        return reduce(Config.with_phase, self.begun_phases(step).values(), self)
+
+    def with_stored_model(self, config: Config, step: int) -> Config:
+        """`config`, with the model's fields that this stored run's weights have after `step`."""
+        for phase in self.begun_phases(step).values():
+            fields = dict(config.with_phase(phase, "model").model.config)
+            fields.pop("max_position_embeddings", None)  # The weights have as many as they grew to.
+            config = config.with_values({"model.config": fields})
+        return config
+
+    def with_phase(self, phase: Phase, *sections: str) -> Self:
+        """The settings that hold once `phase` has begun, in these sections or else in all."""
+        config = self
+        for name in sections or _PHASE_SECTIONS:
+            section = getattr(self, name)
+            for key, change in phase.changes(name).items():
+                field = type(section).model_fields.get(key)
+                combine = ((field and Mark.of(field)) or Mark()).combine
+                value = combine(getattr(section, key, None), change)
+                config = config.with_values({f"{name}.{key}": value})
+        return config

@@ -42,7 +42,13 @@ class RunData:
         self.rules = rules
         self.prepared = PreparedFolder(data.prepared, cache_dir(data)) if data.prepared else None
         self._holds_pairs: dict[tuple[str, str], bool] = {}
+        self.opened: dict[str, Any] = {}
         self._warnings: set[str] = set()
+
+    def split(
+        self, name: str, data: DataConfig, tokenizer: Tokenizer, only: str | None = None
+    ) -> "Split":
+        return Split(name, data, tokenizer, only, self.opened, self)
 
     def holds_pairs(self, split: str, data: DataConfig | None = None) -> bool:
         """`data` has the settings of a phase, whose files may be of another kind."""

@@ -45,6 +45,13 @@ class ModelSource:
     code: OwnCode | None = None  # The model's own classes, if it needs any.
     sentence_model: Any = None  # It is set if the run continues one whole.
 
+    def load(self, name: str, key: str) -> "ModelSource":
+        from pretrain.models.config_file import read_config
+        from pretrain.models.hub import fetch_model
+
+        folder = fetch_model(name, key)
+        return ModelSource(read_config(folder, key), folder, self.dtype)
+
     def build(self, auto_class: Any) -> Any:
         """The model with the head of `auto_class`, such as `AutoModelForMaskedLM`."""
         model = self._build(auto_class)

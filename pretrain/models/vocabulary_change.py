@@ -20,7 +20,7 @@ from pretrain.models.new_rows import NewRowsSource, with_fields
 log = logging.getLogger(__name__)
 
 
-def require_own_tokenizer(folder: Path, cache: Path, rules: int) -> Tokenizer:
+def require_own_tokenizer(folder: Path, cache: Path, rules: int = 2) -> Tokenizer:
     if own := tokenizer_of_model(folder, cache, rules):
         return own
     raise SettingError(

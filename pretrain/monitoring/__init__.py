@@ -1,1 +1,1 @@
-"""Listeners of the training loop that measure, log and warn. None changes what is learned."""
+"""Reads the metrics that runs have logged, draws them, and compares runs."""

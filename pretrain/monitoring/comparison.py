@@ -1,18 +1,71 @@
-"""What differs between the configs of several runs, and how each run's metrics ended."""
+"""What differs between the configs of runs, and how their metrics ended. They may be going on."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoint.curves import headline_metrics
-from pretrain.checkpoint.logged_metrics import metric_names
-from pretrain.checkpoint.stored_run import StoredRun
-from pretrain.config.selection import known_mode
+import yaml
+
+from pretrain.checkpoint.migrate import upgrade_config
+from pretrain.checkpoint.output_folder import METRICS_FILE, resolved_config_file
+from pretrain.checkpoint.store import Checkpoints
+from pretrain.config.keys import flatten
 from pretrain.errors import InputError, did_you_mean
+from pretrain.monitoring.metrics import Row, headline_metrics, known_mode, metric_names, read_rows
 
 # If the runs differ in one of these settings, their held-out losses measure different things.
 _LOSS_SETTINGS = ("objective.name", "objective.eval_mask_prob", "data.max_length")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    settings: dict[str, Any]  # By their dotted keys.
+    digests: dict[str, str]  # Of the tokenizer and the texts. Only a checkpoint has them.
+    rows: list[Row]
+
+
+def read_run(folder: Path) -> StoredRun:
+    if not (folder / METRICS_FILE).is_file():
+        raise InputError(_why_no_run(folder))
+    if not (rows := read_rows(folder / METRICS_FILE)):
+        raise InputError(
+            f"{folder / METRICS_FILE} has no line of metrics. If the run has just started, wait "
+            "for its first step. Otherwise restore that file, or leave this folder out."
+        )
+    newest = Checkpoints(folder).newest_readable()
+    config = _resolved_config(folder) or (newest and newest.state.config)
+    if not config:
+        raise InputError(
+            f"{folder} has neither a readable config.yaml nor a checkpoint. Restore one of them, "
+            "or leave this folder out."
+        )
+    with suppress(LookupError, TypeError, AttributeError):  # The file may have been edited.
+        config = upgrade_config(config)
+    if isinstance(config.get("phases"), list):
+        config["phases"] = dict(enumerate(config["phases"]))
+    return StoredRun(
+        {"output_dir": None} | flatten(config), newest.state.digests if newest else {}, rows
+    )
+
+
+def _why_no_run(folder: Path) -> str:
+    problem = f"{folder} has no {METRICS_FILE}" if folder.is_dir() else f"{folder} is not a folder"
+    above = [path for path in folder.parents[:2] if (path / METRICS_FILE).is_file()]
+    if nearby := above or sorted(log.parent for log in folder.glob(f"*/{METRICS_FILE}")):
+        return f"{problem}. Name the output_dir of each run, such as {nearby[0]}."
+    return f"{problem}. Name the output_dir of each run."
+
+
+def _resolved_config(folder: Path) -> dict[str, Any] | None:
+    for path in (resolved_config_file(folder), folder / "config.yaml"):
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            if isinstance(config := yaml.safe_load(path.read_bytes()), dict):
+                return config
+    return None
 
 
 def differing_settings(runs: Mapping[str, StoredRun]) -> dict[str, dict[str, Any]]:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.config.values import Section
 from pretrain.data.examples.base import ExampleSet
 from pretrain.data.split import Split
-from pretrain.data.tokenizer.base import Vocabulary
+from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
+from pretrain.errors import SettingError
 from pretrain.models.encoder import mean_pooled_states
 from pretrain.models.flops import training_flops
 from pretrain.models.kernels.padding import record_padding
 from pretrain.models.kernels.pieces import record_document_ids
 from pretrain.models.loading import ModelSource
-from pretrain.objectives.lazy_tensors import LazyTensors
+from pretrain.models.source_warnings import warn_about_sentence_modules
+from pretrain.objectives.options import ObjectiveOptions
+
+log = logging.getLogger(__name__)
 
 # It turns texts into `input_ids` and an `attention_mask`, on the model's device.
 Tokenize = Callable[[Sequence[str]], dict[str, Tensor]]
@@ -34,7 +38,7 @@ class Batch:
     inputs: dict[str, Tensor]  # As transformers takes them, with one example per row.
     counts: dict[str, int]
     extras: dict[str, Tensor] = field(default_factory=dict)
-    mask_prob: float | None = None  # As in the `Rows` that it was made from.
+    scheduled: Mapping[str, Any] = field(default_factory=dict)  # As in its `Rows`.
 
     def to(self, device: torch.device) -> Batch:
         is_upload = torch.device(device).type == "cuda"
@@ -47,12 +51,10 @@ class Batch:
         return moved
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        # `dict.items` leaves out what has not been computed yet.
-        extras = {name: change(tensor) for name, tensor in dict.items(self.extras)}
-        if isinstance(self.extras, LazyTensors):
-            extras = LazyTensors(extras, self.extras.factories)
-        inputs = {name: change(tensor) for name, tensor in self.inputs.items()}
-        return Batch(inputs, self.counts, extras, self.mask_prob)
+        inputs, extras = (
+            {n: change(t) for n, t in part.items()} for part in (self.inputs, self.extras)
+        )
+        return replace(self, inputs=inputs, extras=extras)
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -71,35 +73,102 @@ class Outcome:
 class Objective(torch.nn.Module, ABC):
     """An objective owns the networks, as submodules, and defines their losses."""
 
-    Options: type[Section] = Section  # The keys that the config's `objective` section may have.
+    Options: type[Any] = (
+        ObjectiveOptions  # The keys that the config's `objective` section may have.
+    )
     default_architecture = "bert"
     term_weights: dict[str, float]
-    # Whether `make_batch` may run a step ahead, in another thread or process. That is safe if it
-    # reads nothing that training changes, and changes nothing itself.
-    prefetches_batches = False
-    # Whether it keeps the pieces of a packed row apart, as `rows.document_ids` marks them.
-    handles_packed_rows = False
+    # For each option that names a frozen model, such as a teacher, the auto class that builds it.
+    frozen_models: ClassVar[Mapping[str, Any]] = {}
     # Similarity and retrieval probes also score the embeddings cut to each of these sizes.
     embedding_sizes: Sequence[int] = ()
+    sample_count = 4  # The held-out examples that `samples` gets at each evaluation.
+
+    # A subclass may change `make_batch` and `forward`, so it does not inherit these three promises.
+    # `make_batch` changes nothing, and reads nothing that training changes. So it can run ahead.
+    prefetches_batches = False
+    # The documents of a packed row are kept apart, as `rows.document_ids` marks them.
+    handles_packed_rows = False
+    # Nothing reads the embeddings' gradient, so a CPU need not allocate the whole table for it.
+    allows_sparse_gradients = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # The flags are not inherited, since a subclass may change `make_batch` and `forward`.
-        cls.prefetches_batches = vars(cls).get("prefetches_batches", False)
-        cls.handles_packed_rows = vars(cls).get("handles_packed_rows", False)
+        for promise in ("prefetches_batches", "handles_packed_rows", "allows_sparse_gradients"):
+            setattr(cls, promise, vars(cls).get(promise, False))
 
     def __init__(self, options: Any, source: ModelSource, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.options = options
         self.vocabulary = vocabulary
+        # They are not submodules, so they stay in eval mode, and are not trained, saved or counted.
+        self.frozen: dict[str, Any] = {}
+        for key, auto_class in self.frozen_models.items():
+            if name := getattr(options, key):
+                model = source.load(name, f"objective.{key}").build(auto_class)
+                self.frozen[key] = model.eval().requires_grad_(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` calls this, so the frozen models follow the objective to its device and dtype."""
+        for model in self.frozen.values():
+            model._apply(fn)
+        super()._apply(fn, recurse)
+        return self
+
+    # These class methods run before any worker starts, in this order.
+
+    @classmethod
+    def check_config(cls, config: Any) -> None:
+        """Raise `SettingError` if the class cannot work with the config, whatever its options."""
+        if config.data.layout == "packed" and not cls.handles_packed_rows:
+            raise SettingError(
+                "data.layout",
+                f"{cls.__name__} might let the documents of a packed row attend to each other. Set "
+                "this key to documents. Or run the model with pretrain.api.hidden_states, and set "
+                "handles_packed_rows = True in that class.",
+            )
+
+    @classmethod
+    def resolve(cls, options: Any, source: ModelSource, config: Any) -> dict[str, Any]:
+        """For a new run, the defaults of `Options.keys_from_model` that suit this model."""
+        return {}
+
+    @classmethod
+    def reads_pairs(cls, options: Any) -> bool | None:
+        """Whether the files hold pairs of texts. None lets their content decide."""
+        return False
+
+    @classmethod
+    def lowercases(cls, options: Any, source: ModelSource) -> bool:
+        """Whether texts are lowercased before the model's tokenizer reads them."""
+        return False
 
     @classmethod
     def check(cls, options: Any, source: ModelSource) -> None:
-        """Raise `SettingError` if the model is unsuitable. This runs before any worker starts."""
+        """Raise `SettingError` if the model is unsuitable."""
+
+    @classmethod
+    def extra_models(cls, options: Any) -> dict[str, str]:
+        """The models besides `model.init_from` that the run loads, by the option that names each."""
+        return {key: name for key in cls.frozen_models if (name := getattr(options, key))}
+
+    @classmethod
+    def warn_about_source(
+        cls, options: Any, source: ModelSource, config: Any, tokenizer: Tokenizer
+    ) -> None:
+        """Name whatever the objective leaves out of the trained models, or uses in another way."""
+        if source.folder:
+            warn_about_sentence_modules(source.folder)
 
     @classmethod
     def examples(cls, options: Any, split: Split) -> ExampleSet:
         return split.examples()
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """This is called once, straight after the constructor."""
+
+    def warn_about_batch(self, step: Any) -> None:
+        """Warn if the step with the run's largest batch suits the loss badly. It is a `StepPlan`."""
 
     @abstractmethod
     def networks(self) -> dict[str, Any]:
@@ -120,6 +189,10 @@ class Objective(torch.nn.Module, ABC):
         """The FLOPs of a forward and backward pass on these lengths, for `flop_utilization`."""
         return sum(training_flops(network, lengths) for network in self.networks().values())
 
+    def step_flops(self, lengths: NDArray[np.int64], scheduled: Mapping[str, Any]) -> float:
+        """`count_training_flops`, corrected for the step's values of the scheduled options."""
+        return self.count_training_flops(lengths)
+
     def statistic_sizes(self) -> dict[str, int]:
         """The length of each vector that `statistics` returns."""
         return {}
@@ -136,6 +209,24 @@ class Objective(torch.nn.Module, ABC):
         """A warning for the user, if these evaluation metrics are a bad sign after the warm-up."""
         return None
 
+    def samples(self, batches: Iterable[Batch], tokenizer: Any) -> Iterator[str]:
+        """Lines that show the predictions for `sample_count` batches of one example each."""
+        yield from ()
+
+    def describe_example(self, batch: Batch, row: int, tokenizer: Any) -> Iterator[str]:
+        """The lines that `pretrain inspect` prints. `tokenizer` is transformers'."""
+        inputs = batch.inputs
+        if "input_ids" in inputs:
+            tokens = real_tokens(tokenizer, inputs, row)
+            if "labels" in inputs and inputs["labels"].shape == inputs["input_ids"].shape:
+                for position, label in enumerate(inputs["labels"][row, : len(tokens)]):
+                    if label >= 0:
+                        tokens[position] = (
+                            f"[{tokens[position]}|{token_names(tokenizer, label[None])[0]}]"
+                        )
+            yield " ".join(tokens)
+        yield from (f"{name}: {t[row].item()}" for name, t in inputs.items() if t.ndim == 1)
+
     def export_files(self, max_length: int) -> dict[str, Any]:
         """JSON documents to put in the export, by path."""
         return {}
@@ -145,7 +236,7 @@ class Objective(torch.nn.Module, ABC):
         return {}
 
     def export_values(self) -> dict[Tensor, Tensor]:
-        """The values to export for parameters that stock transformers needs in another form."""
+        """The values to export for parameters that transformers needs in another form."""
         return {}
 
 
@@ -159,30 +250,75 @@ class CoupledObjective(Objective):
     # Whether `encode` keeps its dropout for held-out text, since nothing else sets the views apart.
     evaluates_with_dropout = False
 
+    @classmethod
+    def check_config(cls, config: Any) -> None:
+        super().check_config(config)
+        if config.train.loss_normalization == "local":
+            raise SettingError(
+                "train.loss_normalization",
+                "'local' has no meaning for a loss that couples the whole batch. Set it to global.",
+            )
+
+    @classmethod
+    def reads_pairs(cls, options: Any) -> bool | None:
+        return None
+
+    def warn_about_batch(self, step: Any) -> None:
+        if step.batch_size == 1:
+            log.warning("In a batch of 1, no other example is a negative. Raise train.batch_size.")
+        elif step.batch_size > step.smallest_corpus:
+            log.warning(
+                "A batch of %d from %d examples repeats some, which are then their own negatives. "
+                "Lower train.batch_size.",
+                *(step.batch_size, step.smallest_corpus),
+            )
+
     @abstractmethod
     def encode(self, batch: Batch, view: str) -> Tensor:
         """One embedding for each text of the view. No embedding may depend on another text."""
 
     @abstractmethod
     def loss(
-        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+        self, batch: Batch, embeddings: Mapping[str, Tensor], rows: Mapping[str, slice]
     ) -> Outcome:
-        """The losses of `batch`. `own` locates its rows in the global batch's `embeddings`."""
+        """The losses of `batch`. `rows` locates its rows in the global batch's `embeddings`."""
 
     def forward(self, batch: Batch) -> Outcome:
         """The losses of `batch` if it is the whole global batch."""
         embeddings = {view: self.encode(batch, view) for view in self.views}
-        own = {view: slice(0, len(rows)) for view, rows in embeddings.items()}
+        rows = {view: slice(0, len(each)) for view, each in embeddings.items()}
         extras = {name: batch.extras[name] for name in self.gathered_extras}
-        return self.unrounded_loss(batch, embeddings | extras, own)
+        return self.unrounded_loss(batch, embeddings | extras, rows)
+
+    def encode_held_out(self, batch: Batch, view: str) -> Tensor:
+        """The objective must be in eval mode."""
+        if not self.evaluates_with_dropout:
+            return self.encode(batch, view)
+        try:
+            return self.train().encode(batch, view)
+        finally:
+            self.eval()
 
     def unrounded_loss(
-        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+        self, batch: Batch, embeddings: Mapping[str, Tensor], rows: Mapping[str, slice]
     ) -> Outcome:
         """Run `loss` outside autocast, since a low temperature magnifies 16-bit rounding errors."""
         with torch.autocast(next(self.parameters()).device.type, enabled=False):
-            return self.loss(batch, embeddings, own)
+            return self.loss(batch, embeddings, rows)
 
 
 def ratio(part: float | Tensor, whole: float | Tensor) -> float:
     return float(part) / float(whole) if whole else 0.0
+
+
+def token_names(tokenizer: Any, ids: Tensor) -> list[str]:
+    """A model may have more rows in its vocabulary than the tokenizer has tokens."""
+    return [token or "?" for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
+
+
+def real_tokens(
+    tokenizer: Any, inputs: Mapping[str, Tensor], row: int, prefix: str = ""
+) -> list[str]:
+    """The tokens of one row of `inputs`, without its padding."""
+    ids, mask = inputs[f"{prefix}input_ids"][row], inputs.get(f"{prefix}attention_mask")
+    return token_names(tokenizer, ids if mask is None else ids[mask[row] == 1])

@@ -1,24 +1,21 @@
 """Chooses and masks tokens. A row's mask depends only on its own random key and its tokens."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pretrain.config.objectives import MaskingOptions
-from pretrain.config.ramps import final_value
+from pretrain.config.values import final_value
 from pretrain.data.examples.base import Rows
 from pretrain.data.examples.order import training_draws
 from pretrain.data.split import Split
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.tokenizer.base import UNKNOWN_WORD_TOKENS, Vocabulary
-from pretrain.data.tokenizer.words import ABUGIDAS, HAN, SYLLABARIES
 from pretrain.objectives.base import Batch
+from pretrain.objectives.options import MaskingOptions
 from pretrain.randomness import Keys, below, branch, derive, uniform
-from pretrain.rules import FIRST_RULES
 
 log = logging.getLogger(__name__)
 
@@ -39,19 +36,7 @@ def warn_about_unknown_words(options: MaskingOptions, split: Split, corpus: Corp
             "word. To mask whole words, put spaces between them with a word segmenter.",
             *(options.masking, 100 * fraction, split.name),
         )
-    elif split.tokenizer.rules == FIRST_RULES and _has_unspaced_script(split, corpus):
-        log.warning(
-            "data.%s keeps the word boundaries of version 0.2.0, which are wrong in Chinese, "
-            "Japanese and Thai. To correct objective.masking, start a new run from the text.",
-            split.name,
-        )
     _warn_if_words_do_not_fit(options, split)
-
-
-def _has_unspaced_script(split: Split, corpus: Corpus) -> bool:
-    start = corpus.read(0, min(corpus.length, 10_000)).tokens
-    text = split.tokenizer.encoder.decode(start.tolist())
-    return len(re.findall(f"[{HAN}{SYLLABARIES}{ABUGIDAS}]", text)) > NOTABLE_FRACTION * len(text)
 
 
 def _warn_if_words_do_not_fit(options: MaskingOptions, split: Split) -> None:
@@ -82,7 +67,7 @@ def position_keys(rows: Rows, name: str) -> Keys:
 
 def mask_prob_of(rows: Rows | Batch, options: MaskingOptions) -> float:
     """The rate that the step or the evaluation has given these rows, or else the config's."""
-    return final_value(options.mask_prob) if rows.mask_prob is None else rows.mask_prob
+    return float(rows.scheduled.get("mask_prob", final_value(options.mask_prob)))
 
 
 def choose_positions(
@@ -90,7 +75,7 @@ def choose_positions(
 ) -> NDArray[np.bool_]:
     """Choose `mask_prob` of each sequence's non-special tokens, rounded, and at least one.
 
-    A sequence is a row, or a piece of a packed row.
+    A sequence is a row, or a document of a packed row.
     """
     eligible, starts = _eligible(rows, vocabulary), rows.sequence_starts()
     sizes = np.diff(starts, append=eligible.size)  # A row's last sequence includes its padding.
@@ -190,5 +175,5 @@ def masked_batch(
         inputs={name: torch.from_numpy(array) for name, array in inputs.items()},
         counts={"mlm": int(chosen.sum())},
         extras={name: torch.from_numpy(array) for name, array in extras.items()},
-        mask_prob=rows.mask_prob,
+        scheduled=rows.scheduled,
     )

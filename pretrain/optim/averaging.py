@@ -9,35 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pretrain.config.optimizers import AveragingConfig
-
-
-def sampled_steps(options: AveragingConfig, step_count: int) -> range:
-    """The steps whose weights are in the average at the end of the run."""
-    if options.last is None:
-        return range(1, step_count + 1)
-    every = options.every or 1
-    return range(step_count, 0, -every)[: options.last][::-1]
-
-
-def average_record(
-    options: AveragingConfig | None, step_count: int, step: int
-) -> dict[str, float] | None:
-    """What the average holds after `step`, as a checkpoint records it, or None if it is empty."""
-    if options is None:
-        return None
-    steps = sampled_steps(options, step_count)
-    taken = range(steps.start, step + 1, steps.step)
-    if not taken:
-        return None
-    if options.ema_decay is not None:
-        return {"ema_decay": options.ema_decay}
-    return {"first_step": taken[0], "last_step": taken[-1], "count": len(taken)}
-
-
-def exports_average(options: AveragingConfig | None, step_count: int, step: int) -> bool:
-    """A moving average is ready after any step, and a mean only at the end of the run."""
-    return options is not None and step > 0 and (options.last is None or step == step_count)
+from pretrain.config.optimizers import AverageRecord, AveragingConfig
 
 
 class WeightAverage:
@@ -55,18 +27,18 @@ class WeightAverage:
             if options and parameter.requires_grad
         }
 
-    def record(self, step: int) -> dict[str, float] | None:
-        return average_record(self._options, self._step_count, step)
+    def record(self, step: int) -> AverageRecord | None:
+        return self._options.record(self._step_count, step) if self._options else None
 
     def is_exported(self, step: int) -> bool:
-        return exports_average(self._options, self._step_count, step)
+        return bool(self._options and self._options.is_exported(self._step_count, step))
 
     @torch.no_grad()
     def add(self, step: int) -> None:
         """Take in the weights after `step`, if it is one of the sampled steps."""
         if self._options is None:
             return
-        steps = sampled_steps(self._options, self._step_count)
+        steps = self._options.sampled_steps(self._step_count)
         if step not in steps:
             return
         count, decay = steps.index(step) + 1, self._options.ema_decay

@@ -50,6 +50,4 @@ class Lamb(FusedAdamW):
             scale = math.sqrt(parameter.numel())
             is_near_zero = torch.linalg.vector_norm(parameter) < NEAR_ZERO_SIZE * scale
             state["least_norm"] = is_near_zero.to(parameter.dtype) * USUAL_INITIAL_SIZE * scale
-        elif "least_norm" not in state:  # The run began under release 0.2.0, which had no minimum.
-            state["least_norm"] = parameter.new_zeros(())
         return state["least_norm"]

@@ -34,7 +34,7 @@ def _decay_length(schedule: ScheduleConfig) -> int:
     return min(after_warmup, schedule.decay_steps or _steps_in(decay_ratio, schedule.total_steps))
 
 
-def first_difference(one: ScheduleConfig, other: ScheduleConfig, last_step: int) -> int | None:
+def first_different_rate(one: ScheduleConfig, other: ScheduleConfig, last_step: int) -> int | None:
     """A step up to `last_step` at which the two rates differ, or None if there is no such step.
 
     Between the steps where a warm-up or a decay begins or ends, each schedule is one smooth

@@ -1,1 +1,1 @@
-"""The plan of a run, one step, the loop, and the listeners that evaluate, save and stop."""
+"""The plan of a run, one step, evaluating, saving, and the loop that puts them in order."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pretrain.config.ramps import Ramp
+from pretrain.config.values import Ramp
 from pretrain.data.sampler.single_corpus import EqualBatches
 
 

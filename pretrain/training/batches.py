@@ -4,35 +4,32 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pretrain.config.schema import Config, ExecutionConfig
-from pretrain.data.examples.base import ExampleSet, Rows, with_mask_prob
+from pretrain.config.schema import ExecutionConfig
+from pretrain.data.examples.base import ExampleSet, Rows, with_scheduled
 from pretrain.data.examples.order import Draws
 from pretrain.data.examples.padding import pad_rows
 from pretrain.data.examples.pairs import PairRows
 from pretrain.data.sampler.assignment import Assignment
-from pretrain.data.sampler.mixing import MixComponent
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, Objective
-from pretrain.objectives.registry import is_built_in
 from pretrain.training.prefetch import Prefetcher
 from pretrain.training.timeline import Timeline
-from pretrain.training.training_data import TrainingData
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Batch
     dropout_seed: int
-    index: int  # Its place in the global batch, whichever worker has it.
-    rows: NDArray[np.int64]  # Its examples' places in the global batch.
+    index: int  # Its number in the global batch, whichever worker has it.
+    rows: NDArray[np.int64]  # Its examples' positions in the global batch.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -53,6 +50,7 @@ class Prefetched(NamedTuple):
 
     rows_or_batch: Any
     lengths: NDArray[np.int64]  # The real tokens in each sequence that the encoder will get.
+    scheduled: Mapping[str, Any]
 
     @classmethod
     def build(
@@ -61,20 +59,23 @@ class Prefetched(NamedTuple):
         examples: ExampleSet,
         draws: Draws,
         max_length: int,
-        mask_prob: float | None,
+        scheduled: Mapping[str, Any],
     ) -> Prefetched:
-        rows = with_mask_prob(examples.rows(draws), mask_prob)
+        rows = with_scheduled(examples.rows(draws), scheduled)
         rows = pad_rows(rows, max_length, objective.vocabulary.pad_id)
         views = [rows.anchors, rows.candidates] if isinstance(rows, PairRows) else [rows]
         if isinstance(views[0], Rows):
             lengths = np.concatenate([view.sequence_lengths() for view in views])
         else:
             lengths = examples.lengths(draws)
-        return cls(objective.make_batch(rows) if objective.prefetches_batches else rows, lengths)
+        return cls(
+            objective.make_batch(rows) if objective.prefetches_batches else rows, lengths, scheduled
+        )
 
     def finish(self, objective: Objective) -> Batch:
         is_done = objective.prefetches_batches
-        return self.rows_or_batch if is_done else objective.make_batch(self.rows_or_batch)
+        batch = self.rows_or_batch if is_done else objective.make_batch(self.rows_or_batch)
+        return replace(batch, scheduled=self.scheduled)
 
 
 def prefetch_process_count(execution: ExecutionConfig, device: torch.device) -> int:
@@ -83,33 +84,12 @@ def prefetch_process_count(execution: ExecutionConfig, device: torch.device) -> 
 
 
 class StepBatches:
-    def __init__(
-        self,
-        config: Config,
-        examples: ExampleSet,
-        objective: Objective,
-        group: Group,
-        mix: Sequence[MixComponent] = (),
-        timeline: Timeline | None = None,
-    ) -> None:
-        """If the config has phases, `timeline` must be that of the run's plan."""
-        if config.phases and timeline is None:
-            raise ValueError("A config with phases needs the timeline of its plan.")
-        self.timeline = timeline or Timeline(
-            config, lambda _: TrainingData(config.data, examples, mix)
-        )
-        self.config = config
-        self.examples = examples
-        self.objective = objective
-        self.group = group
-        self.mix = mix
-        self.seconds_waited = 0.0  # This and the FLOPs are totals over the steps of this launch.
-        self.flops = 0.0
+    def __init__(self, timeline: Timeline, objective: Objective, group: Group) -> None:
+        self.timeline, self.objective, self.group = timeline, objective, group
         self._prefetcher: Prefetcher[list[tuple[Assignment, Prefetched]]] | None = None
 
-    def prefetch_for(self, device: torch.device) -> None:
+    def prefetch(self, process_count: int) -> None:
         """From now on, build the batches of the next steps while the current one is computed."""
-        process_count = prefetch_process_count(self.config.execution, device)
         self._prefetcher = Prefetcher(self._build, process_count, end=math.inf)
 
     def close(self) -> None:
@@ -127,18 +107,16 @@ class StepBatches:
         token_count, flops = 0, 0.0
         if built:
             lengths = np.concatenate([part.lengths for _, part in built])
-            # A user's objective may count its own FLOPs, and then takes no mask rate.
-            rate = [plan.mask_prob] if plan.mask_prob and is_built_in(self.objective) else []
-            token_count = int(lengths.sum())
-            flops = self.objective.count_training_flops(lengths, *rate)
-        seconds = time.perf_counter() - started
-        self.seconds_waited += seconds
-        return WorkerBatch(micro_batches, token_count, flops, seconds)
+            token_count, flops = (
+                int(lengths.sum()),
+                self.objective.step_flops(lengths, plan.scheduled),
+            )
+        return WorkerBatch(micro_batches, token_count, flops, time.perf_counter() - started)
 
     def _build(self, step: int) -> list[tuple[Assignment, Prefetched]]:
         """The part of the work that may run in another thread or process."""
         plan = self.timeline.step(step)
-        settings = plan.max_length, plan.mask_prob
+        settings = plan.max_length, plan.scheduled
         return [
             (each, Prefetched.build(self.objective, plan.examples, each.draws, *settings))
             for each in plan.sampler.assignments(self.group.rank, self.group.size)

@@ -8,37 +8,37 @@ import statistics
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pretrain.callbacks.overview import describe_run, stage_summaries, stage_table
+from pretrain.callbacks.selection import best_criterion, stopping_criterion
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.distributed.group import Group, SimulatedGroup
 from pretrain.errors import PretrainError
-from pretrain.monitoring.gpu_use import idle_warning
-from pretrain.monitoring.listener import StepEvent, StepReport
-from pretrain.optim.state import optimizer_tensors
-from pretrain.training import overview
-from pretrain.training.criteria import best_criterion, stopping_criterion
+from pretrain.optim.registry import optimizer_tensors
+from pretrain.training.gpu_timing import idle_warning
 from pretrain.training.hardware import explaining_out_of_memory, is_out_of_memory
-from pretrain.training.loop import run_steps
 from pretrain.training.micro_batch_size import suggest_micro_batch_size
 from pretrain.training.plan import plan_run
-from pretrain.training.plan_table import phase_figures, phase_table
 from pretrain.training.timeline import StepPlan
-from pretrain.training.trainer import Trainer
+from pretrain.training.trainer import StepReport, Trainer
 
 log = logging.getLogger(__name__)
 
 TIMED_STEPS = 3
+_TITLES = {
+    "step_seconds": "s a step",
+    "micro_batch_size": "micro-batch",
+    "suggested_micro_batch_size": "should fit",
+}
 
 
 def dry_run(config: Config, group: Group, as_json: bool = False) -> None:
     # Steps in which all weights train take the most time and memory, so those are measured.
-    train = config.train.model_copy(update={"embeddings_only_steps": 0})
-    config = config.model_copy(update={"train": train})
+    config = config.with_values({"train.embeddings_only_steps": 0})
     with (
         explaining_out_of_memory(config.execution),
         closing(Trainer(plan_run(config), group, prefetch=False)) as trainer,
@@ -46,27 +46,27 @@ def dry_run(config: Config, group: Group, as_json: bool = False) -> None:
         best_criterion(trainer)  # These refuse a metric that the run would not have.
         stopping_criterion(trainer)
         if group.rank == 0:
-            overview.describe_run(trainer)
-        trials = [_try_phase(trainer, steps) for _, steps in trainer.plan.timeline.spans()]
-        own = [_peak_memory(trainer.hardware.device), [trial["suggested"] for trial in trials]]
-    memories, sizes = zip(*group.gather_values("memory", own), strict=True)
+            describe_run(trainer)
+        trials = [_try_stage(trainer, steps) for _, steps in trainer.plan.timeline.spans()]
+        local = [_peak_memory(trainer.hardware.device), [trial["suggested"] for trial in trials]]
+    memories, sizes = zip(*group.gather_values("memory", local), strict=True)
     if group.rank:
         return
     for trial, suggestions in zip(trials, zip(*sizes, strict=True), strict=True):
         trial["suggested"] = min(suggestions)
-    figures = _figures(trainer, trials, max(memories))
+    estimates = _estimates(trainer, trials, max(memories))
     if as_json:
-        print(json.dumps(figures), flush=True)
+        print(json.dumps(estimates), flush=True)
     else:
-        _report(trainer, figures)
-    if figures["disk_bytes"] > figures["free_disk_bytes"]:
+        _report(trainer, estimates)
+    if estimates["disk_bytes"] > estimates["free_disk_bytes"]:
         log.warning("The disk is too small. Keep fewer checkpoints, or choose another output_dir.")
 
 
-def _try_phase(trainer: Trainer, steps: range) -> dict[str, Any]:
-    """Time a phase where its batch is largest, and find the micro-batch size that would fit."""
+def _try_stage(trainer: Trainer, steps: range) -> dict[str, Any]:
+    """Time a stage where its batch is largest, and find the micro-batch size that would fit."""
     ends = (trainer.plan.step(steps[0]), trainer.plan.step(steps[-1]))
-    step = max(ends, key=lambda step: (step.batch_size, step.mask_prob))
+    step = max(ends, key=lambda step: list(step.settings.values()))
     is_alone = trainer.group.size == 1 or isinstance(trainer.group, SimulatedGroup)
     try:
         times = _time_steps(trainer, step)
@@ -82,7 +82,7 @@ def _try_phase(trainer: Trainer, steps: range) -> dict[str, Any]:
     configured = step.sampler.micro_batch_size
     if size is None or size >= configured:
         raise MemoryError
-    where = f" in the phase from step {steps[0]}" if trainer.plan.config.phases else ""
+    where = f" in the phase from step {steps[0]}" if len(trainer.plan.timeline.stages) > 1 else ""
     raise PretrainError(
         f"out of memory. Lower execution.micro_batch_size{where} from {configured} to {size}, "
         "which should fit. The batch of a step stays the same."
@@ -92,21 +92,16 @@ def _try_phase(trainer: Trainer, steps: range) -> dict[str, Any]:
 def _time_steps(trainer: Trainer, step: StepPlan) -> dict[str, Any]:
     """Without prefetching, the host's time and the device's can be measured separately."""
     timed: list[tuple[StepReport, float]] = []
-
-    def time_step(event: StepEvent) -> None:
-        if (report := event.report) is None:
-            return
+    # If the settings change in the course of the run, the steps after this one may be unlike it.
+    stride = 0 if _has_changes(trainer) else 1
+    for count in range(1 + TIMED_STEPS):
+        trainer.step = step.number + stride * count - 1
+        report = trainer.take_step()
         if not report.is_finite:
-            raise PretrainError(f"step {event.state.step} is not finite. Lower optimizer.lr.")
+            raise PretrainError(f"step {trainer.step} is not finite. Lower optimizer.lr.")
         if report.gpu_timing:
             torch.cuda.synchronize()
         timed.append((report, time.perf_counter() - report.started_at))
-
-    # If the settings change in the course of the run, the steps after this one may be unlike it.
-    stride = 0 if trainer.plan.config.phases or trainer.plan.timeline.varying else 1
-    for count in range(1 + TIMED_STEPS):
-        trainer.state = replace(trainer.state, step=step.number + stride * count - 1)
-        run_steps(trainer, trainer.state.step + 1, [time_step])
     del timed[0]  # The first step also allocates memory and compiles.
     gpu_timings = [report.gpu_timing for report, _ in timed if report.gpu_timing]
     if gpu_timings and (warning := idle_warning(gpu_timings, trainer.plan.config.execution)):
@@ -123,12 +118,12 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _phase_figures(trainer: Trainer, trial: dict[str, Any]) -> dict[str, Any]:
+def _stage_estimates(trainer: Trainer, trial: dict[str, Any]) -> dict[str, Any]:
     step, steps, seconds = trial["step"], trial["steps"], (trial["host"], trial["device"])
     overlaps = trainer.hardware.device.type == "cuda" and trainer.objective.prefetches_batches
     step_seconds = max(seconds) if overlaps else sum(seconds)
     # During a ramp, a step's time is taken to follow its batch size.
-    row_count = step.phase.rows_before(steps.stop) - step.phase.first_row
+    row_count = step.stage.rows_until(steps.stop)
     return {
         "host_seconds": trial["host"],
         "device_seconds": trial["device"],
@@ -139,8 +134,8 @@ def _phase_figures(trainer: Trainer, trial: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _figures(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> dict[str, Any]:
-    """The times of a step and the micro-batch sizes at the top are those of the first phase."""
+def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> dict[str, Any]:
+    """The times of a step and the micro-batch sizes at the top are those of the first stage."""
     plan, objective, networks = trainer.plan, trainer.objective, trainer.objective.networks()
     in_modules = [p for module in objective.export_modules().values() for p in module.parameters()]
     export = _bytes(p for network in networks.values() for p in network.parameters())
@@ -150,11 +145,11 @@ def _figures(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> dic
     kept = most_checkpoints(
         plan.config.execution, plan.step_count, [t["steps"][-1] for t in trials[:-1]]
     )
-    # Each checkpoint may need an earlier best model of its own, beside the current one.
-    exports = 1 + (kept + 1 if plan.config.execution.keep_best else 0)
+    # Each checkpoint may need a pinned one, beside the pinned best model and its export.
+    exports = 1 + (kept + 2 if plan.config.execution.keep_best else 0)
     output_dir = Path(plan.config.output_dir)
     existing = next(path for path in (output_dir, *output_dir.parents) if path.exists())
-    timed = [_phase_figures(trainer, trial) for trial in trials]
+    timed = [_stage_estimates(trainer, trial) for trial in trials]
     return {
         "workers": trainer.group.size,
         "is_simulated": isinstance(trainer.group, SimulatedGroup),
@@ -165,8 +160,8 @@ def _figures(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> dic
         **timed[0],
         "peak_memory_bytes": memory,
         "epochs": plan.epochs_after(plan.step_count),
-        "hours": sum(phase["hours"] for phase in timed),
-        "phases": [a | b for a, b in zip(phase_figures(plan.timeline), timed, strict=True)],
+        "hours": sum(stage["hours"] for stage in timed),
+        "phases": [a | b for a, b in zip(stage_summaries(plan), timed, strict=True)],
         "checkpoints": kept,
         "checkpoint_bytes": checkpoint,
         "disk_bytes": kept * checkpoint + exports * export,
@@ -174,54 +169,60 @@ def _figures(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> dic
     }
 
 
-def _report(trainer: Trainer, figures: dict[str, Any]) -> None:
-    config, kept = trainer.plan.config, figures["checkpoints"]
-    left_out = "communicating, evaluating" if figures["is_simulated"] else "evaluating"
+def _report(trainer: Trainer, estimates: dict[str, Any]) -> None:
+    config, kept = trainer.plan.config, estimates["checkpoints"]
+    left_out = "communicating, evaluating" if estimates["is_simulated"] else "evaluating"
     changes = "the loss" if config.train.loss_normalization == "local" else "dropout's draws"
     lines = {
-        "parameters": f"{figures['parameters']:,}, of which "
-        f"{figures['exported_parameters']:,} in the exported model",
-        "host time": f"{figures['host_seconds']:.3g} s a step, to build worker 0's batches",
-        "device time": f"{figures['device_seconds']:.3g} s a step, to train on them",
-        "peak memory": f"{_size(figures['peak_memory_bytes'])} per worker ({figures['device']})",
-        "micro-batch": f"{figures['micro_batch_size']} rows now. "
-        f"execution.micro_batch_size={figures['suggested_micro_batch_size']} should fit, with the "
+        "parameters": f"{estimates['parameters']:,}, of which "
+        f"{estimates['exported_parameters']:,} in the exported model",
+        "host time": f"{estimates['host_seconds']:.3g} s a step, to build worker 0's batches",
+        "device time": f"{estimates['device_seconds']:.3g} s a step, to train on them",
+        "peak memory": f"{_size(estimates['peak_memory_bytes'])} per worker ({estimates['device']})",
+        "micro-batch": f"{estimates['micro_batch_size']} rows now. "
+        f"execution.micro_batch_size={estimates['suggested_micro_batch_size']} should fit, with the "
         f"fewest passes. Another size changes {changes}.",
-        "epochs": f"{figures['epochs']:,.2f}",
-        "hours": f"{figures['hours']:,.2f} at {figures['step_seconds']:.3g} s a step, without "
+        "epochs": f"{estimates['epochs']:,.2f}",
+        "hours": f"{estimates['hours']:,.2f} at {estimates['step_seconds']:.3g} s a step, without "
         f"{left_out} and saving",
-        "disk": f"{_size(figures['disk_bytes'])} for {kept} checkpoint{'s' * (kept > 1)} of "
-        f"{_size(figures['checkpoint_bytes'])} and the export; "
-        f"{_size(figures['free_disk_bytes'])} is free",
+        "disk": f"{_size(estimates['disk_bytes'])} for {kept} checkpoint{'s' * (kept > 1)} of "
+        f"{_size(estimates['checkpoint_bytes'])} and the export; "
+        f"{_size(estimates['free_disk_bytes'])} is free",
     }
-    if len(phases := figures["phases"]) > 1:
+    if len(stages := estimates["phases"]) > 1:
         lines |= {
             "micro-batch": "The table has each phase's size, and the largest that should fit. "
             f"Another size changes {changes}.",
-            "hours": f"{figures['hours']:,.2f}, without {left_out} and saving",
+            "hours": f"{estimates['hours']:,.2f}, without {left_out} and saving",
         }
         del lines["host time"], lines["device time"]
-    whose = f", as worker 0 of {figures['workers']}" if figures["is_simulated"] else ""
+    whose = f", as worker 0 of {estimates['workers']}" if estimates["is_simulated"] else ""
     log.info(
         "\nDry run of %d steps%s. Nothing was written to %s.",
-        len(phases) * (1 + TIMED_STEPS),
+        len(stages) * (1 + TIMED_STEPS),
         whose,
         config.output_dir,
     )
     for name, text in lines.items():
         log.info("  %-13s%s", name, text)
-    if config.phases or trainer.plan.timeline.varying:
-        log.info("\n".join(["", *phase_table(phases)]))
+    if _has_changes(trainer):
+        hidden = ("host_seconds", "device_seconds")
+        rows = [{key: v for key, v in stage.items() if key not in hidden} for stage in stages]
+        log.info("\n%s", stage_table(rows, _TITLES))
+
+
+def _has_changes(trainer: Trainer) -> bool:
+    return len(trainer.plan.timeline.stages) > 1 or bool(trainer.plan.timeline.varying)
 
 
 def most_checkpoints(
-    execution: ExecutionConfig, step_count: int, phase_ends: Sequence[int] = ()
+    execution: ExecutionConfig, step_count: int, stage_ends: Sequence[int] = ()
 ) -> int:
     """The most that are on disk at once. A new one is written before the oldest is removed."""
     intervals = filter(None, (execution.checkpoint_every, execution.keep_checkpoints_every))
     written = {
         step_count,
-        *phase_ends,
+        *stage_ends,
         *(s for n in intervals for s in range(n, step_count + 1, n)),
     }
     if execution.keep_last_checkpoints is None:
@@ -229,7 +230,7 @@ def most_checkpoints(
     every = execution.keep_checkpoints_every
     milestones = set(range(every, step_count + 1, every)) if every else set()
     return len(
-        milestones.union(phase_ends, sorted(written)[-execution.keep_last_checkpoints - 1 :])
+        milestones.union(stage_ends, sorted(written)[-execution.keep_last_checkpoints - 1 :])
     )
 
 

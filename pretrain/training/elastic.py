@@ -9,12 +9,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pretrain.checkpoint.output_folder import LOCK_FILE, explaining_disk_errors
+from pretrain.checkpoint.state import State
 from pretrain.checkpoint.store import Checkpoints
+from pretrain.config.loader import ConfigSource
 from pretrain.config.schema import Config
 from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.errors import PretrainError, SettingError
-from pretrain.monitoring.listener import StepEvent
 from pretrain.storage import value_digest
+from pretrain.training.saving import take_snapshot
 from pretrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -41,10 +43,6 @@ class FailureHistory:
         self.error: str | None = None  # What ended the last group, if it failed.
         self.count = 0  # Failures in a row, without a lost worker or a finished step between them.
 
-    def on_step(self, event: StepEvent) -> None:
-        if event.report:
-            self.count = 0
-
     def note(self, error: Exception) -> None:
         self.error = str(error) if isinstance(error, WorkerLostError) else None
 
@@ -67,25 +65,26 @@ class FailureHistory:
         log.warning("The workers regrouped after a failure, and none was lost: %s", cause)
 
 
-def config_of_longest_member(config: Config, join_count: int, group: Group) -> Config:
+def source_of_longest_member(source: ConfigSource, join_count: int, group: Group) -> ConfigSource:
     """Under plain horovodrun a new worker reads the config file, which may have been edited."""
-    own = [join_count, -group.rank, value_digest(config.model_dump(mode="json"))]
-    members = group.gather_values("config digests", own)
+    member = [join_count, -group.rank, value_digest(source.validate().model_dump(mode="json"))]
+    members = group.gather_values("config digests", member)
     if len({digest for *_, digest in members}) == 1:
-        return config
-    is_longest = own == list(max(members))
-    configs = group.gather_values("config", config.for_other_workers() if is_longest else None)
+        return source
+    sources = group.gather_values(
+        "config", source.to_json() if member == list(max(members)) else None
+    )
     log.warning("The config file has changed. New workers use the one that the run started with.")
-    return Config.model_validate(next(filter(None, configs)))
+    return ConfigSource.from_json(next(filter(None, sources)))
 
 
-def rescue(trainer: Trainer) -> None:
+def rescue(trainer: Trainer, state: State) -> None:
     """After the loss of a worker, the first survivor to get here saves the last finished step."""
     folder = Path(trainer.plan.config.output_dir)
     checkpoints = Checkpoints(folder)
 
     def is_unsaved() -> bool:
-        return trainer.state.step > max(checkpoints.steps(), default=0)
+        return trainer.step > max(checkpoints.steps(), default=0)
 
     try:
         if is_unsaved():
@@ -94,7 +93,7 @@ def rescue(trainer: Trainer) -> None:
                 FileLock(folder / LOCK_FILE, SECONDS_TO_WAIT_FOR_LOCK),
             ):
                 if is_unsaved():
-                    trainer.snapshot(trainer.state, copies=False).write(checkpoints)
+                    take_snapshot(trainer, state, copies=False).write(checkpoints)
     except Timeout:  # Another worker is still saving.
         pass
 

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from pretrain.config.objectives import MaskingOptions
-from pretrain.config.ramps import final_value
 from pretrain.config.schema import Config
+from pretrain.config.values import final_value
 from pretrain.data.examples.base import ExampleSet
 from pretrain.data.examples.order import Draws, evaluation_draws
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome, ratio
+from pretrain.randomness import torch_seed
 from pretrain.training.batches import Prefetched, prefetch_process_count
-from pretrain.training.coupling import encode_held_out, gather_extras
 from pretrain.training.hardware import Hardware
 from pretrain.training.prefetch import Prefetcher
 from pretrain.update.gathering import gather_views
@@ -24,20 +24,31 @@ ROUNDS_BETWEEN_CALLS = 4  # The micro-batches that a worker evaluates between tw
 
 
 @contextmanager
-def evaluating(objective: Objective, hardware: Hardware) -> Iterator[None]:
+def evaluating(
+    objective: Objective, hardware: Hardware, uncompiled: bool = False
+) -> Iterator[None]:
+    """`uncompiled` keeps unusual shapes from using up the compiler's graphs of a compiled model."""
+    stance = torch.compiler.set_stance("force_eager") if uncompiled else nullcontext()
     was_training = objective.training
     objective.eval()
     try:
-        with torch.no_grad(), hardware.autocast():
+        with stance, torch.no_grad(), hardware.autocast():
             yield
     finally:
         objective.train(was_training)
 
 
-def held_out_mask_prob(objective: Objective) -> float | None:
-    """It is None if the objective's own default holds."""
-    options = objective.options
-    return options.eval_mask_prob if isinstance(options, MaskingOptions) else None
+def gather_extras(
+    objective: CoupledObjective, batches: Mapping[int, Batch], group: Group, device: torch.device
+) -> tuple[dict[str, Tensor], dict[str, dict[int, slice]]]:
+    """Join the `gathered_extras` of all workers' numbered batches, as `gather_views` does."""
+    if not objective.gathered_extras:
+        return {}, {}
+    local = {
+        name: {number: batch.extras[name] for number, batch in batches.items()}
+        for name in objective.gathered_extras
+    }
+    return gather_views(local, group, "extras", torch.empty(0, dtype=torch.int64, device=device))
 
 
 def evaluate(
@@ -48,39 +59,39 @@ def evaluate(
     group: Group,
     between_batches: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """Each named set gets metrics of its own, in addition to those of all sets together.
+    """Each named set gets its metrics, in addition to those of all sets together.
 
     `between_batches` is called now and then, equally often on every worker.
     """
     sets = examples if isinstance(examples, Mapping) else {"": examples}
     rounds = _rounds(config, objective, sets, group.size)
-    own_tasks = [task for tasks in rounds for task in tasks[group.rank :: group.size]]
+    local_tasks = [task for tasks in rounds for task in tasks[group.rank :: group.size]]
 
-    mask_prob = held_out_mask_prob(objective)
+    scheduled = objective.options.held_out_values()
 
     def build(number: int) -> Prefetched:
-        task = own_tasks[number]
+        task = local_tasks[number]
         max_length = config.data.max_length
-        return Prefetched.build(objective, sets[task.set_name], task.draws, max_length, mask_prob)
+        return Prefetched.build(objective, sets[task.set_name], task.draws, max_length, scheduled)
 
     process_count = prefetch_process_count(config.execution, hardware.device)
     sums = _Sums(objective, list(sets), hardware.device)
     with (
-        closing(Prefetcher(build, process_count, end=len(own_tasks))) as prefetcher,
+        closing(Prefetcher(build, process_count, end=len(local_tasks))) as prefetcher,
         evaluating(objective, hardware),
     ):
         batches = (
             prefetcher.get(number).finish(objective).to(hardware.device)
-            for number in range(len(own_tasks))
+            for number in range(len(local_tasks))
         )
         for tasks in rounds:
             between_batches()
-            own = zip(tasks[group.rank :: group.size], batches, strict=False)
-            for task, batch, outcome in _outcomes(objective, own, hardware, group, config.seed):
+            local = zip(tasks[group.rank :: group.size], batches, strict=False)
+            for task, batch, outcome in _outcomes(objective, local, hardware, group, config.seed):
                 sums.add(task, batch, outcome)
     totals = sums.over_workers(group)
     parts = list(totals.values())
-    together = {key: torch.stack([own[key] for own in parts]).sum(dim=0) for key in parts[0]}
+    together = {key: torch.stack([part[key] for part in parts]).sum(dim=0) for key in parts[0]}
     metrics = _metrics(objective, together, "eval/")
     for name in filter(None, totals):
         metrics |= _metrics(objective, totals[name], f"eval/{name}/")
@@ -117,8 +128,8 @@ def _rounds(
                 rounds.append([])
             numbers = range(count, count + math.ceil(len(pool) / size))
             rounds[-1] += [
-                _Task(number, name, pool[place * size : (place + 1) * size], numbers)
-                for place, number in enumerate(numbers)
+                _Task(number, name, pool[index * size : (index + 1) * size], numbers)
+                for index, number in enumerate(numbers)
             ]
             count = numbers.stop
     return rounds
@@ -189,33 +200,34 @@ def _pools(config: Config, objective: Objective, draws: Draws) -> list[Draws]:
 
 def _outcomes(
     objective: Objective,
-    own: Iterable[tuple[_Task, Batch]],
+    local: Iterable[tuple[_Task, Batch]],
     hardware: Hardware,
     group: Group,
     seed: int,
 ) -> Iterator[tuple[_Task, Batch, Outcome]]:
     """The model's outcome for each of this worker's tasks in one round."""
     if not isinstance(objective, CoupledObjective):
-        yield from ((task, batch, objective.forward(batch)) for task, batch in own)
+        yield from ((task, batch, objective.forward(batch)) for task, batch in local)
         return
-    own = list(own)
-    batches = {task.number: batch for task, batch in own}
-    parts = {
-        view: {
-            n: encode_held_out(objective, b, view, hardware, seed, n) for n, b in batches.items()
-        }
-        for view in objective.views
-    }
-    embeddings, places = gather_views(parts, group, "held out", next(objective.parameters()))
-    extras, extra_places = gather_extras(objective, batches, group, hardware.device)
-    gathered, places = embeddings | extras, places | extra_places
-    for task, batch in own:
-        of_pool, own_rows = {}, {}
-        for name, rows in places.items():
+    local = list(local)
+    batches = {task.number: batch for task, batch in local}
+
+    def encode(view: str, number: int) -> Tensor:
+        # Every evaluation of a run draws the same dropout masks, whichever worker has the batch.
+        hardware.seed_dropout(torch_seed(seed, f"held-out dropout of {view}", number))
+        return objective.encode_held_out(batches[number], view)
+
+    parts = {view: {number: encode(view, number) for number in batches} for view in objective.views}
+    embeddings, slices = gather_views(parts, group, "held out", next(objective.parameters()))
+    extras, extra_slices = gather_extras(objective, batches, group, hardware.device)
+    gathered, slices = embeddings | extras, slices | extra_slices
+    for task, batch in local:
+        of_pool, task_rows = {}, {}
+        for name, rows in slices.items():
             start, mine = rows[task.pool[0]].start, rows[task.number]
             of_pool[name] = gathered[name][start : rows[task.pool[-1]].stop]
-            own_rows[name] = slice(mine.start - start, mine.stop - start)
-        yield task, batch, objective.unrounded_loss(batch, of_pool, own_rows)
+            task_rows[name] = slice(mine.start - start, mine.stop - start)
+        yield task, batch, objective.unrounded_loss(batch, of_pool, task_rows)
 
 
 def warning_about(objective: Objective, held_out: dict[str, float]) -> str | None:

@@ -1,9 +1,10 @@
-"""Loading everything that a run needs except the weights. Bad input is refused here."""
+"""Loads everything that a run needs except the weights. Bad input is refused here."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from fractions import Fraction
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,68 +12,97 @@ import torch
 import transformers
 
 from pretrain.checkpoint.snapshot import load_unexported
-from pretrain.checkpoint.store import Checkpoint
-from pretrain.config.combinations import check_coupled_normalization
-from pretrain.config.objectives import RtdOptions
-from pretrain.config.phases import Phase, begun_phases, with_fields
-from pretrain.config.schema import Config, DataConfig, ModelConfig
-from pretrain.data.examples.base import ExampleSet
+from pretrain.checkpoint.store import Checkpoint, Weights
+from pretrain.config.schema import Config, DataConfig
+from pretrain.data.examples.base import Examples, ExampleSet
+from pretrain.data.examples.order import Draws, evaluation_draws
 from pretrain.data.readers.discovery import cache_dir, corpora_of
 from pretrain.data.sampler.mixing import MixComponent
-from pretrain.data.split import RunData, Split
+from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
 from pretrain.hub import cached_commit
 from pretrain.models import configuration, source_warnings
 from pretrain.models.architectures.registry import type_name
-from pretrain.models.hub import GENERATOR_FOLDER, fetch_model
+from pretrain.models.hub import fetch_model
 from pretrain.models.loading import ModelSource
 from pretrain.models.own_code import OwnCode
 from pretrain.models.vocabulary_change import require_own_tokenizer, source_for_tokenizer
-from pretrain.objectives.base import CoupledObjective, Objective
-from pretrain.objectives.registry import check_handles_layout, find_objective
+from pretrain.objectives.base import Objective
+from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
-from pretrain.rules import CURRENT_RULES
-from pretrain.training import sentence_settings
-from pretrain.training.training_data import TrainingData
+from pretrain.storage import file_digest, value_digest
 
 log = logging.getLogger(__name__)
+
+EXAMPLES_MEASURED = 4096
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The training examples and their mix, under one version of the `data` section."""
+
+    settings: DataConfig
+    examples: ExampleSet
+    mix: Sequence[MixComponent] = ()
+
+    @property
+    def digest(self) -> str:
+        """It covers the tokens and how they are mixed, and not the files' names."""
+        corpus = self.examples.corpus
+        if not self.mix and len(corpus.corpus_starts) <= 2:
+            return corpus.digest
+        total = sum(component.weight for component in self.mix)
+        shares = [[name, f"{weight / total:.12g}"] for name, _, weight in self.mix]
+        return value_digest([corpus.digest, corpus.corpus_starts.tolist(), shares])
+
+    @cached_property
+    def mean_length(self) -> Fraction:
+        """The real tokens in an average row. Lengths in tokens become steps by this number."""
+        settings, examples = self.settings, self.examples
+        has_blocks = isinstance(examples, Examples) and settings.layout == "blocks"
+        if has_blocks and not settings.short_sequence_prob:
+            return Fraction(settings.max_length)
+        parts = self.mix or [MixComponent("", len(examples), 1.0)]
+        total, offset = Fraction(0), 0
+        for _, count, weight in parts:
+            draws = evaluation_draws(0, count, max(64, EXAMPLES_MEASURED // len(parts)))
+            lengths = examples.lengths(Draws(offset + draws.indices, draws.keys))
+            total += Fraction(weight) * Fraction(int(lengths.sum()), len(lengths))
+            offset += count
+        return total / sum(Fraction(part.weight) for part in parts)
 
 
 @dataclass(frozen=True)
 class RunInputs:
-    """The tokenizer, where the model comes from, and `config` with the model's fields filled in."""
-
-    config: Config
+    config: Config  # It has the defaults that follow from the model, and still has its shares.
+    objective_class: type[Objective]
+    options: Any  # The objective's.
     tokenizer: Tokenizer
     source: ModelSource
-    checkpoint: Checkpoint | None
-    opened: dict[str, Any] = field(default_factory=dict)  # See `Split.opened`.
-    run_data: RunData | None = None
+    weights: Weights | None  # Those of a checkpoint, which `source` then points to.
+    run_data: RunData
     # For each config key that names a hub repository, the commit that the run began with.
-    hub_commits: dict[str, str] = field(default_factory=dict)
-    loaded: list[TrainingData] = field(default_factory=list)  # See `training_data`.
-
-    @property
-    def rules(self) -> int:
-        return self.run_data.rules if self.run_data else CURRENT_RULES
+    hub_commits: dict[str, str]
+    model_digests: dict[str, str]  # Of the objective's frozen models, by config key.
+    _loaded: list[TrainingData] = field(default_factory=list)
 
     def with_data(self, data: DataConfig) -> "RunInputs":
-        """The same inputs under the `data` settings of a phase."""
-        return replace(self, config=self.config.model_copy(update={"data": data}))
+        return replace(self, config=self.config.with_values({"data": data}))
 
     def training_data(self, config: Config) -> TrainingData:
-        """`config` has the settings of a phase. Phases with the same data get the same object."""
-        if not (data := next((d for d in self.loaded if d.settings == config.data), None)):
-            own = self.with_data(config.data)
-            self.loaded.append(data := TrainingData(config.data, own.examples("train"), own.mix()))
+        """`config` has the settings of a stage. Stages with the same data get the same object."""
+        if not (data := next((d for d in self._loaded if d.settings == config.data), None)):
+            inputs = self.with_data(config.data)
+            self._loaded.append(
+                data := TrainingData(config.data, inputs.examples("train"), inputs.mix())
+            )
         return data
 
     def examples(self, split: str, only: str | None = None) -> ExampleSet:
         """The examples of `data.train` or `data.eval`, tokenizing the files that need it."""
-        objective_class, options = find_objective(self.config.objective)
-        files = Split(split, self.config.data, self.tokenizer, only, self.opened, self.run_data)
-        return objective_class.examples(options, files)
+        files = self.run_data.split(split, self.config.data, self.tokenizer, only)
+        return self.objective_class.examples(self.options, files)
 
     def parts(self, split: str) -> dict[str, ExampleSet]:
         """The examples of each named corpus of the split.
@@ -80,12 +110,13 @@ class RunInputs:
         A small corpus may have no held-out document, and is then left out.
         """
         corpora = {n: c.key for n, c in corpora_of(self.config.data, split).items() if n}
-        if not set(corpora.values()) <= self.opened.keys():
+        if not set(corpora.values()) <= self.run_data.opened.keys():
             self.examples(split)
         return {
             name: self.examples(split, name)
             for name, key in corpora.items()
-            if key not in self.opened or any(shard.length for shard in self.opened[key][1])
+            if key not in self.run_data.opened
+            or any(shard.length for shard in self.run_data.opened[key][1])
         }
 
     def mix(self) -> list[MixComponent]:
@@ -103,169 +134,225 @@ class RunInputs:
                 mix.append(MixComponent(name, len(examples), weight))
         return mix
 
-    def with_weights_of(self, checkpoint: Checkpoint) -> "RunInputs":
-        source = replace(self.source, folder=checkpoint.model_folder)
-        return replace(self, source=source, checkpoint=checkpoint)
+    def with_weights(self, weights: Weights) -> "RunInputs":
+        return replace(
+            self, source=replace(self.source, folder=weights.model_folder), weights=weights
+        )
 
     def build_objective(self) -> Objective:
-        objective_class, options = find_objective(self.config.objective)
         torch.manual_seed(torch_seed(self.config.seed, "weights"))
-        objective = objective_class(options, self.source, self.tokenizer.vocabulary)
-        if self.checkpoint:
-            load_unexported(objective, self.checkpoint.folder)
-        elif self.source.folder and (beside := self.source.folder / GENERATOR_FOLDER).is_dir():
-            other = _generator_name(options)
-            is_replaced = other and Path(other).resolve() != beside.resolve()
-            if is_replaced or GENERATOR_FOLDER not in objective.networks():
-                log.warning("The generator's weights in %s are not used or exported.", beside)
+        objective = self.objective_class(self.options, self.source, self.tokenizer.vocabulary)
+        objective.use_tokenizer(self.tokenizer)
+        if self.weights:
+            load_unexported(objective, self.weights.folder)
+        elif self.source.folder:
+            _warn_about_unused_models(self.source.folder, objective)
         return objective.to(self.source.dtype)
 
 
+def _warn_about_unused_models(folder: Path, objective: Objective) -> None:
+    """An export has a subfolder with a model and a tokenizer for each further network."""
+    for subfolder in sorted(path.parent for path in folder.glob("*/config.json")):
+        has_weights = any(subfolder.glob("*.safetensors")) or any(
+            subfolder.glob("pytorch_model*.bin")
+        )
+        is_network = b'"model_type"' in (subfolder / "config.json").read_bytes()
+        if has_weights and is_network and subfolder.name not in objective.networks():
+            log.warning("The weights in %s are not used or exported.", subfolder)
+
+
 def load_inputs(
-    config: Config, checkpoint: Checkpoint | None = None, rules: int = CURRENT_RULES
+    config: Config, checkpoint: Checkpoint | None = None, weights: Weights | None = None
 ) -> RunInputs:
-    """With a checkpoint, the weights and the rules are its own, and `model.init_from` is unused."""
+    """With a checkpoint, `model.init_from` is unused. `weights` are by default its trained ones."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if checkpoint:
+        return _stored_inputs(config, checkpoint, weights or checkpoint.weights())
+    return _new_inputs(config)
+
+
+def _new_inputs(config: Config) -> RunInputs:
+    objective_class, options = _checked_objective(config)
+    # The model's settings are checked first, because training a tokenizer may take minutes.
+    source = _model_source(config, objective_class, None)
+    config = _with_defaults(config, objective_class.resolve(options, source, config))
+    config = _with_model_fields(config, type_name(source.config))
+    _, options = _checked_objective(config)
+    run_data, folder, cache = _run_data(config), source.folder, cache_dir(config.data)
+    if folder and config.model.new_vocabulary:
+        require_own_tokenizer(folder, cache)
+    tokenizer = run_data.choose_tokenizer(
+        config.tokenizer,
+        None if config.model.new_vocabulary else folder,  # New ids need not be the model's.
+        objective_class.reads_pairs(options),
+        objective_class.lowercases(options, source),
+    )
+    report_extension(tokenizer, config.tokenizer)
+    source = _fit_source(config, source, tokenizer)
+    objective_class.check(options, source)
+    if folder:
+        _warn_about_source(config, source, tokenizer)
+    objective_class.warn_about_source(options, source, config, tokenizer)
+    digests = _load_extra_models(objective_class, options, source)
+    names = {
+        f"objective.{key}": name for key, name in objective_class.extra_models(options).items()
+    }
+    names["model.init_from"] = config.model.init_from or ""
+    names["tokenizer.source"] = "" if config.data.prepared else config.tokenizer.source or ""
+    commits = {
+        key: commit for key, name in names.items() if name and (commit := cached_commit(name))
+    }
+    return RunInputs(
+        config, objective_class, options, tokenizer, source, None, run_data, commits, digests
+    )
+
+
+def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> RunInputs:
+    config, stored = with_keys_from_model(config, checkpoint), checkpoint.config
+    objective_class, options = _checked_objective(config)
+    model = stored.with_stored_model(config, checkpoint.step)
+    source = _model_source(model, objective_class, weights.model_folder)
+    config = _with_defaults(config, objective_class.resolve(options, source, config), stored)
+    _, options = _checked_objective(config)
+    commits = checkpoint.state.hub_commits
+    for key in objective_class.frozen_models:  # A repository may have changed since the run began.
+        name, commit = getattr(options, key), commits.get(f"objective.{key}")
+        if commit and name == getattr(stored.objective, key, name):
+            options = options.with_values({key: f"{name.partition('@')[0]}@{commit}"})
+    run_data, settings = _run_data(config), config.tokenizer
+    if settings == stored.tokenizer:
+        tokenizer = Tokenizer(weights.model_folder)
+    else:
+        if not (settings.source or settings.train or run_data.prepared):
+            # The checkpoint's tokenizer is used, which has the learned words already.
+            settings = settings.with_values({"learn_tokens": None})
+        as_pairs = objective_class.reads_pairs(options)
+        tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs)
+    source = _fit_source(config, source, tokenizer)
+    objective_class.check(options, source)
+    if any(
+        _lookup(config, key) != _lookup(stored, key)
+        for key in options.keys_from_model
+        if key.startswith("objective.")
+    ):
+        objective_class.warn_about_source(
+            options, source, config, tokenizer
+        )  # An evaluation may differ.
+    digests = _load_extra_models(objective_class, options, source)
+    return RunInputs(
+        config, objective_class, options, tokenizer, source, weights, run_data, commits, digests
+    )
+
+
+def _checked_objective(config: Config) -> tuple[type[Objective], Any]:
     objective_class, options = find_objective(config.objective)
-    check_handles_layout(objective_class, config.data.layout)
-    if issubclass(objective_class, CoupledObjective):
-        check_coupled_normalization(config.train.loss_normalization)
-    folder = checkpoint.model_folder if checkpoint else None
+    objective_class.check_config(config)
+    config.check_objective(options)
+    return objective_class, options
+
+
+def _run_data(config: Config) -> RunData:
+    run_data = RunData(config.data)
+    if run_data.prepared:
+        run_data.prepared.check_complete()
+    return run_data
+
+
+def _lookup(config: Config, key: str) -> Any:
+    """The value of a key that the config sets, or None."""
+    section, _, name = key.partition(".")
+    values = getattr(config, section)
+    return getattr(values, name) if name in values.model_fields_set else None
+
+
+def _with_defaults(
+    config: Config, defaults: dict[str, Any], stored: Config | None = None
+) -> Config:
+    """What a stored run has settled, even as null, gets no new default."""
+
+    def is_open(key: str) -> bool:
+        section, _, name = key.partition(".")
+        is_settled = stored and name in getattr(stored, section).model_fields_set
+        return _lookup(config, key) is None and not is_settled
+
+    return config.with_values({k: v for k, v in defaults.items() if v is not None and is_open(k)})
+
+
+def with_keys_from_model(config: Config, checkpoint: Checkpoint) -> Config:
+    """Give the unset keys that depend on the model the values that the run settled on."""
+    stored = checkpoint.config
+    if config.objective.name == stored.objective.name:
+        keys = find_objective(config.objective)[1].keys_from_model
+        config = _with_defaults(config, {key: _lookup(stored, key) for key in keys})
+    return _with_model_fields(config, str(config.model.architecture or stored.model.architecture))
+
+
+def _with_model_fields(config: Config, architecture: str) -> Config:
+    fields = configuration.chosen_fields(config.model, architecture)
+    return config.with_values({"model.architecture": architecture, "model.config": fields})
+
+
+def _model_source(
+    config: Config, objective_class: type[Objective], folder: Path | None
+) -> ModelSource:
+    """`folder` is a checkpoint's. A new model gets its vocabulary from `_fit_source`."""
+    is_checkpoint = folder is not None
     code = OwnCode.fetch(name) if (name := config.model.trust_code_from) else None
     if folder is None and config.model.init_from:
         check_config = partial(configuration.stored_config, model=config.model, code=code)
         folder = fetch_model(config.model.init_from, "model.init_from", check_config)
-    # The model's settings are checked first, because training a tokenizer may take minutes.
     if folder:
-        begun = begun_phases(checkpoint.config.phases, checkpoint.step) if checkpoint else {}
-        model_config = configuration.stored_config(
-            folder, model_after(config.model, begun.values()), code
-        )
+        model_config = configuration.stored_config(folder, config.model, code)
     else:
         architecture = config.model.architecture or objective_class.default_architecture
-        fields = configuration.chosen_fields(config.model, architecture)
-        configuration.new_config(architecture, fields)
-
-    rules = checkpoint.rules if checkpoint else rules
-    if checkpoint:
-        config = sentence_settings.with_settings_of_run(config, checkpoint)
-    config, sentence_model = sentence_settings.continue_sentence_model(
-        config, folder, model_config if folder else None, rules
-    )
-    _, options = find_objective(config.objective)
-    run_data = RunData(config.data, rules)
-    if run_data.prepared:
-        run_data.prepared.check_complete()
-    if checkpoint and checkpoint.config.tokenizer == config.tokenizer:
-        tokenizer = Tokenizer(checkpoint.model_folder, rules)
-    else:
-        as_pairs = _reads_pairs(objective_class, options)
-        lowercases = bool(sentence_model and sentence_model.lowercase)
-        tokenizer = _choose_tokenizer(config, run_data, folder, as_pairs, checkpoint, lowercases)
-    if folder is None:
-        model_config = configuration.new_config(architecture, fields, tokenizer.vocabulary)
-    data = config.data
+        model_config = configuration.new_config(
+            architecture, configuration.chosen_fields(config.model, architecture)
+        )
     dtype = torch.float64 if config.execution.precision == "fp64" else torch.float32
-    source = ModelSource(
-        model_config, folder, dtype, is_checkpoint=checkpoint is not None, code=code
-    )
-    if sentence_model:
-        sentence_model = sentence_settings.with_skipped_tokens(sentence_model, options, tokenizer)
-        source = replace(source, sentence_model=sentence_model)
-    if folder and not checkpoint:
-        source = source_for_tokenizer(source, config.model, tokenizer, cache_dir(data))
+    return ModelSource(model_config, folder, dtype, is_checkpoint=is_checkpoint, code=code)
+
+
+def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
+    model, data = config.model, config.data
+    if source.folder is None:
+        source = replace(
+            source,
+            config=configuration.new_config(
+                str(model.architecture), model.config, tokenizer.vocabulary
+            ),
+        )
+    elif not source.is_checkpoint:
+        source = source_for_tokenizer(source, model, tokenizer, cache_dir(data))
     # Some published configs name another padding id than their tokenizers, and were trained so.
-    checks_pad_id = folder is None or "pad_token_id" in config.model.config
+    checks_pad_id = source.folder is None or "pad_token_id" in model.config
     configuration.check_model_fits(
         source.config, tokenizer.vocabulary, data.max_length, data.segments, checks_pad_id
     )
-    objective_class.check(options, source)
-    if checkpoint is None or sentence_settings.overrides_run(config, checkpoint):
-        sentence_settings.warn_about_changes(config, source, tokenizer)
-    if checkpoint:
-        commits = checkpoint.state.get("hub_commits", {})
-    else:
-        _warn_about_sources(config, options, source, tokenizer)
-        commits = _hub_commits(config, options)
-    config = with_model_fields(config, type_name(model_config))
-    return RunInputs(config, tokenizer, source, checkpoint, run_data=run_data, hub_commits=commits)
+    return source
 
 
-def _choose_tokenizer(
-    config: Config,
-    run_data: RunData,
-    folder: Path | None,
-    as_pairs: bool | None,
-    checkpoint: Checkpoint | None,
-    model_lowercases: bool,
-) -> Tokenizer:
-    settings = config.tokenizer
-    if checkpoint:
-        if not (settings.source or settings.train or run_data.prepared):
-            # The checkpoint's own tokenizer is used, which has the learned words already.
-            settings = settings.model_copy(update={"learn_tokens": None})
-        return run_data.choose_tokenizer(settings, folder, as_pairs)
-    if folder and config.model.new_vocabulary:
-        require_own_tokenizer(folder, cache_dir(config.data), run_data.rules)
-        folder = None  # The ids need not be the model's.
-    tokenizer = run_data.choose_tokenizer(settings, folder, as_pairs, model_lowercases)
-    report_extension(tokenizer, settings)
-    return tokenizer
+def _warn_about_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> None:
+    key, folder = "model.init_from", source.folder
+    assert folder is not None
+    source_warnings.warn_about_changed_fields(folder, source.config, config.model.config)
+    source_warnings.warn_about_ignored_parts(folder, key, source.config)
+    has_tokenizer = config.tokenizer.source or config.tokenizer.train or config.data.prepared
+    if has_tokenizer and not config.model.new_vocabulary:
+        source_warnings.warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
 
 
-def _warn_about_sources(
-    config: Config, options: Any, source: ModelSource, tokenizer: Tokenizer
-) -> None:
-    cache, keeps_ids = cache_dir(config.data), not config.model.new_vocabulary
-    if folder := source.folder:
-        source_warnings.warn_about_changed_fields(folder, source.config, config.model.config)
-        source_warnings.warn_about_ignored_parts(folder, "model.init_from", source.config)
-        if keeps_ids and (
-            config.tokenizer.source or config.tokenizer.train or config.data.prepared
-        ):
-            source_warnings.warn_about_other_vocabulary(tokenizer, folder, "model.init_from", cache)
-    if name := _generator_name(options):
-        key = "objective.generator_init_from"
-        folder = fetch_model(name, key)
-        source_warnings.warn_about_ignored_parts(folder, key, source.config)
-        if keeps_ids:
-            source_warnings.warn_about_other_vocabulary(tokenizer, folder, key, cache)
-
-
-def _hub_commits(config: Config, options: Any) -> dict[str, str]:
-    names = {
-        "model.init_from": config.model.init_from,
-        "objective.generator_init_from": _generator_name(options),
-        "tokenizer.source": None if config.data.prepared else config.tokenizer.source,
-    }
-    return {key: commit for key, name in names.items() if name and (commit := cached_commit(name))}
-
-
-def _generator_name(options: Any) -> str | None:
-    return options.generator_init_from if isinstance(options, RtdOptions) else None
-
-
-def model_after(model: ModelConfig, phases: Collection[Phase]) -> ModelConfig:
-    """The `model` section for stored weights that have been through these phases."""
-    fields = dict(model.config)
-    for phase in phases:
-        fields = with_fields(fields, phase.model.config)
-        fields.pop("max_position_embeddings", None)  # The weights have as many as they grew to.
-    return model.model_copy(update={"config": fields})
-
-
-def with_model_fields(config: Config, architecture: str) -> Config:
-    fields = configuration.chosen_fields(config.model, architecture)
-    model = config.model.model_copy(update={"architecture": architecture, "config": fields})
-    options = config.objective
-    if isinstance(options, RtdOptions):
-        options = options.for_architecture(architecture)
-    return config.model_copy(update={"model": model, "objective": options})
-
-
-def _reads_pairs(objective_class: type[Objective], options: Any) -> bool | None:
-    """Return None if the objective lets the content of the files decide."""
-    is_coupled = issubclass(objective_class, CoupledObjective)
-    kind = getattr(options, "pairs", "auto") if is_coupled else None
-    return None if kind == "auto" else kind == "records"
+def _load_extra_models(
+    objective_class: type[Objective], options: Any, source: ModelSource
+) -> dict[str, str]:
+    """Download them before any worker starts. Returns a digest of each frozen one's weights."""
+    digests = {}
+    for key, name in objective_class.extra_models(options).items():
+        if key in objective_class.frozen_models:
+            folder = source.load(name, f"objective.{key}").folder
+            assert folder is not None
+            files = sorted([*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin"))
+            digests[f"objective.{key}"] = value_digest(list(map(file_digest, files)))
+        elif not source.is_checkpoint:  # A resume has the other models in its checkpoint.
+            source.load(name, f"objective.{key}")
+    return digests

@@ -5,6 +5,7 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ def _try_rows(trainer: Trainer, step: StepPlan, row_count: int) -> int | None:
     """The peak memory that a forward and backward pass on rows of full length adds."""
     objective, rows = trainer.objective, step.rows(step.draws(range(row_count)))
     rows = pad_rows(rows, step.max_length, objective.vocabulary.pad_id, True)
-    micro_batch = MicroBatch(objective.make_batch(rows), 0, 0, torch.arange(row_count).numpy())
+    batch = replace(objective.make_batch(rows), scheduled=step.scheduled)
+    micro_batch = MicroBatch(batch, 0, 0, torch.arange(row_count).numpy())
 
     def run() -> None:
         losses = trainer.summed_losses(micro_batch).values()

@@ -1,145 +1,236 @@
-"""The plan of a run: its checked inputs, its length, and the checkpoint that it continues from."""
+"""Resolves a config, once, into the plan of a run. Everything else asks the plan."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from pretrain.checkpoint import resume, resumed_schedule
-from pretrain.checkpoint.resumed_average import check_average_continues
+from pretrain.checkpoint import resume
 from pretrain.checkpoint.store import Checkpoint
-from pretrain.config.phases import begun_phases, naming_phase_in_errors
 from pretrain.config.schema import Config
 from pretrain.data.examples.base import ExampleSet
-from pretrain.data.sampler.mixing import MixComponent
+from pretrain.errors import SettingError
 from pretrain.models.configuration import change_for_phase
-from pretrain.monitoring.probes.base import Probe
-from pretrain.monitoring.probes.registry import check_probes_fit, read_probes
+from pretrain.objectives.registry import find_objective
+from pretrain.optim.schedules import rate_factor
+from pretrain.probes.base import Probe
+from pretrain.probes.registry import check_probes_fit, read_probes
 from pretrain.storage import value_digest
-from pretrain.training.inputs import RunInputs, load_inputs, with_model_fields
-from pretrain.training.lengths import MOST_STEPS, Lengths
-from pretrain.training.sentence_settings import with_settings_of_run
-from pretrain.training.timeline import StepPlan, Timeline
-from pretrain.training.training_data import TrainingData
+from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
+from pretrain.training.timeline import MOST_STEPS, StepPlan, Timeline
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start, or to continue from `checkpoint`.
+    """A run that is ready to start, or to continue from `checkpoint`."""
 
-    `config` has all its lengths in steps. The examples and the mix are those before any phase.
-    """
-
-    config: Config
+    config: Config  # All of its lengths are in steps. `inputs.config` has them as they were given.
     inputs: RunInputs
-    train_examples: ExampleSet
-    eval_examples: ExampleSet | None
-    step_count: int
-    digests: dict[str, str]
+    timeline: Timeline
     checkpoint: Checkpoint | None
-    mix: Sequence[MixComponent] = ()
-    eval_parts: Mapping[str, ExampleSet] = field(default_factory=dict)
-    probes: Mapping[str, Probe] = field(default_factory=dict)
+    probes: Mapping[str, Probe]
+    data_restarts: list[int]
 
-    @cached_property
-    def timeline(self) -> Timeline:
-        first = TrainingData(self.config.data, self.train_examples, self.mix)
-
-        def load_data(config: Config) -> TrainingData:
-            return first if config.data == first.settings else self.inputs.training_data(config)
-
-        return Timeline(self.config, load_data)
+    @property
+    def step_count(self) -> int:
+        return self.timeline.step_count
 
     def step(self, number: int) -> StepPlan:
         return self.timeline.step(number)
 
+    def learning_rate(self, step: int) -> float:
+        return self.timeline.stage_at(step).config.optimizer.lr * rate_factor(
+            self.config.schedule, step
+        )
+
     def epochs_after(self, step: int) -> float:
-        return float(self.timeline.lengths.after(step, "epochs"))
+        return float(self.timeline.amount_after(step, "epochs"))
+
+    def ends_stage(self, step: int) -> bool:
+        return self.timeline.stage_at(step + 1).first_step == step + 1
+
+    @property
+    def train_examples(self) -> ExampleSet:
+        """Those of the `data` section, which a later stage may replace."""
+        return self.inputs.training_data(self.config).examples
+
+    @cached_property
+    def eval_examples(self) -> ExampleSet | None:
+        return self.inputs.examples("eval") if self.config.data.eval else None
+
+    @cached_property
+    def eval_parts(self) -> dict[str, ExampleSet]:
+        return self.inputs.parts("eval")
 
     def held_out_at(self, step: int) -> ExampleSet | Mapping[str, ExampleSet] | None:
-        """The held-out text is the same in every phase, but its rows have the phase's length."""
-        max_length = self.step(step).max_length
+        """The held-out text is the same in every stage, but its rows have the stage's length."""
+        max_length = self.timeline.stage_at(step).config.data.max_length
         if self.eval_examples is None or max_length == self.config.data.max_length:
             return self.eval_parts or self.eval_examples
-        inputs = self.inputs.with_data(
-            self.config.data.model_copy(update={"max_length": max_length})
-        )
+        inputs = self.inputs.with_data(self.config.data.with_values({"max_length": max_length}))
         return inputs.parts("eval") or inputs.examples("eval")
 
     def model_config_at(self, step: int) -> Any:
         """The transformers config of the model in this step, which cannot be before the resume."""
         model_config = copy.deepcopy(self.inputs.source.config)
-        done = begun_phases(self.config.phases, self.checkpoint.step if self.checkpoint else 0)
-        for place, phase in begun_phases(self.config.phases, step).items():
-            if place not in done:
-                with naming_phase_in_errors(phase, place):
-                    change_for_phase(model_config, phase.model.config, phase.data.max_length)
+        done = self.config.begun_phases(self.checkpoint.step if self.checkpoint else 0)
+        for number, phase in self.config.begun_phases(step).items():
+            if number not in done:
+                fields, length = (
+                    phase.changes("model").get("config", {}),
+                    phase.changes("data").get("max_length"),
+                )
+                with phase.naming_errors(number):
+                    change_for_phase(model_config, fields, length)
         return model_config
 
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of everything that the config only names. None of them depends on a file's name."""
+        inputs, data = self.inputs, self.config.data
+        digests = {"tokenizer": inputs.tokenizer.vocabulary_digest, **inputs.model_digests}
+        digests["data.train"] = inputs.training_data(self.config).digest
+        for stage in self.timeline.stages:
+            if stage.config.data != data:
+                digests[_text_key(stage.first_step)] = stage.data.digest
+        if self.eval_examples is not None:
+            settings = [data.eval_max_examples, inputs.options.held_out_settings()]
+            digests["data.eval"] = value_digest([self.eval_examples.corpus.digest, *settings])
+        return digests | {f"probes.{name}": probe.digest for name, probe in self.probes.items()}
 
-def plan_run(config: Config, checkpoint: Checkpoint | None = None) -> Plan:
+
+def _text_key(first_step: int) -> str:
+    return f"data.train from step {first_step}"
+
+
+def check_resumable(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse a change of a fixed key. This reads no data."""
+    config = with_keys_from_model(config, checkpoint)
+    resume.check_fixed_keys(config, find_objective(config.objective)[1], checkpoint)
+
+
+def plan_run(
+    config: Config, checkpoint: Checkpoint | None = None, accepts_changed_data: bool = False
+) -> Plan:
+    """A config that resumes `checkpoint` is refused unless it continues that run."""
     if checkpoint:
-        config = with_settings_of_run(config, checkpoint)
-        resume.check_same_settings(_with_model_settled(config, checkpoint), checkpoint)
+        check_resumable(config, checkpoint)
     probes = read_probes(config.probes, config.data)  # This is quick, and tokenizing is not.
     inputs = load_inputs(config, checkpoint)
-    if inputs.config.data.max_length != config.data.max_length:  # The model has its own length.
+    if inputs.config.data.max_length != config.data.max_length:  # The model has a length.
         probes = read_probes(config.probes, inputs.config.data)
     check_probes_fit(probes, inputs.source.config)
-    return plan_with(inputs, probes)
-
-
-def plan_with(inputs: RunInputs, probes: Mapping[str, Probe] | None = None) -> Plan:
-    checkpoint, data = inputs.checkpoint, inputs.training_data(inputs.config)
-    eval_examples = inputs.examples("eval") if inputs.config.data.eval else None
-    digests = {"tokenizer": inputs.tokenizer.vocabulary_digest, "data.train": data.digest}
+    plan = plan_with(inputs, checkpoint, probes)
     if checkpoint:
-        resume.check_same_inputs(digests, checkpoint)
-    if eval_examples is not None:
-        digests["data.eval"] = _evaluation_digest(inputs.config, eval_examples)
-    digests |= {f"probes.{name}": probe.digest for name, probe in (probes or {}).items()}
-    earlier_total = resumed_schedule.inherited_schedule_length(inputs.config, checkpoint)
-    lengths = Lengths(inputs.config, inputs.training_data, earlier_total)
-    step_count = lengths.step_count
-    config = lengths.with_schedule_in_steps(
-        resumed_schedule.schedule_length(inputs.config, step_count, checkpoint)
-    )
-    if checkpoint:
-        with resume.explaining_moved_shares(inputs.config, config, checkpoint):
-            resume.check_same_past(config, checkpoint)
-    schedule = resumed_schedule.settle_schedule(config, step_count, checkpoint)
-    check_average_continues(config.optimizer.averaging, step_count, checkpoint)
-    config = config.model_copy(update={"schedule": schedule})
-    plan = Plan(
-        config,
-        inputs,
-        data.examples,
-        eval_examples,
-        step_count,
-        digests,
-        checkpoint,
-        data.mix,
-        inputs.parts("eval"),
-        probes or {},
-    )
-    # Every phase is prepared now, so that none can fail or stall the run when it begins.
+        plan = _checked_resume(plan, checkpoint, accepts_changed_data)
+    plan.config.schedule.check_covers(plan.step_count)
+    # Every stage is prepared now, so that none can fail or stall the run when it begins.
     plan.model_config_at(MOST_STEPS)
-    for phase in plan.timeline.phases:
-        plan.held_out_at(phase.first_step)
-        if checkpoint and phase.first_step <= checkpoint.step:
-            resume.check_same_text(config, phase.first_step, phase.data.digest, checkpoint)
-        if phase.config.data != config.data:
-            digests[resume.text_digest_key(phase.first_step)] = phase.data.digest
+    for stage in plan.timeline.stages:
+        plan.held_out_at(stage.first_step)
     return plan
 
 
-def _evaluation_digest(config: Config, examples: ExampleSet) -> str:
-    """It covers what a resume may change and the held-out metrics depend on, but no file's name."""
-    mask_prob = getattr(config.objective, "eval_mask_prob", None)
-    return value_digest([examples.corpus.digest, config.data.eval_max_examples, mask_prob])
+def plan_with(
+    inputs: RunInputs,
+    checkpoint: Checkpoint | None,
+    probes: Mapping[str, Probe] = {},
+    restarts_data: bool = False,
+) -> Plan:
+    """This checks nothing against the checkpoint, and leaves the held-out text unread."""
+    config, restarts = inputs.config, list(checkpoint.state.data_restarts if checkpoint else ())
+    if checkpoint and restarts_data:
+        restarts.append(checkpoint.step + 1)
+    if checkpoint and restarts:
+        config = _with_stored_lengths(config, checkpoint)
+    options = inputs.options if config is inputs.config else find_objective(config.objective)[1]
+    earlier_total = _inherited_schedule_length(config, checkpoint)
+    timeline = Timeline(replace(inputs, config=config, options=options), earlier_total, restarts)
+    total_steps = _schedule_length(config, timeline.step_count, checkpoint)
+    planned = timeline.config.with_values({"schedule": timeline.schedule_in_steps(total_steps)})
+    return Plan(planned, inputs, timeline, checkpoint, probes, restarts)
 
 
-def _with_model_settled(config: Config, checkpoint: Checkpoint) -> Config:
-    architecture = config.model.architecture or checkpoint.config.model.architecture
-    return with_model_fields(config, str(architecture))
+def _inherited_schedule_length(config: Config, checkpoint: Checkpoint | None) -> int | None:
+    """The stored `schedule.total_steps`, unless `config` asks for a decay at the end of its run.
+
+    That is how a copied checkpoint gets its own decay.
+    """
+    if checkpoint is None:
+        return None
+    schedule, earlier = config.schedule, checkpoint.config.schedule
+    has_decay_length = schedule.decay_steps or schedule.decay_tokens or config.train.tokens
+    follows_run = schedule.name == "wsd" and (has_decay_length or earlier.name != "wsd")
+    return None if follows_run else earlier.total_steps
+
+
+def _schedule_length(config: Config, step_count: int, checkpoint: Checkpoint | None) -> int:
+    """A resume keeps `schedule.total_steps`, unless the run outgrows it."""
+    if config.schedule.total_steps or checkpoint is None:
+        return config.schedule.total_steps or step_count
+    # Phases change the number of steps that make up some tokens or epochs. The schedule follows, so
+    # that the resumed run equals a run of the same config from the start.
+    if not config.train.steps and (config.phases or checkpoint.config.phases):
+        return step_count
+    kept = _inherited_schedule_length(config, checkpoint) or step_count
+    return kept if config.schedule.name == "constant" else max(kept, step_count)
+
+
+def _with_stored_lengths(config: Config, checkpoint: Checkpoint) -> Config:
+    """Other data would turn the same tokens or epochs into other steps, so the run keeps its steps.
+
+    That holds for each length that is given as it was before.
+    """
+    given, stored = Config.model_validate(checkpoint.state.config_as_given), checkpoint.config
+    if any(config.value_of(key) != given.value_of(key) for key in resume.RUN_LENGTH_KEYS):
+        return config
+    lengths: dict[str, Any] = dict.fromkeys(resume.RUN_LENGTH_KEYS)
+    lengths["train.steps"] = checkpoint.state.step_count
+    for key in ("schedule", "objective", "train.batch_size"):
+        if config.value_of(key) == given.value_of(key):
+            lengths[key] = stored.value_of(key)
+    pairs = list(zip(given.phases, stored.phases, strict=True))
+    lengths["phases"] = [
+        next((new for old, new in pairs if old == each), each) for each in config.phases
+    ]
+    return config.with_values(lengths)
+
+
+def _checked_resume(plan: Plan, checkpoint: Checkpoint, accepts_changed_data: bool) -> Plan:
+    stored = checkpoint.state.digests
+    for key in ("tokenizer", *plan.inputs.model_digests):
+        if plan.digests[key] != stored.get(key):
+            raise resume.refusal(key, "its content is not what the run has used so far", checkpoint)
+    if accepts_changed_data and _changed_text(plan, checkpoint):
+        plan = plan_with(plan.inputs, checkpoint, plan.probes, restarts_data=True)
+    elif plan.digests["data.train"] != stored["data.train"]:
+        raise _text_refusal("data.train", checkpoint)
+    resume.check_same_past(plan.inputs.config, plan.config, plan.step_count, checkpoint)
+    if not accepts_changed_data and (changed := _changed_text(plan, checkpoint)):
+        raise _text_refusal(changed, checkpoint)
+    return plan
+
+
+def _changed_text(plan: Plan, checkpoint: Checkpoint) -> str | None:
+    """The key of any text that the steps so far were drawn from, and that has other tokens now."""
+    stored = checkpoint.state.digests
+    if plan.digests["data.train"] != stored["data.train"]:
+        return "data.train"
+    for number, phase in plan.config.begun_phases(checkpoint.step).items():
+        stage = plan.timeline.stage_at(phase.start_step or 1)
+        if stage.data.digest != stored.get(_text_key(stage.first_step), stored["data.train"]):
+            return f"phases.{number}.data.train"
+    return None
+
+
+def _text_refusal(key: str, checkpoint: Checkpoint) -> SettingError:
+    step = checkpoint.step
+    return SettingError(
+        key,
+        f"cannot resume from step {step}: its tokens or its mix are not what the run has used so "
+        "far. Either the files or the way they are read or mixed have changed, or this release "
+        f"tokenizes them in another way than release {checkpoint.state.written_by}, which saved the "
+        "checkpoint. Undo the change, or add --accept-changed-data to go on with the data from its "
+        f"beginning. To switch to other data on purpose, add a phase with start_step: {step + 1}.",
+    )

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from pretrain import __version__
-from pretrain.checkpoint.resume import flatten_config
+from pretrain.checkpoint.resume import settings_of
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError
 from pretrain.models.export import weights_digest
@@ -26,9 +26,9 @@ LONGEST_VALUE_SHOWN = 31  # Digests are longer than this, and would not help a r
 def check_replicas(trainer: Trainer, weights_only: bool = False) -> None:
     if trainer.group.size == 1:
         return
-    own = {} if weights_only else _describe_set_up(trainer)
-    own["weights"] = (_weights_checksum if weights_only else weights_digest)(trainer.objective)
-    replicas = trainer.group.gather_values("replicas", [socket.gethostname(), own])
+    local = {} if weights_only else _describe_set_up(trainer)
+    local["weights"] = (_weights_checksum if weights_only else weights_digest)(trainer.objective)
+    replicas = trainer.group.gather_values("replicas", [socket.gethostname(), local])
     first = replicas[0][1]
     for rank, (host, theirs) in enumerate(replicas):
         pairs = {name: (theirs.get(name), first.get(name)) for name in first | theirs}
@@ -39,7 +39,7 @@ def check_replicas(trainer: Trainer, weights_only: bool = False) -> None:
                 if weights_only
                 else "Give every host the same files, versions and hardware."
             )
-            moment = f"after step {trainer.state.step}" if trainer.state.step else "before step 1"
+            moment = f"after step {trainer.step}" if trainer.step else "before step 1"
             raise PretrainError(
                 f"{moment}, worker {rank} on {host} differs from worker 0 in: "
                 f"{', '.join(differences)}. {remedy}"
@@ -48,8 +48,8 @@ def check_replicas(trainer: Trainer, weights_only: bool = False) -> None:
 
 def buffers_that_differ(module: torch.nn.Module, group: Group) -> list[str]:
     """The names of the buffers that are not the same on all workers. Every worker must call it."""
-    own = {name: _buffer_checksum(buffer) for name, buffer in module.named_buffers()}
-    by_rank = group.gather_values("buffers", own)
+    local = {name: _buffer_checksum(buffer) for name, buffer in module.named_buffers()}
+    by_rank = group.gather_values("buffers", local)
     names = dict.fromkeys(name for digests in by_rank for name in digests)
     return [name for name in names if len({digests.get(name) for digests in by_rank}) > 1]
 
@@ -82,9 +82,8 @@ def _describe_set_up(trainer: Trainer) -> dict[str, str]:
     plan = trainer.plan
     libraries = (torch, transformers, tokenizers, numpy)
     set_up = {
-        **{key: str(value) for key, value in flatten_config(plan.config).items()},
+        **{key: str(value) for key, value in settings_of(plan.config).items()},
         **{f"the content of {key}": digest for key, digest in plan.digests.items()},
-        "the content of data.eval": plan.eval_examples.corpus.digest if plan.eval_examples else "",
         # Builds of one release, such as +cu126 and +cu130, may work together.
         **{library.__name__: library.__version__.partition("+")[0] for library in libraries},
         "horovod-pretrain": __version__,

@@ -1,126 +1,168 @@
-"""The listener that writes checkpoints and the best model, and the export at the end of the run."""
+"""Writes the checkpoints of a run, in the background where it can, and its export at the end."""
 
 import logging
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from pretrain.checkpoint.best import export_model
-from pretrain.checkpoint.output_folder import explaining_disk_errors
-from pretrain.checkpoint.snapshot import Snapshot
-from pretrain.checkpoint.state import RunState
+from pretrain.checkpoint.output_folder import EXPORT_FOLDER, explaining_disk_errors
+from pretrain.checkpoint.snapshot import ObjectiveSnapshot, Snapshot
+from pretrain.checkpoint.state import LossScaleState, State
 from pretrain.checkpoint.store import Checkpoints, is_due
-from pretrain.config.phases import ends_phase
 from pretrain.distributed.watchdog import set_activity
-from pretrain.monitoring.listener import StepEvent
-from pretrain.monitoring.metrics_log import MetricsLog
-from pretrain.training.best_keeper import BestKeeper
+from pretrain.export.model import export_model, tokenizer_for_export
+from pretrain.optim.registry import optimizer_tensors
+from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.replicas import check_replicas, warn_if_buffers_differ
 from pretrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_EVALUATION_KEYS = ("held_out", "held_out_step", "early_stopping")
+# Takes the steps of the checkpoints on disk, and returns those that must not be pruned.
+KeptSteps = Callable[[list[int]], Collection[int]]
+
+
+def _is_permanent(trainer: Trainer, step: int) -> bool:
+    plan = trainer.plan
+    return is_due(step, plan.config.execution.keep_checkpoints_every) or plan.ends_stage(step)
+
+
+def state_of(trainer: Trainer, **progress: Any) -> State:
+    """`progress` has the fields that the loop and its callbacks supply."""
+    plan, step, loss_scale = trainer.plan, trainer.step, trainer.update.loss_scale
+    return State(
+        step=step,
+        tokens=trainer.token_count,
+        step_count=plan.step_count,
+        config=plan.config.model_dump(mode="json"),
+        config_as_given=plan.inputs.config.model_dump(mode="json"),
+        digests=plan.digests,
+        hub_commits=plan.inputs.hub_commits,
+        data_restarts=plan.data_restarts,
+        bits_depend_on=describe_arithmetic(plan.config.execution, trainer.hardware),
+        loss_scale=LossScaleState(**asdict(loss_scale)) if loss_scale else None,
+        average=trainer.average.record(step),
+        exports_average=trainer.average.is_exported(step),
+        is_permanent=_is_permanent(trainer, step),
+        **progress,
+    )
+
+
+def take_snapshot(
+    trainer: Trainer, state: State, copies: bool, with_optimizer: bool = True
+) -> Snapshot:
+    """Without `copies`, the snapshot must be written before the next step."""
+    plan, objective, averaged = trainer.plan, trainer.objective, None
+    max_length = plan.step(state.step).max_length
+    if state.average:
+        with trainer.average.swapped_in():
+            averaged = ObjectiveSnapshot(objective, max_length)
+    return Snapshot(
+        state,
+        ObjectiveSnapshot(objective, max_length, copies),
+        optimizer_tensors(trainer.optimizer, objective, copies) if with_optimizer else {},
+        tokenizer_for_export(
+            plan.inputs.tokenizer, trainer.model_config, plan.config.data.segments
+        ),
+        averaged,
+    )
 
 
 class Saver:
-    """All workers compare their weights before a save. Only the one with the log writes."""
+    """All workers compare their weights before a checkpoint. Only worker 0 writes."""
 
-    def __init__(
-        self, trainer: Trainer, metrics_log: MetricsLog | None, best: BestKeeper | None = None
-    ) -> None:
-        self._trainer, self._log, self._best = trainer, metrics_log, best
-        self._execution = trainer.plan.config.execution
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._execution = trainer, trainer.plan.config.execution
         self._output_dir = Path(trainer.plan.config.output_dir)
-        self._newest = trainer.plan.checkpoint
+        self.checkpoints = Checkpoints(self._output_dir)
+        self.newest = trainer.plan.checkpoint
+        self.tasks: list[Callable[[Snapshot], None]] = []  # They get this step's weights.
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._has_warned = False
 
-    def report_failed_write(self, event: StepEvent) -> None:
-        """Raise the error of a background write that has failed, without waiting for one."""
-        if self._pending and self._pending.done():
-            self._wait()
-
-    def checkpoint_before(self, spike_step: int) -> int | None:
-        self._wait()  # A write in the background may add a checkpoint, and delete another.
-        return next(iter(Checkpoints(self._output_dir).before_spikes([spike_step])), None)
-
-    def on_step(self, event: StepEvent) -> None:
-        state, is_ending = event.state, event.is_last or event.stop_reason is not None
+    def is_due(self, is_finite: bool, is_ending: bool) -> bool:
+        """Whether the step that was just taken gets a checkpoint."""
+        step = self._trainer.step
+        if is_ending or self._trainer.plan.ends_stage(step):
+            return True
         intervals = (self._execution.checkpoint_every, self._execution.keep_checkpoints_every)
-        # After a skipped step the weights may be bad, so they must not push a good checkpoint out.
-        is_healthy = not state.skipped_in_a_row
-        # The next phase may change the model, so the end of a phase is not saved in the background.
-        is_end_of_phase = ends_phase(self._trainer.plan.config.phases, state.step)
-        writes_now = is_ending or is_end_of_phase
-        is_time = writes_now or (is_healthy and any(is_due(state.step, n) for n in intervals))
-        if event.report and not is_time and any(is_due(state.step, n) for n in intervals):
+        is_time = any(is_due(step, interval) for interval in intervals)
+        if is_time and not is_finite:  # Bad weights must not push a good checkpoint out.
             log.warning(
-                "No checkpoint is saved after step %d, because that step was not finite.",
-                state.step,
+                "No checkpoint is saved after step %d, because that step was not finite.", step
             )
-        is_checkpoint = event.report is not None and is_time
-        is_best = self._best is not None and self._best.accepts(state)
-        if not (is_checkpoint or is_best):
-            return
+        return is_time and is_finite
+
+    def save(
+        self, state: State, is_checkpoint: bool, is_ending: bool, kept: KeptSteps | None
+    ) -> None:
+        """Run the tasks, and write any checkpoint. Without `kept`, no checkpoint is pruned."""
+        trainer, tasks, self.tasks = self._trainer, self.tasks, []
         set_activity(f"saving step {state.step}")
         if is_checkpoint:
-            check_replicas(self._trainer, weights_only=True)
-            self._has_warned = self._has_warned or warn_if_buffers_differ(self._trainer)
-        if self._log:
-            self._wait()  # This comes before copying, so that the host holds one copy at a time.
-            state = replace(state, step_metrics={}) if event.is_logged else state
-            snapshot = self._trainer.snapshot(
-                state, copies=not writes_now, with_optimizer=is_checkpoint
-            )
-            write = partial(self._write, snapshot, is_best, is_checkpoint, prune=is_healthy)
-            if writes_now:
+            check_replicas(trainer, weights_only=True)
+            self._has_warned = self._has_warned or warn_if_buffers_differ(trainer)
+        # The next stage may change the model, so the end of a stage is not saved in the background.
+        ends_stage = is_checkpoint and trainer.plan.ends_stage(state.step)
+        if trainer.group.rank == 0:
+            self.wait()  # This comes before copying, so that the host holds one copy at a time.
+            snapshot = take_snapshot(trainer, state, not (is_ending or ends_stage), is_checkpoint)
+            write = partial(self._write, snapshot, tasks, is_checkpoint, kept)
+            if is_ending or ends_stage:
                 write()
             else:
                 self._pending = self._thread.submit(write)
-        if is_checkpoint and is_end_of_phase:
+        if ends_stage:
             # If worker 0 is lost now, a survivor saves this step, and needs the unchanged model.
-            self._trainer.group.gather_values("phase saved", None)
+            trainer.group.gather_values("stage saved", None)
 
-    def export(self) -> dict[str, str]:
-        """Returns the SHA-256 of each file of weights, by its name in the export."""
+    def revise(self, state: State) -> None:
+        """Store an evaluation of the checkpoint that this launch resumed, and has not trained."""
+        if self.newest and self._trainer.group.rank == 0:
+            fields = {"held_out", "unlogged_metrics", "callbacks", "digests", "data_restarts"}
+            with explaining_disk_errors(self._output_dir):
+                self.newest = self.newest.with_state(**state.model_dump(include=fields))
+
+    def export(self) -> None:
         set_activity("exporting")
-        assert self._newest is not None
-        state = self._trainer.state
-        figures = {key: value for key, value in state.to_json().items() if key in _EVALUATION_KEYS}
+        assert self.newest is not None
         with explaining_disk_errors(self._output_dir):
-            # A launch that resumed at the last step has evaluated it after it was saved.
-            stored = RunState.from_json(self._newest.state)
-            has_counted = state.early_stopping not in (None, stored.early_stopping)
-            if state.held_out_step != stored.held_out_step:
-                figures["digests"] = self._trainer.plan.digests  # They name the held-out text.
-            if state.held_out_step != stored.held_out_step or has_counted:
-                self._newest = self._newest.with_state(figures)
-            export_model(self._newest.exported, self._output_dir / "export")
-        return self._newest.exported.weights_digests
+            export_model(self.newest.exported, self._output_dir / EXPORT_FOLDER)
 
-    def close(self) -> None:
-        with self._thread:
-            self._wait()
+    def raise_any_failure(self) -> None:
+        """Raise the error of a background write that has failed, without waiting for one."""
+        if self._pending and self._pending.done():
+            self.wait()
 
-    def _write(self, snapshot: Snapshot, is_best: bool, is_checkpoint: bool, prune: bool) -> None:
-        checkpoints = Checkpoints(self._output_dir)
-        with explaining_disk_errors(self._output_dir):
-            # The best model goes first, because a resume from this step will not evaluate it again.
-            if self._best and is_best:
-                self._best.keep(snapshot)
-            if self._log and is_checkpoint:
-                self._log.flush_to_disk()  # A resume will not log these steps again.
-                self._newest = snapshot.write(checkpoints)
-                if prune:
-                    phases, spikes = self._trainer.plan.config.phases, self._trainer.state.spikes
-                    checkpoints.prune(self._execution, phases, spikes.first_steps)
-            if self._best:
-                self._best.prune()
-
-    def _wait(self) -> None:
+    def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def close(self) -> None:
+        with self._thread:
+            self.wait()
+
+    def _write(
+        self,
+        snapshot: Snapshot,
+        tasks: list[Callable[[Snapshot], None]],
+        is_checkpoint: bool,
+        kept: KeptSteps | None,
+    ) -> None:
+        with explaining_disk_errors(self._output_dir):
+            for (
+                task
+            ) in tasks:  # They go first, because a resume from this step would not repeat them.
+                task(snapshot)
+            if is_checkpoint:
+                self.newest = snapshot.write(self.checkpoints)
+            if is_checkpoint and kept and (keep_last := self._execution.keep_last_checkpoints):
+                steps = self.checkpoints.steps()
+                permanent = [step for step in steps if _is_permanent(self._trainer, step)]
+                self.checkpoints.prune(keep_last, [*permanent, *kept(steps)])
+            self.checkpoints.prune_pinned()

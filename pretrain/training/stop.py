@@ -1,9 +1,8 @@
-"""The listener that stops all workers after the same step, when any of them has a reason to."""
+"""Stops all workers after the same step, when any of them has a reason to."""
 
 import math
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +12,6 @@ from pretrain.checkpoint.output_folder import STOP_FILE
 from pretrain.config.schema import Config
 from pretrain.distributed.group import ElasticGroup, Group
 from pretrain.distributed.slurm import allocation_end
-from pretrain.monitoring.listener import StepEvent
 from pretrain.signals import StopRequest
 
 HOSTS_CHANGED = "a change of hosts"
@@ -59,10 +57,6 @@ class StopControl:
     def reason(self) -> str | None:
         counts = self._flags.tolist()
         return next((reason for reason, n in zip(_REASONS, counts, strict=True) if n), None)
-
-    def on_step(self, event: StepEvent) -> StepEvent | None:
-        self.has_progressed = True
-        return None if event.is_last else replace(event, stop_reason=self.reason)
 
     def interrupt_evaluation(self) -> None:
         """Every worker must call this at the same point of the evaluation."""

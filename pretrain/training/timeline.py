@@ -1,32 +1,37 @@
-"""The phases of a run with their data, and what each step is."""
+"""The stages of a run, and what each step is. Lengths in tokens, epochs or shares become steps."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-from pretrain.config.phases import Phase, begun_phases
-from pretrain.config.ramps import Ramp
-from pretrain.config.schema import Config
-from pretrain.data.examples.base import ExampleSet, with_mask_prob
+from pretrain.config.phases import Phase
+from pretrain.config.schema import Config, ScheduleConfig
+from pretrain.config.values import Ramp
+from pretrain.data.examples.base import ExampleSet, with_scheduled
 from pretrain.data.examples.order import Draws
 from pretrain.data.sampler.assignment import Sampler
 from pretrain.data.sampler.continuation import DataPeriod
 from pretrain.data.sampler.mixing import DataOrder, streams_of
 from pretrain.data.sampler.single_corpus import SingleCorpusOrder
-from pretrain.optim.schedules import rate_factor
+from pretrain.objectives.options import ObjectiveOptions
+from pretrain.optim.schedules import DEFAULT_DECAY_RATIO
 from pretrain.randomness import torch_seed
 from pretrain.training.batch_sizes import BatchSizes
-from pretrain.training.lengths import MOST_STEPS, Lengths, LoadData, mask_setting
-from pretrain.training.training_data import TrainingData
+from pretrain.training.inputs import RunInputs, TrainingData
+
+Unit = Literal["steps", "tokens", "epochs"]
+MOST_STEPS = 2**62
 
 
 @dataclass(frozen=True)
-class PlannedPhase:
-    """Consecutive steps with the same settings. The steps before the first phase are one too."""
+class Stage:
+    """Consecutive steps with the same settings. Each phase begins one, and so does step 1."""
 
     first_step: int
     config: Config  # The settings that hold in these steps.
@@ -34,53 +39,69 @@ class PlannedPhase:
     period: DataPeriod
     first_row: int  # The rows that the run has drawn or skipped before `first_step`.
     batch_sizes: BatchSizes
-    mask_prob: float | Ramp | None
-    mask_start: int = 1  # The step in which that setting took effect.
+    # Each scheduled option of the objective, with the step in which its setting took effect.
+    scheduled: Mapping[str, tuple[Any, int]]
 
-    def rows_before(self, step: int) -> int:
-        sizes = self.batch_sizes
-        return self.first_row + sizes.total_before(step) - sizes.total_before(self.first_step)
+    def rows_until(self, step: int) -> int:
+        """The rows of this stage's steps before `step`."""
+        return self.batch_sizes.total_before(step) - self.batch_sizes.total_before(self.first_step)
 
-    def followed_by(self, phase: Phase, load_data: LoadData) -> PlannedPhase:
-        assert phase.start_step is not None
-        step, config = phase.start_step, self.config.with_phase(phase)
-        following = replace(self, first_step=step, config=config, first_row=self.rows_before(step))
-        if config.data != self.config.data:
-            data = load_data(config)
-            period = self.period.followed_by(data.examples, data.mix, following.first_row)
-            following = replace(following, data=data, period=period)
-        if phase.train.batch_size is not None:
-            following = replace(following, batch_sizes=BatchSizes.of(phase.train.batch_size, step))
-        if phase.objective.mask_prob is not None:
-            following = replace(following, mask_prob=phase.objective.mask_prob, mask_start=step)
-        skipped = phase.skip_batches or 0
-        if isinstance(order := self.period.order, SingleCorpusOrder):
-            following = following.with_single_corpora(order.batch_at(following.first_row), skipped)
-        return replace(following, first_row=following.rows_before(step + skipped))
+    def per_row(self, unit: Unit) -> Fraction:
+        return self.data.mean_length if unit == "tokens" else Fraction(1, len(self.data.examples))
 
-    def with_single_corpora(self, first_batch: int = 0, skipped: int = 0) -> PlannedPhase:
-        """This phase with one corpus in each batch. It begins with the batches that it skips."""
+    def continued_at(self, step: int) -> Stage:
+        return replace(self, first_step=step, first_row=self.first_row + self.rows_until(step))
+
+    def with_fresh_order(self) -> Stage:
+        """This stage, with every corpus at the start of its first epoch."""
+        stage = replace(self, period=_fresh_period(self.config, self.data, self.first_row))
+        return stage.with_single_corpora() if self.config.data.one_corpus_per_batch else stage
+
+    def with_single_corpora(self, first_batch: int = 0, skipped: int = 0) -> Stage:
+        """This stage with one corpus in each batch. It begins with the batches that it skips."""
         step, sizes = self.first_step, self.batch_sizes
         batches = sizes.equal_batches(step, step + skipped) + sizes.equal_batches(step, MOST_STEPS)
         order = SingleCorpusOrder(self.period.order, self.first_row, batches, first_batch)
         return replace(self, period=replace(self.period, order=order))
 
 
+def _fresh_period(config: Config, data: TrainingData, first_row: int) -> DataPeriod:
+    streams = streams_of(len(data.examples), data.mix)
+    return DataPeriod(data.examples, DataOrder(config.seed, streams, first_row))
+
+
 @dataclass(frozen=True)
 class StepPlan:
-    """Everything about one step that does not depend on the weights or on the workers."""
+    """The batch of one step. Nothing in it depends on the weights or on the workers."""
 
     number: int
-    batch_size: int
-    max_length: int
-    mask_prob: float | None
-    learning_rate: float
+    scheduled: Mapping[str, Any]  # The step's value of each scheduled option of the objective.
     sampler: Sampler
-    phase: PlannedPhase
+    stage: Stage
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
+
+    @property
+    def max_length(self) -> int:
+        return self.stage.config.data.max_length
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """The numbers that a ramp or a phase can change."""
+        numbers = {key: v for key, v in self.scheduled.items() if isinstance(v, int | float)}
+        return {"batch_size": self.batch_size, **numbers, "max_length": self.max_length}
 
     @property
     def examples(self) -> ExampleSet:
         return self.sampler.examples
+
+    @property
+    def smallest_corpus(self) -> int:
+        """The fewest examples that a batch of this stage is drawn from."""
+        mix = self.stage.data.mix if self.stage.config.data.one_corpus_per_batch else ()
+        return min((corpus.example_count for corpus in mix), default=len(self.examples))
 
     @property
     def micro_batch_count(self) -> int:
@@ -92,90 +113,228 @@ class StepPlan:
 
     def rows(self, draws: Draws) -> Any:
         """The argument of the objective's `make_batch`."""
-        return with_mask_prob(self.examples.rows(draws), self.mask_prob)
+        return with_scheduled(self.examples.rows(draws), self.scheduled)
 
     def dropout_seed(self, micro_batch_index: int) -> int:
-        return torch_seed(self.phase.config.seed, "dropout", self.number, micro_batch_index)
+        return torch_seed(self.stage.config.seed, "dropout", self.number, micro_batch_index)
 
 
 class Timeline:
-    """Anything that changes in the course of a run is decided here."""
+    """Anything that changes in the course of a run is decided here, except the learning rate.
 
-    def __init__(self, config: Config, load_data: LoadData) -> None:
-        self.lengths = Lengths(config, load_data)
-        config, data = self.lengths.config, load_data(config)
-        order = DataOrder(config.seed, streams_of(len(data.examples), data.mix))
-        phase = PlannedPhase(
-            first_step=1,
-            config=config,
-            data=data,
-            period=DataPeriod(data.examples, order),
-            first_row=0,
-            batch_sizes=BatchSizes.of(config.train.batch_size, 1),
-            mask_prob=mask_setting(config),
-        )
-        if config.data.one_corpus_per_batch:
-            phase = phase.with_single_corpora()
-        by_start = {1: phase}  # Phases that start in the same step become one.
-        for changes in begun_phases(config.phases, MOST_STEPS).values():
-            phase = phase.followed_by(changes, load_data)
-            by_start[phase.first_step] = phase
-        self.phases, self._starts = list(by_start.values()), list(by_start)
+    `config` has every ramp and phase in steps, except for an option's ramp that follows the tokens.
+    """
+
+    def __init__(
+        self, inputs: RunInputs, earlier_total: int | None = None, restarts: Collection[int] = ()
+    ) -> None:
+        """`earlier_total` is the `schedule.total_steps` of the run that this one resumes.
+
+        In each of the steps `restarts`, the data begins afresh.
+        """
+        config, train = inputs.config, inputs.config.train
+        self._options: ObjectiveOptions = inputs.options
+        self._load_data: Callable[[Config], TrainingData] = inputs.training_data
+        self._unit: Unit = "tokens" if train.tokens else "epochs" if train.epochs else "steps"
+        length = Fraction(str(train.tokens or train.epochs or train.steps or 1))
+        # A run that stops before the end of its schedule keeps the shares of the whole schedule.
+        in_schedule = config.schedule.total_steps or max(train.steps or 1, earlier_total or 0)
+        self._whole = Fraction(in_schedule) if self._unit == "steps" else length
+        self.stages: list[Stage] = []
+        # For each unit that was asked for, how far the run has come when each stage begins.
+        self._before_stages: dict[Unit, list[Fraction]] = {}
+        self.config = self._with_option_ramps(self._add_stages(config, set(restarts)))
+        self.step_count = self._steps_for(length, self._unit)
+        ends = [*(stage.first_step - 1 for stage in self.stages[1:]), MOST_STEPS]
+        values = [self.step(n).settings for n in (*(s.first_step for s in self.stages), *ends)]
         # These settings take more than one value in the run, and are logged with its metrics.
-        self.varying = self._find_varying()
+        self.varying = [key for key in values[0] if len({each.get(key) for each in values}) > 1]
 
-    def phase_at(self, step: int) -> PlannedPhase:
-        return self.phases[bisect_right(self._starts, max(1, step)) - 1]
+    def stage_at(self, step: int) -> Stage:
+        return self.stages[self._index_at(step)]
 
-    def spans(self) -> list[tuple[PlannedPhase, range]]:
-        """The phases that the run reaches, each with its steps."""
-        end = self.lengths.step_count + 1
+    def spans(self) -> list[tuple[Stage, range]]:
+        """The stages that the run reaches, each with its steps."""
+        end = self.step_count + 1
+        starts = [stage.first_step for stage in self.stages if stage.first_step < end]
         return [
-            (phase, range(phase.first_step, min(following, end)))
-            for phase, following in zip(self.phases, [*self._starts[1:], end], strict=True)
-            if phase.first_step < end
+            (self.stage_at(first), range(first, stop)) for first, stop in pairwise([*starts, end])
         ]
 
     def step(self, number: int) -> StepPlan:
-        """The learning rate is NaN until `plan_run` has given the config's schedule its length."""
-        phase = self.phase_at(number)
-        config, batch_size = phase.config, phase.batch_sizes.count(number)
-        has_rate = config.schedule.total_steps and number
-        if isinstance(mask_prob := phase.mask_prob, Ramp):
-            mask_prob = self.lengths.ramp_value(mask_prob, phase.mask_start, number)
+        stage = self.stage_at(number)
         sampler = Sampler(
-            phase.period.order,
-            phase.rows_before(number),
-            batch_size,
-            config.execution.micro_batch_size,
+            stage.period.order,
+            stage.first_row + stage.rows_until(number),
+            stage.batch_sizes.count(number),
+            stage.config.execution.micro_batch_size,
             # Under `local` normalization, the loss depends on which rows share a micro-batch.
-            sorts_by_length=config.train.loss_normalization == "global",
-            examples=phase.period.examples,
+            sorts_by_length=stage.config.train.loss_normalization == "global",
+            examples=stage.period.examples,
         )
-        return StepPlan(
-            number,
-            batch_size,
-            config.data.max_length,
-            mask_prob,
-            config.optimizer.lr * rate_factor(config.schedule, number) if has_rate else math.nan,
-            sampler,
-            phase,
-        )
+        scheduled = {key: self._value_at(number, *each) for key, each in stage.scheduled.items()}
+        return StepPlan(number, scheduled, sampler, stage)
+
+    def amount_after(self, step: int, unit: Unit) -> Fraction:
+        """How far the run has come once `step` is done."""
+        if unit == "steps":
+            return Fraction(step)
+        index, before = self._index_at(step + 1), self._before_stages.setdefault(unit, [Fraction()])
+        for stage, following in pairwise(self.stages[len(before) - 1 : index + 1]):
+            before.append(before[-1] + stage.rows_until(following.first_step) * stage.per_row(unit))
+        stage = self.stages[index]
+        return before[index] + stage.rows_until(step + 1) * stage.per_row(unit)
 
     def task_changes(self) -> set[int]:
         """The steps in which the config changes the batches, the model or which weights train."""
 
-        def task_of(phase: PlannedPhase) -> list[object]:
-            config = phase.config
+        def task_of(config: Config) -> list[object]:
             return [config.model, config.data, config.objective, config.train]
 
-        steps = {
-            new.first_step for old, new in pairwise(self.phases) if task_of(old) != task_of(new)
-        }
-        return steps | {self.phases[0].config.train.embeddings_only_steps + 1}
+        pairs = pairwise(self.stages)
+        steps = {new.first_step for old, new in pairs if task_of(old.config) != task_of(new.config)}
+        return steps | {self.config.train.embeddings_only_steps + 1}
 
-    def _find_varying(self) -> list[str]:
-        last_steps = [*(start - 1 for start in self._starts[1:]), MOST_STEPS]
-        steps = [self.step(number) for number in self._starts + last_steps]
-        names = ("batch_size", "mask_prob", "max_length")
-        return [name for name in names if len({getattr(step, name) for step in steps}) > 1]
+    def schedule_in_steps(self, total_steps: int) -> ScheduleConfig:
+        schedule, changes = self.config.schedule, dict[str, int | None](total_steps=total_steps)
+        warmup: Fraction | int | None = schedule.warmup_tokens
+        decay: Fraction | int | None = schedule.decay_tokens
+        end = (
+            self.amount_after(total_steps, "tokens")
+            if decay or self._unit == "tokens"
+            else Fraction()
+        )
+        if self._unit == "tokens":
+            end = self._whole if total_steps == self.step_count else end
+            if schedule.warmup_ratio is not None:
+                warmup = Fraction(str(schedule.warmup_ratio)) * end
+            if schedule.name == "wsd" and not (decay or schedule.decay_steps):
+                decay = Fraction(str(schedule.decay_ratio or DEFAULT_DECAY_RATIO)) * end
+        if warmup is not None:
+            steps = self._steps_for(Fraction(warmup), "tokens")
+            changes |= {"warmup_tokens": None, "warmup_ratio": None, "warmup_steps": steps}
+        if decay is not None:
+            steps = max(1, total_steps - self._steps_for(end - decay, "tokens"))
+            changes |= {"decay_tokens": None, "decay_ratio": None, "decay_steps": steps}
+        return schedule.with_values(changes)
+
+    def _index_at(self, step: int) -> int:
+        return bisect_right(self.stages, max(1, step), key=lambda stage: stage.first_step) - 1
+
+    def _value_at(self, step: int, setting: Any, first_step: int) -> Any:
+        """A ramp in tokens follows the tokens, so a later phase cannot change its past values."""
+        if not isinstance(setting, Ramp):
+            return setting
+        unit: Unit = "tokens" if setting.tokens else "steps"
+        done = self.amount_after(max(step, first_step) - 1, unit) - self.amount_after(
+            first_step - 1, unit
+        )
+        share = done / (setting.tokens or setting.steps or 1)
+        return (
+            setting.to
+            if share >= 1
+            else setting.start + (setting.to - setting.start) * float(share)
+        )
+
+    def _steps_for(self, amount: Fraction, unit: Unit) -> int:
+        """The fewest steps after which the run has come this far."""
+        return bisect_left(
+            range(MOST_STEPS), amount, key=lambda step: self.amount_after(step, unit)
+        )
+
+    def _amount(self, ratio: float | None, tokens: int | None) -> tuple[Fraction, Unit]:
+        if ratio is None:
+            return Fraction(tokens or 0), "tokens"
+        return Fraction(str(ratio)) * self._whole, self._unit
+
+    def _start_of(self, phase: Phase) -> int:
+        if phase.start_step:
+            return phase.start_step
+        return 1 + self._steps_for(*self._amount(phase.start_ratio, phase.start_tokens))
+
+    def _add_stages(self, config: Config, restarts: set[int]) -> Config:
+        """Where a phase starts can depend on the batches before it, so they are settled in turn."""
+        data = self._load_data(config)
+        scheduled = {key: (setting, 1) for key, setting in self._options.scheduled().items()}
+        stage = Stage(
+            1, config, data, _fresh_period(config, data, 0), 0, BatchSizes(1, 1), scheduled
+        )
+        batch_size = self._batch_size_in_steps(config.train.batch_size, stage)
+        self._add(replace(stage, batch_sizes=BatchSizes.of(batch_size, 1)).with_fresh_order())
+        phases, waiting = list(config.phases), set(range(len(config.phases)))
+        while waiting or restarts:
+            starts = [(self._start_of(phases[number]), number) for number in waiting]
+            start, number = min(starts + [(step, -1) for step in restarts])
+            stage = self.stages[-1].continued_at(start)
+            if number < 0:
+                restarts.remove(start)
+                self._add(stage.with_fresh_order())
+            else:
+                waiting.remove(number)
+                with phases[number].naming_errors(number):
+                    phases[number] = self._add_phase(stage, phases[number].starting_at(start))
+        return config.with_values({"train.batch_size": batch_size, "phases": phases})
+
+    def _add_phase(self, earlier: Stage, phase: Phase) -> Phase:
+        """`earlier` has the settings before the phase. Returns the phase with its ramp in steps."""
+        step, stage = earlier.first_step, replace(earlier, config=earlier.config.with_phase(phase))
+        if stage.config.data != earlier.config.data:
+            data = self._load_data(stage.config)
+            period = earlier.period.followed_by(data.examples, data.mix, stage.first_row)
+            stage = replace(stage, data=data, period=period)
+        if setting := phase.changes("train").get("batch_size"):
+            batch_size = self._batch_size_in_steps(setting, stage)
+            phase = phase.with_values({"train.batch_size": batch_size})
+            stage = replace(stage, batch_sizes=BatchSizes.of(batch_size, step))
+        changes = self._options.checked(phase.changes("objective"))
+        stage = replace(
+            stage, scheduled={**stage.scheduled, **{k: (v, step) for k, v in changes.items()}}
+        )
+        skipped = phase.skip_batches or 0
+        if isinstance(order := earlier.period.order, SingleCorpusOrder):
+            stage = stage.with_single_corpora(order.batch_at(stage.first_row), skipped)
+        self._add(replace(stage, first_row=stage.first_row + stage.rows_until(step + skipped)))
+        return phase
+
+    def _add(self, stage: Stage) -> None:
+        """Phases that start in the same step become one stage."""
+        if self.stages and self.stages[-1].first_step == stage.first_step:
+            self.stages.pop()
+        self.stages.append(stage)
+
+    def _batch_size_in_steps(self, setting: int | Ramp, stage: Stage) -> int | Ramp:
+        if not isinstance(setting, Ramp) or setting.steps:
+            return setting
+        amount, unit = self._amount(setting.ratio, setting.tokens)
+        if unit != "steps":
+            amount /= Fraction(setting.start + setting.to) / 2 * stage.per_row(unit)
+        return setting.lasting(math.ceil(amount))
+
+    def _with_option_ramps(self, config: Config) -> Config:
+        """Turn the shares in the ramps of the objective's options into steps or tokens."""
+
+        def settled(setting: Any, first_step: int) -> Any:
+            if not isinstance(setting, Ramp) or setting.ratio is None:
+                return setting
+            amount, unit = self._amount(setting.ratio, None)
+            if unit == "steps":
+                return setting.lasting(math.ceil(amount))
+            stage = self.stage_at(first_step)
+            tokens = math.ceil(amount / stage.per_row(unit) * stage.data.mean_length)
+            return setting.with_values({"ratio": None, "tokens": tokens})
+
+        def ramps(settings: Mapping[str, Any], first_step: int) -> dict[str, Any]:
+            found = {key: setting for key, setting in settings.items() if isinstance(setting, Ramp)}
+            return {f"objective.{key}": settled(ramp, first_step) for key, ramp in found.items()}
+
+        self.stages = [
+            replace(
+                stage, scheduled={k: (settled(v, n), n) for k, (v, n) in stage.scheduled.items()}
+            )
+            for stage in self.stages
+        ]
+        phases = [
+            p.with_values(ramps(self._options.checked(p.changes("objective")), self._start_of(p)))
+            for p in config.phases
+        ]
+        return config.with_values({"phases": phases, **ramps(self._options.scheduled(), 1)})

@@ -4,42 +4,64 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
-from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pretrain import __version__
-from pretrain.checkpoint.exported_tokenizer import tokenizer_for_checkpoint
-from pretrain.checkpoint.snapshot import ObjectiveSnapshot, Snapshot
-from pretrain.checkpoint.state import RunState
+from pretrain.checkpoint.migrate import upgrade_optimizer
 from pretrain.checkpoint.store import OPTIMIZER_FILE, Checkpoint
+from pretrain.config.schema import ExecutionConfig
 from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.errors import InputError, first_line
+from pretrain.models.encoder import EncoderOptions, attach_encoder
 from pretrain.models.growth import adapt_network
-from pretrain.models.kernels import native
-from pretrain.monitoring.gpu_use import GpuTimer
-from pretrain.monitoring.listener import StepReport
-from pretrain.objectives.base import Batch, CoupledObjective, Outcome
-from pretrain.objectives.encoders import attach_encoders
+from pretrain.models.new_rows import vocabulary_axes
+from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
 from pretrain.optim.averaging import WeightAverage
-from pretrain.optim.registry import build_optimizer
-from pretrain.optim.state import grow_state, optimizer_tensors, restore_optimizer
+from pretrain.optim.registry import build_optimizer, grow_state, restore_optimizer
 from pretrain.randomness import torch_seed
 from pretrain.startup import collect_as_usual
-from pretrain.training.batches import MicroBatch, StepBatches
-from pretrain.training.coupling import gather_extras
-from pretrain.training.freezing import all_but_embeddings
-from pretrain.training.hardware import claim_hardware, describe_arithmetic, overlaps_allreduce
+from pretrain.training.batches import MicroBatch, StepBatches, prefetch_process_count
+from pretrain.training.evaluation import gather_extras
+from pretrain.training.gpu_timing import GpuTimer, GpuTiming
+from pretrain.training.hardware import claim_hardware, overlaps_allreduce
 from pretrain.training.plan import Plan
 from pretrain.update.coupled import CoupledLoss
 from pretrain.update.loss_scale import LossScale
-from pretrain.update.step import Update
+from pretrain.update.step import StepResult, Update
 
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)  # Reports compare by the loss, the counts and the norm alone.
+class StepReport(StepResult):
+    """The result of the update, and what else is known about the step."""
+
+    learning_rate: float
+    loss_scale: float | None
+    epoch: float
+    token_count: int  # The real tokens in the global batch.
+    flops: float  # Of the global batch too.
+    started_at: float  # By `time.perf_counter`.
+    data_wait_seconds: float
+    gpu_timing: GpuTiming | None
+    # The step's values of those settings that change in the course of the run.
+    settings: Mapping[str, float]
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "epoch": self.epoch,
+            "loss": self.loss,
+            **{f"loss/{term}": loss for term, loss in self.term_losses.items()},
+            "grad_norm": self.grad_norm,
+            "lr": self.learning_rate,
+            **self.settings,
+            **({"loss_scale": self.loss_scale} if self.loss_scale else {}),
+        }
 
 
 class Trainer:
@@ -57,26 +79,25 @@ class Trainer:
         self.hardware = claim_hardware(config.execution, group)
         device = self.hardware.device
         self.objective = plan.inputs.build_objective().to(device).train()
-        self.batches = StepBatches(
-            config, plan.train_examples, self.objective, group, plan.mix, plan.timeline
-        )
+        self.batches = StepBatches(plan.timeline, self.objective, group)
         if prefetch:
-            self.batches.prefetch_for(device)
+            self.batches.prefetch(prefetch_process_count(config.execution, device))
         attach_encoders(self.objective, config.execution)
         collect_as_usual()
         self.optimizer = build_optimizer(config.optimizer, self.objective, group)
         self.average = WeightAverage(config.optimizer.averaging, self.objective, plan.step_count)
         # The real tokens and the FLOPs of the current step, on this worker and on all workers.
-        self._own_work, self._work = torch.zeros(2, 2, dtype=torch.float64)
+        self._local_work, self._work = torch.zeros(2, 2, dtype=torch.float64)
         self._also_reduce = also_reduce
         self._gpu_timer = GpuTimer(device) if device.type == "cuda" else None
         self.update = self._build_update(LossScale() if self.hardware.precision == "fp16" else None)
         self.after_forward: Callable[[MicroBatch, Outcome], None] | None = None  # For `verify`.
-        self.model_config = plan.inputs.source.config  # A phase may replace it.
-        self._saved_tokenizer = self._tokenizer_to_save()
-        self._phase_start: int | None = None
+        self.model_config = plan.inputs.source.config  # A later stage may replace it.
+        self._stage_start: int | None = None
         self._frozen: list[torch.nn.Parameter] = []
-        self.state = self._restore(plan.checkpoint) if plan.checkpoint else RunState()
+        self.step = self.token_count = 0  # The last step that was taken, and the tokens up to it.
+        if plan.checkpoint:
+            self._restore(plan.checkpoint)
 
     def _build_update(self, loss_scale: LossScale | None) -> Update:
         config = self.plan.config
@@ -89,28 +110,23 @@ class Trainer:
             loss_scale=loss_scale,
             bitwise=config.execution.bitwise,
             overlap=overlaps_allreduce(config.execution, self.group, self.hardware.device),
-            also_reduce=lambda: {"work": self._work.copy_(self._own_work), **self._also_reduce()},
+            also_reduce=lambda: {"work": self._work.copy_(self._local_work), **self._also_reduce()},
         )
         if self._gpu_timer:
             update.after_backward = self._gpu_timer.note_launched
         return update
 
-    def _tokenizer_to_save(self) -> Any:
-        inputs, segments = self.plan.inputs, self.plan.config.data.segments
-        return tokenizer_for_checkpoint(inputs.tokenizer, self.model_config, segments, inputs.rules)
-
-    def enter_phase_of(self, step: int) -> None:
+    def prepare_for(self, step: int) -> None:
         """Give the model the positions, RoPE settings and frozen weights that this step needs."""
         self._freeze_layers(step <= self.plan.config.train.embeddings_only_steps)
-        start = self.plan.timeline.phase_at(step).first_step
-        if start == self._phase_start:
+        start = self.plan.timeline.stage_at(step).first_step
+        if start == self._stage_start:
             return
-        self._phase_start, wanted = start, self.plan.model_config_at(step)
+        self._stage_start, wanted = start, self.plan.model_config_at(step)
         if wanted.to_dict() == self.model_config.to_dict():
             return
         self.model_config = wanted
         grown: dict[torch.nn.Parameter, Tensor] = {}
-        self._saved_tokenizer = self._tokenizer_to_save()
         for network in self.objective.networks().values():
             grown |= adapt_network(network, wanted)
         for table, rows in grown.items():
@@ -138,59 +154,53 @@ class Trainer:
         self.batches.close()
 
     def take_step(self) -> StepReport:
-        before = self.state, copy(self.update.loss_scale)
+        """A step in which a worker is lost has not been taken."""
+        before = self.step, self.token_count, copy(self.update.loss_scale)
         report = self.begin_step()
         try:
             self.apply_update()
         except WorkerLostError:
             # An optimizer that communicates does so before it changes anything.
-            self.state, self.update.loss_scale = before
+            self.step, self.token_count, self.update.loss_scale = before
             raise
         return report
 
     def begin_step(self) -> StepReport:
         """The next step, up to the point where the optimizer would move the weights."""
-        report = self.compute_step(self.state.step + 1)
-        # The state changes only now, so a step in which a worker is lost has not been taken.
-        self.state = replace(
-            self.state,
-            step=self.state.step + 1,
-            token_count=self.state.token_count + report.token_count,
-            step_metrics={},
-            skipped_in_a_row=0 if report.is_finite else self.state.skipped_in_a_row + 1,
-        )
+        report = self.compute_step(self.step + 1)
+        self.step, self.token_count = self.step + 1, self.token_count + report.token_count
         return report
 
-    def apply_update(self) -> None:
+    def apply_update(self, learning_rate: float | None = None) -> None:
         """After a step that was not finite there is no `.grad`, so no weight moves."""
-        learning_rate = self.plan.step(self.state.step).learning_rate
+        if learning_rate is None:
+            learning_rate = self.plan.learning_rate(self.step)
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = learning_rate
         self.optimizer.step()
-        self.average.add(self.state.step)
+        self.average.add(self.step)
 
     def compute_step(self, step: int) -> StepReport:
-        """Leave the clipped mean gradient of `step` in `.grad`. The state does not change."""
-        self.enter_phase_of(step)
+        """Leave the clipped mean gradient of `step` in `.grad`. `self.step` stays."""
+        self.prepare_for(step)
         started_at, planned = time.perf_counter(), self.plan.step(step)
-        own = self.batches.for_step(step)
-        self._own_work = torch.tensor([own.token_count, own.flops], dtype=torch.float64)
+        local = self.batches.for_step(step)
+        self._local_work = torch.tensor([local.token_count, local.flops], dtype=torch.float64)
         if self._gpu_timer:
-            self._gpu_timer.start(own.seconds_waited)
-        result = self.update.compute(own.micro_batches, self._loss_function(own.micro_batches))
+            self._gpu_timer.start(local.seconds_waited)
+        result = self.update.compute(local.micro_batches, self._loss_function(local.micro_batches))
         token_count, flops = self._work.tolist()
-        self.batches.flops += flops
         return StepReport(
             **vars(result),
-            learning_rate=planned.learning_rate,
+            learning_rate=self.plan.learning_rate(step),
             loss_scale=self.update.loss_scale.scale if self.update.loss_scale else None,
             epoch=self.plan.epochs_after(step),
             token_count=round(token_count),
             flops=flops,
             started_at=started_at,
-            data_wait_seconds=own.seconds_waited,
+            data_wait_seconds=local.seconds_waited,
             gpu_timing=self._gpu_timer.read() if self._gpu_timer else None,
-            settings={name: getattr(planned, name) for name in self.plan.timeline.varying},
+            settings={name: planned.settings[name] for name in self.plan.timeline.varying},
         )
 
     def summed_losses(self, micro_batch: MicroBatch) -> dict[str, Tensor]:
@@ -205,8 +215,8 @@ class Trainer:
         objective, device = self.objective, self.hardware.device
         if not isinstance(objective, CoupledObjective):
             return self.summed_losses
-        own_batches = {micro_batch.index: micro_batch.batch for micro_batch in micro_batches}
-        extras, _ = gather_extras(objective, own_batches, self.group, torch.device("cpu"))
+        batches = {micro_batch.index: micro_batch.batch for micro_batch in micro_batches}
+        extras, _ = gather_extras(objective, batches, self.group, torch.device("cpu"))
         extras = Batch({}, {}, extras).to(device).extras
 
         def encode(micro_batch: MicroBatch, view: str) -> Tensor:
@@ -214,12 +224,12 @@ class Trainer:
             return self._run_model(lambda batch: objective.encode(batch, view), micro_batch, seed)
 
         def summed_losses(
-            micro_batch: MicroBatch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+            micro_batch: MicroBatch, embeddings: Mapping[str, Tensor], rows: Mapping[str, slice]
         ) -> dict[str, Tensor]:
             # This runs twice for each micro-batch, and any dropout in it must draw the same masks.
             self.hardware.seed_dropout(torch_seed(micro_batch.dropout_seed, "coupled loss"))
             batch = micro_batch.batch.to(device)
-            return objective.loss(batch, {**embeddings, **extras}, own).summed_losses
+            return objective.loss(batch, {**embeddings, **extras}, rows).summed_losses
 
         # The worker count decides which graphs are kept, so bitwise mode keeps none.
         keeps_one_graph = not self.plan.config.execution.bitwise
@@ -229,60 +239,49 @@ class Trainer:
         self, run: Callable[[Batch], Result], micro_batch: MicroBatch, seed: int
     ) -> Result:
         self.hardware.seed_dropout(seed)
-        try:
-            with self.hardware.autocast():
-                return run(micro_batch.batch.to(self.hardware.device))
-        except native.SecondDerivativeError:  # The objective has a gradient in its loss.
-            if not native.switch_off():
-                raise
-        return self._run_model(run, micro_batch, seed)
+        with self.hardware.autocast():
+            return run(micro_batch.batch.to(self.hardware.device))
 
     def exported_weights(self) -> AbstractContextManager[None]:
         """Within the block, the objective has the weights that an export of this step would."""
-        is_averaged = self.average.is_exported(self.state.step)
+        is_averaged = self.average.is_exported(self.step)
         return self.average.swapped_in() if is_averaged else nullcontext()
 
-    def snapshot(self, state: RunState, copies: bool, with_optimizer: bool = True) -> Snapshot:
-        """Without `copies`, the snapshot must be written before the next step."""
-        config, loss_scale = self.plan.config, self.update.loss_scale
-        description = {
-            "written_by": __version__,
-            "rules": self.plan.inputs.rules,
-            "hub_commits": self.plan.inputs.hub_commits,
-            **state.to_json(),
-            "loss_scale": asdict(loss_scale) if loss_scale else None,
-            "bits_depend_on": describe_arithmetic(config.execution, self.hardware),
-            "digests": self.plan.digests,
-            "config": config.model_dump(mode="json"),
-        }
-        averaged = None
-        if record := self.average.record(state.step):
-            description["average"] = record
-            description["exports_average"] = self.average.is_exported(state.step)
-            with self.average.swapped_in():
-                averaged = ObjectiveSnapshot(self.objective, self.plan.step(state.step).max_length)
-        return Snapshot(
-            description,
-            ObjectiveSnapshot(self.objective, self.plan.step(state.step).max_length, copies),
-            optimizer_tensors(self.optimizer, self.objective, copies) if with_optimizer else {},
-            self._saved_tokenizer,
-            averaged,
-        )
-
-    def _restore(self, checkpoint: Checkpoint) -> RunState:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         """The weights were already loaded from the checkpoint when the objective was built."""
         path = checkpoint.folder / OPTIMIZER_FILE
         try:
-            restore_optimizer(self.optimizer, self.objective, load_file(path))
+            tensors = upgrade_optimizer(self.plan.config.optimizer.name, load_file(path))
+            restore_optimizer(self.optimizer, self.objective, tensors)
         except (ValueError, SafetensorError) as error:
             raise InputError(
                 f"{path} is not the optimizer state of this run ({first_line(error)}). Restore "
                 "it, or move that checkpoint away."
             ) from error
         if self.average.record(checkpoint.step):
-            self.average.restore(
-                self.plan.inputs.with_weights_of(checkpoint.averaged).build_objective()
-            )
-        if self.update.loss_scale and checkpoint.state["loss_scale"]:
-            self.update.loss_scale = LossScale(**checkpoint.state["loss_scale"])
-        return RunState.from_json(checkpoint.state)
+            inputs = self.plan.inputs.with_weights(checkpoint.weights(averaged=True))
+            self.average.restore(inputs.build_objective())
+        if self.update.loss_scale and checkpoint.state.loss_scale:
+            self.update.loss_scale = LossScale(**dict(checkpoint.state.loss_scale))
+        self.step, self.token_count = checkpoint.step, checkpoint.state.tokens
+
+
+def attach_encoders(objective: Objective, execution: ExecutionConfig) -> None:
+    """Make the objective's networks use the forward pass in `models/encoder.py`."""
+    options = EncoderOptions(
+        execution.compile, execution.activation_checkpointing, execution.vocabulary_chunk_size
+    )
+    for network in objective.networks().values():
+        attach_encoder(network, options)
+        if objective.allows_sparse_gradients and network.device.type == "cpu":
+            network.get_input_embeddings().sparse = True
+
+
+def all_but_embeddings(objective: Objective) -> list[torch.nn.Parameter]:
+    """The trained parameters other than the token embeddings, the output layer and its bias."""
+    embeddings: set[torch.nn.Parameter] = set()
+    for network in objective.networks().values():
+        names = vocabulary_axes(type(network), network.config)
+        named = network.named_parameters(remove_duplicate=False)
+        embeddings.update(parameter for name, parameter in named if name in names)
+    return [p for p in objective.parameters() if p.requires_grad and p not in embeddings]

@@ -7,7 +7,7 @@ the average that the trainer has, so the steps between two trials can be left ou
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 
@@ -45,7 +45,7 @@ def _trials(trainer: Trainer, options: AveragingConfig) -> Iterator[Check]:
             weights[name] = average[name] + noise / (share or 1)
         # Moving the vectors is enough to show whether the average is taken after the optimizer.
         update = {name: weights[name].sign() for name in trained if weights[name].ndim < 2}
-        trainer.state = replace(trainer.state, step=step)
+        trainer.step = step
         weights = apply_trial(trainer, weights, update, TRIAL_RATE)
         expected = {
             name: (1 - share) * average[name].double() + share * weights[name].double()

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pretrain.monitoring.listener import StepReport
-from pretrain.training.trainer import Trainer
+from pretrain.training.trainer import StepReport, Trainer
 
 Tensors = dict[str, Tensor]
 
@@ -58,7 +57,7 @@ def copy_gradients(module: torch.nn.Module, divisor: float = 1) -> Tensors:
 
 def micro_batch_count(trainer: Trainer) -> int:
     """Of the step that the trainer is taking, or will take next."""
-    return trainer.plan.step(trainer.state.step + 1).micro_batch_count
+    return trainer.plan.step(trainer.step + 1).micro_batch_count
 
 
 def weights_after(module: torch.nn.Module, update: Tensors, apply: Callable[[], object]) -> Tensors:

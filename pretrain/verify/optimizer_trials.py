@@ -7,11 +7,10 @@ takes a few made-up steps in which every setting shows. The trainer cannot be us
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 
-from pretrain.config.schema import Config, ScheduleConfig
+from pretrain.config.schema import Config
 from pretrain.training.trainer import Trainer
 from pretrain.verify.observation import (
     Tensors,
@@ -37,17 +36,7 @@ ApplyTrial = Callable[[Tensors, Tensors, float], Tensors]
 
 
 def apply_trial(trainer: Trainer, weights: Tensors, update: Tensors, rate: float) -> Tensors:
-    plan, config = trainer.plan, trainer.plan.config
-    changes = {
-        "optimizer": config.optimizer.model_copy(update={"lr": rate}),
-        "schedule": ScheduleConfig(name="constant", total_steps=plan.step_count),
-        "phases": [],
-    }
-    trainer.plan = replace(plan, config=config.model_copy(update=changes))
-    try:
-        return trial_weights(trainer.objective, weights, update, trainer.apply_update)
-    finally:
-        trainer.plan = plan
+    return trial_weights(trainer.objective, weights, update, lambda: trainer.apply_update(rate))
 
 
 def check_optimizer(trainer: Trainer, expected: ApplyTrial | None, exact: bool) -> Iterator[Check]:
@@ -74,7 +63,7 @@ def check_optimizer(trainer: Trainer, expected: ApplyTrial | None, exact: bool) 
         if expected:
             after = expected(weights, update, TRIAL_RATE)
             tolerance = 0.0 if exact else _tolerance(trainer.plan.config, trained_dtype(actual))
-            yield _compare(trainer.state.step, weights, actual, after, tolerance)
+            yield _compare(trainer.step, weights, actual, after, tolerance)
 
 
 def _tolerance(config: Config, dtype: torch.dtype) -> float:
@@ -115,7 +104,7 @@ def check_schedule(trainer: Trainer, config: Config) -> Check:
     trainer.objective.zero_grad()  # Without gradients, the optimizer only takes the rate.
     checks = []
     for step in sorted(step for step in steps if 1 <= step <= total):
-        trainer.state = replace(trainer.state, step=step)
+        trainer.step = step
         trainer.apply_update()
         for rate in {group["lr"] for group in trainer.optimizer.param_groups}:
             error = abs(rate - expected(step)) / (config.optimizer.lr or 1)

@@ -13,7 +13,7 @@ def embed_text(head: Any, states: Tensor, view: str) -> Tensor:
     """`states` has no padding. Only the settings and the weights of `head` are used."""
     model = head.model
     states = states.to(torch.promote_types(states.dtype, torch.float32))
-    first = min(model.skipped_tokens.get(view, 0), len(states) - 1)
+    first = min(head.skipped_tokens.get(view, 0), len(states) - 1)
     vector = torch.cat([_pool(states, first, mode) for mode in model.pooling])
     for config, layer in zip(model.layers.values(), head.layers, strict=True):
         weights = dict(layer.named_parameters())

@@ -34,9 +34,9 @@ class ReferenceRun:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        # It is built anew from the phase's config, whereas the trainer changes its model in place.
+        # It is built anew from the stage's config, whereas the trainer changes its model in place.
         inputs = trainer.plan.inputs
-        source = replace(inputs.source, config=trainer.plan.model_config_at(trainer.state.step + 1))
+        source = replace(inputs.source, config=trainer.plan.model_config_at(trainer.step + 1))
         self.module = replace(inputs, source=source).build_objective()
         self.dtype = torch.float64
         self.module.to(trainer.hardware.device, self.dtype).eval()
@@ -44,7 +44,7 @@ class ReferenceRun:
         self.has_own_optimizer = options.name in PLAIN_OPTIMIZERS
         build = PlainOptimizer if self.has_own_optimizer else build_optimizer
         self.optimizer = build(options, self.module)
-        if trainer.state.step < trainer.plan.config.train.embeddings_only_steps:
+        if trainer.step < trainer.plan.config.train.embeddings_only_steps:
             reference.freeze_all_but_embeddings(self.module)
 
     def follow(self, weights: Tensors, samples: dict[int, list[int]]) -> Observation:
@@ -78,7 +78,7 @@ class ReferenceRun:
 
     def apply(self, update: Tensors) -> Tensors:
         # The rate has its own check, so a wrong schedule is not blamed on the optimizer.
-        rate = self.trainer.plan.step(self.trainer.state.step).learning_rate
+        rate = self.trainer.plan.learning_rate(self.trainer.step)
         return weights_after(self.module, update, partial(self._step, rate))
 
     def apply_trial(self, weights: Tensors, update: Tensors, rate: float) -> Tensors:
@@ -116,7 +116,7 @@ class ReferenceRun:
     def _chunk_size(self) -> int:
         """It is small to save memory. It is never the micro-batch size, because a mean in place of
         a sum shows only if the trainer and the reference cut the batch differently."""
-        step = self.trainer.plan.step(self.trainer.state.step)
+        step = self.trainer.plan.step(self.trainer.step)
         logits_per_row = step.max_length * self.trainer.model_config.vocab_size
         half = min(step.sampler.micro_batch_size, step.batch_size) // 2
         return max(1, min(half, _LOGITS_PER_CHUNK // logits_per_row)) if half else 2
@@ -124,13 +124,13 @@ class ReferenceRun:
     def _chunks(self, samples: dict[int, list[int]]) -> list[reference.Chunk]:
         """The global batch, in its own order."""
         trainer = self.trainer
-        step = trainer.plan.step(trainer.state.step)
+        step = trainer.plan.step(trainer.step)
         draws = step.draws()
         size = len(draws) if isinstance(self.module, CoupledObjective) else self._chunk_size()
         chunks = []
         for start in range(0, len(draws), size):
             rows = step.rows(draws[start : start + size])
-            chunk = self.module.make_batch(rows)
+            chunk = replace(self.module.make_batch(rows), scheduled=step.scheduled)
             if isinstance(rows, PairRows) and rows.all_positives:
                 positives, anchor_rows = rows.all_positives
                 chunk.inputs["positive_input_ids"] = torch.tensor(positives.input_ids)

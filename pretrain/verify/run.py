@@ -18,9 +18,7 @@ import torch
 from pretrain.config.schema import Config
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.models.export import weights_digest
-from pretrain.monitoring.listener import StepEvent
 from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
-from pretrain.training.loop import run_steps
 from pretrain.training.plan import Plan, plan_run
 from pretrain.training.replicas import buffers_that_differ
 from pretrain.training.trainer import Trainer
@@ -57,17 +55,16 @@ Expected = tuple[Observation, Callable[[Tensors], Tensors]]
 
 
 def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
-    """The results for the first `step_count` steps of each phase. Every worker gets the same."""
+    """The results for the first `step_count` steps of each stage. Every worker gets the same."""
     # The tolerances follow the precision, so `auto` is settled first.
     precision = claim_hardware(config.execution, group).precision
-    execution = config.execution.model_copy(update={"precision": precision})
-    config = config.model_copy(update={"execution": execution})
+    config = config.with_values({"execution.precision": precision})
     plan = plan_run(config)
     notes: list[str] = []
     references, one_workers, schedules = [], [], []
     with explaining_out_of_memory(config.execution):
         for steps in _steps_to_compare(plan, step_count):
-            where = f", from step {steps[0]}" * bool(config.phases or steps[0] > 1)
+            where = f", from step {steps[0]}" * (len(plan.timeline.stages) > 1 or steps[0] > 1)
             log.info("%d workers: comparing with the reference%s.", group.size, where)
             trainer = _trainer_before(steps[0], plan, group)
             references.append(_against_reference(trainer, steps[-1], notes))
@@ -97,7 +94,7 @@ def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
 
 
 def _steps_to_compare(plan: Plan, step_count: int) -> list[range]:
-    """The step in which the layers begin to train counts as the start of a phase."""
+    """The step in which the layers begin to train counts as the start of a stage."""
     first_steps = {steps[0] for _, steps in plan.timeline.spans()}
     starts = sorted(first_steps | {plan.config.train.embeddings_only_steps + 1})
     spans = pairwise([*starts, starts[-1] + step_count])
@@ -107,14 +104,14 @@ def _steps_to_compare(plan: Plan, step_count: int) -> list[range]:
 def _trainer_before(step: int, plan: Plan, group: Group) -> Trainer:
     """It has the run's initial weights, in the model that this step needs."""
     trainer = Trainer(plan, group)
-    trainer.state = dataclasses.replace(trainer.state, step=step - 1)
-    trainer.enter_phase_of(step)
+    trainer.step = step - 1
+    trainer.prepare_for(step)
     return trainer
 
 
 def _against_reference(trainer: Trainer, last_step: int, notes: list[str]) -> dict[str, Any]:
     trainer.objective.eval()
-    config, first_step = trainer.plan.config, trainer.state.step + 1
+    config, first_step = trainer.plan.config, trainer.step + 1
     count = micro_batch_count(trainer)
     # This limit is so low that wrongly clipping one worker's own gradient would change it too.
     low_limit = trainer.compute_step(first_step).grad_norm / (4 * trainer.group.size)
@@ -169,7 +166,7 @@ def _local_note(summary: dict[str, Any]) -> str:
 def _against_one_worker(trainer: Trainer, last_step: int, rounding: float) -> dict[str, Any]:
     single = None
     if trainer.group.rank == 0:
-        single = _trainer_before(trainer.state.step + 1, _single_plan(trainer), SingleWorker())
+        single = _trainer_before(trainer.step + 1, _single_plan(trainer), SingleWorker())
 
     def expected_step(before: Tensors) -> Expected | None:
         if single is None:
@@ -194,10 +191,8 @@ def _single_plan(trainer: Trainer) -> Plan:
     config = trainer.plan.config
     if config.execution.bitwise:  # Bitwise mode must get this right without our help.
         return trainer.plan
-    execution = config.execution.model_copy(update={"threads": trainer.hardware.threads})
-    return dataclasses.replace(
-        trainer.plan, config=config.model_copy(update={"execution": execution})
-    )
+    threads = {"execution.threads": trainer.hardware.threads}
+    return dataclasses.replace(trainer.plan, config=config.with_values(threads))
 
 
 def _compare_steps(
@@ -210,32 +205,26 @@ def _compare_steps(
 ) -> dict[str, Any]:
     group = trainer.group
     observer = StepObserver(trainer)
-    before: Tensors = {}
     checks, replicas_identical, has_gradient = [], True, False
     first_buffers = copy_buffers(trainer.objective)
     unequal_buffers: set[str] = set()
-
-    def compare(event: StepEvent) -> None:
-        nonlocal before, rounding, replicas_identical, has_gradient
-        if event.report:
-            actual = observer.observe(event.report)
-            if other_side := expected_step(before):
-                expected, apply = other_side
-                rounding = rounding.widened(expected.rounding)
-                has_gradient |= norm(expected.gradient) != 0
-                step = event.state.step
-                factors = usual_factors(group.size, trainer.plan.step(step).micro_batch_count)
-                checker = StepChecker(trainer.plan.config, step, exact, rounding, factors)
-                checks.extend(checker.compare(actual, expected, before, apply))
-                buffers = copy_buffers(trainer.objective)
-                checks.extend(checker.compare_buffers(buffers, expected.buffers, first_buffers))
-            digests = group.gather_values("weights", weights_digest(trainer.objective))
-            unequal_buffers.update(buffers_that_differ(trainer.objective, group))
-            replicas_identical &= len(set(digests)) == 1 and not unequal_buffers
+    while trainer.step < last_step:
         before = copy_weights(trainer.objective) if group.rank == 0 else {}
-
-    run_steps(trainer, last_step, [compare])
-    before = {}
+        actual = observer.observe(trainer.take_step())
+        if other_side := expected_step(before):
+            expected, apply = other_side
+            rounding = rounding.widened(expected.rounding)
+            has_gradient |= norm(expected.gradient) != 0
+            factors = usual_factors(group.size, trainer.plan.step(trainer.step).micro_batch_count)
+            checker = StepChecker(trainer.plan.config, trainer.step, exact, rounding, factors)
+            checks.extend(checker.compare(actual, expected, before, apply))
+            buffers = copy_buffers(trainer.objective)
+            checks.extend(checker.compare_buffers(buffers, expected.buffers, first_buffers))
+            del expected, apply
+        del before, actual, other_side  # Each holds copies of the whole model.
+        digests = group.gather_values("weights", weights_digest(trainer.objective))
+        unequal_buffers.update(buffers_that_differ(trainer.objective, group))
+        replicas_identical &= len(set(digests)) == 1 and not unequal_buffers
     checks.extend(check_optimizer(trainer, expected_trial, exact))
     summary = summarize(checks, replicas_identical) | {
         "rounding": rounding.gradient,

@@ -19,9 +19,7 @@ RUN = [
 
 def after_each_step(monkeypatch, act):
     take_step = trainer.Trainer.take_step
-    monkeypatch.setattr(
-        trainer.Trainer, "take_step", lambda t: (take_step(t), act(t.state.step))[0]
-    )
+    monkeypatch.setattr(trainer.Trainer, "take_step", lambda t: (take_step(t), act(t.step))[0])
 
 
 def test_a_slow_write_holds_its_own_step_and_appears_only_when_whole(workspace, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from pretrain import storage
-from pretrain.checkpoint.best import BestModels
+from pretrain.checkpoint.state import Criterion
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.config.selection import Criterion, known_mode
+from pretrain.export.best import read_record, restore_best
+from pretrain.monitoring.metrics import known_mode
 from support.probes import plain_scores, write_probes
 from support.selection import best_record, best_step_in_log, unsteady, weights_digest
 from support.workspace import ELECTRA, assert_refused, read_metrics
@@ -59,7 +60,7 @@ def test_best_is_a_transformers_folder_and_keeping_it_changes_nothing(finished, 
     card = (finished / "best/README.md").read_text()
     assert "from step 8" in card
     assert re.findall(r"(?m)^\| (\d+) \|", card) == [str(step) for step in range(9)]
-    assert [path.name for path in (finished / "best-history").iterdir()] == ["step-00000001"]
+    assert [pinned.step for pinned in Checkpoints(finished).pinned()] == [1, 8]
 
 
 def test_best_holds_the_averaged_weights_that_were_evaluated(workspace):
@@ -67,9 +68,9 @@ def test_best_holds_the_averaged_weights_that_were_evaluated(workspace):
     out = workspace.train("out", *run, "execution.keep_best=eval/loss/rtd")
     row = read_metrics(out)[best_step_in_log(out, "eval/loss/rtd")]
     assert row["eval/is_average"]
-    figures = json.loads(workspace.run("evaluate", out / "best", *run).stdout)
-    assert figures["eval/loss/rtd"] == pytest.approx(row["eval/loss/rtd"], rel=1e-6)
-    assert figures["step"] == row["step"] > 0
+    metrics = json.loads(workspace.run("evaluate", out / "best", *run).stdout)
+    assert metrics["eval/loss/rtd"] == pytest.approx(row["eval/loss/rtd"], rel=1e-6)
+    assert metrics["step"] == row["step"] > 0
 
 
 def test_a_probe_chooses_the_best_model_and_ends_a_run_without_held_out_text(workspace):
@@ -83,33 +84,27 @@ def test_a_probe_chooses_the_best_model_and_ends_a_run_without_held_out_text(wor
     assert plain_scores(out / "best")[metric] == pytest.approx(rows[step][metric])
 
 
-@pytest.mark.parametrize("can_exchange", [True, False], ids=["local disk", "network disk"])
 def test_a_kill_at_any_moment_leaves_a_whole_model_that_a_resume_puts_right(
-    workspace, plain, monkeypatch, can_exchange
+    workspace, plain, monkeypatch
 ):
     out, left_by_kills, flush = workspace.root / "out", {}, storage.flush_to_disk
 
     def copy_and_flush(path):
-        records = [*out.glob("best/best.json"), *out.glob("best-history/step-*/best.json")]
-        state = (*(record.read_text() for record in records), *Checkpoints(out).steps())
-        if records and state not in left_by_kills:
+        state = (str(read_record(out / "best")), *sorted(out.glob("checkpoints/[!.]*")))
+        if Checkpoints(out).steps() and state not in left_by_kills:
             left_by_kills[state] = shutil.copytree(out, workspace.root / f"{len(left_by_kills)}")
         flush(path)
 
     with monkeypatch.context() as patch:
         patch.setattr(storage, "flush_to_disk", copy_and_flush)
-        if not can_exchange:
-            patch.setattr(storage, "_exchange", lambda *_: False)
         workspace.train("out", *settings(workspace, "execution.keep_last_checkpoints=1"))
-    assert not list(out.glob("best-history/*"))
-    resumable = [folder for folder in left_by_kills.values() if Checkpoints(folder).steps()]
-    assert len(resumable) >= 6
-    criterion = BestModels(out).record.criterion
-    for folder in resumable:
-        if can_exchange or (folder / "best").exists():
+    assert [pinned.step for pinned in Checkpoints(out).pinned()] == [8]
+    assert len(left_by_kills) >= 6
+    for folder in left_by_kills.values():
+        if (folder / "best").exists():
             assert_best_is(folder, best_record(folder)["step"], plain)
         step = Checkpoints(folder).steps()[-1]
-        BestModels(folder).resume_from(step, criterion)
+        restore_best(folder, step, read_record(out / "best").criterion)
         assert_best_is(folder, best_step_in_log(plain, steps=range(step + 1)), plain)
 
 
@@ -121,12 +116,13 @@ def test_a_resume_forgets_the_best_model_of_steps_that_it_takes_differently(
     idle = "phases=[{start_step: 6, optimizer: {lr: 1e-9}}]"
     shared_workspace.train(copy, *settings(shared_workspace, idle, "train.steps=8"))
     assert_best_is(copy, 1, plain)
-    assert weights_digest(copy / "best-history/dropped") == weights_digest(
+    (dropped,) = Checkpoints(copy).dropped()
+    assert weights_digest(dropped.folder / "model") == weights_digest(
         Checkpoints(plain).path(8) / "model"
     )
     shutil.rmtree(Checkpoints(copy).path(8))
     assert_best_is(shared_workspace.train(copy, *settings(shared_workspace)), 8, plain)
-    assert not (copy / "best-history/dropped").exists()
+    assert not Checkpoints(copy).dropped()
 
 
 def test_a_rewind_brings_back_the_earlier_best_model(shared_workspace, copy, plain):
@@ -169,6 +165,24 @@ def test_values_from_other_held_out_text_do_not_compete(shared_workspace, copy):
     assert best_record(copy)["step"] == 13
 
 
+def test_best_stays_until_a_step_has_been_measured_on_other_held_out_text(
+    shared_workspace, copy, plain
+):
+    other = shared_workspace.write("other.txt", "ba ba ba ba ba ba ba ba\n" * 4)
+    assert_best_is(
+        shared_workspace.train(copy, *settings(shared_workspace, f"data.eval={other}")), 8, plain
+    )
+
+
+@pytest.mark.parametrize("lost", ["best", "checkpoints/best-00000008-*"])
+def test_the_export_and_its_pinned_checkpoint_restore_each_other(
+    shared_workspace, copy, plain, lost
+):
+    shutil.rmtree(next(copy.glob(lost)))
+    assert_best_is(shared_workspace.train(copy, *settings(shared_workspace)), 8, plain)
+    assert [pinned.step for pinned in Checkpoints(copy).pinned()] == [1, 8]
+
+
 def test_a_folder_that_no_run_wrote_is_not_replaced(workspace):
     notes = workspace.write("out/best/notes.txt", "mine")
     assert_refused(workspace.run("train", *settings(workspace)), notes.parent, "Move it away")
@@ -202,4 +216,6 @@ def test_the_name_gives_the_direction():
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 0.5, 0.5 + 1e-15])
 def test_a_tie_or_a_value_that_is_not_finite_does_not_win(value):
-    assert not Criterion("eval/masked_accuracy", "max", "").is_better(value, 0.5)
+    assert not Criterion(metric="eval/masked_accuracy", mode="max", measured_on="").is_better(
+        value, 0.5
+    )

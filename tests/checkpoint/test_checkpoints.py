@@ -146,7 +146,7 @@ def test_checkpoint_has_a_version_and_no_pickle(workspace):
         ".safetensors",
     }
     state = json.loads((folder / "state.json").read_text())
-    assert state["format_version"] == 2
+    assert state["format_version"] == 3
     (folder / "state.json").write_text(json.dumps(state | {"format_version": 99}))
     assert_refused(workspace.run("train", *RUN), "checkpoint format 99", "Upgrade")
 
@@ -178,7 +178,8 @@ def test_resume_that_would_change_what_is_learned_is_refused(workspace, first, c
     out = workspace.train("out", *first)
     saved = (out / "config.yaml").read_text()
     result = workspace.run("train", *first, change.format(root=workspace.root))
-    assert_refused(result, fragment, f"model.init_from={checkpoint(out, 2)}/model")
+    new_run = f"model.init_from={checkpoint(out, 2)}/model"
+    assert_refused(result, fragment, "--accept-changed-data" if "data.train" in change else new_run)
     assert (out / "config.yaml").read_text() == saved
 
 
@@ -228,7 +229,7 @@ def test_what_the_user_adds_to_an_export_survives_reruns(workspace):
 def test_milestones_outlive_a_change_of_their_interval(workspace):
     keeping = "execution={keep_last_checkpoints: 1, keep_checkpoints_every: 2}"
     workspace.train("out", "train.steps=5", keeping)
-    out = workspace.train("out", "train.steps=7", "execution.keep_last_checkpoints=1")
+    out = workspace.train("out", "train.steps=7", "execution.keep_checkpoints_every=null")
     assert kept(out) == [f"step-{step:08d}" for step in (2, 4, 7)]
 
 

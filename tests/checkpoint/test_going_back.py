@@ -101,9 +101,9 @@ def test_the_text_of_a_phase_may_move_but_not_change(workspace):
     (workspace.root / "eval.txt").rename(workspace.root / "moved.txt")
     workspace.train("out", phase("moved.txt"), "train.steps=3")
     result = workspace.run("train", phase("documents.txt"), "train.steps=4")
-    assert_refused(result, "phases.0.data.train", "from step 2 other text")
+    assert_refused(result, "phases.0.data.train", "its tokens or its mix")
     result = workspace.run("train", "phases=[{start_step: 2}]", "train.steps=4")
-    assert_refused(result, "phases.0.data.train", "from step 2 other text")
+    assert_refused(result, "phases.0.data.train", "its tokens or its mix")
 
 
 def test_a_run_that_stops_early_keeps_the_shares_of_its_schedule(workspace):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from pretrain.checkpoint import card_history
+from pretrain.export import card
 from support.hub import running_hub
 from support.probes import plain_scores, write_probes
 from support.workspace import ELECTRA, assert_refused, read_metrics, run_command
@@ -29,7 +29,7 @@ def drawn(monkeypatch):
     def note(runs, metrics, *_):
         pictures.append(([row["step"] for rows in runs.values() for row in rows], metrics))
 
-    monkeypatch.setattr(card_history, "draw_curves", note)
+    monkeypatch.setattr(card, "draw_curves", note)
     return pictures
 
 

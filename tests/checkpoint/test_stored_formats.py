@@ -25,20 +25,6 @@ def test_stored_run_resumes_with_the_losses_it_would_have_had(tmp_path, monkeypa
     assert_logs_as_stored(tmp_path / "copy/out", stored / "out")
 
 
-def test_a_stored_run_keeps_its_rules_in_new_checkpoints_and_prepared_folders(
-    tmp_path, monkeypatch
-):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    for folder, rules in [("out", 1), ("new", 2)]:
-        for command in (["train"], ["prepare", "--out", f"{folder}-data"]):
-            assert run_command(*command, "run.yaml", f"output_dir={folder}").status == 0
-        for name in (
-            f"{folder}/checkpoints/step-00000006/state.json",
-            f"{folder}-data/prepared.json",
-        ):
-            assert json.loads(Path(name).read_text())["rules"] == rules
-
-
 def test_a_stored_runs_export_is_corrected_once_and_the_users_files_are_kept(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     assert run_command("train", "run.yaml").status == 0

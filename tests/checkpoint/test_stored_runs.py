@@ -22,8 +22,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from pretrain.checkpoint.store import Checkpoints
+from pretrain.config.keys import flatten
 from support.launching import TESTS
-from support.workspace import assert_logs_as_stored, run_command
+from support.workspace import assert_logs_as_stored, assert_refused, read_metrics, run_command
 
 FIXTURES = TESTS / "fixtures"
 # The step after which each run was stopped.
@@ -67,8 +69,6 @@ STOPPED_AT = {
     # A sentence-transformers model that is continued whole, with its prompts and dropout.
     "runs-0.3.0/sentence-model": 3,
 }
-# A run that began from a local folder must name that folder's first path, which need not exist.
-EXTRA_ARGUMENTS = {"runs-0.3.0/added-words": ["model.init_from=/data/run/added-words/base"]}
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def succeed(*arguments):
 
 
 def assert_resumes_as_the_release_did(name, step):
-    stdout = succeed("train", "run.yaml", *EXTRA_ARGUMENTS.get(name, []))
+    stdout = succeed("train", "run.yaml")
     (line,) = (line for line in stdout.splitlines() if "Resuming from" in line)
     assert f"step-{step:08d}" in line
     (expected := Path("expected")).mkdir()
@@ -117,10 +117,41 @@ def test_every_stored_run_is_tested():
     assert {str(path.relative_to(FIXTURES)) for path in FIXTURES.glob("runs-*/*")} == {*STOPPED_AT}
 
 
-@pytest.mark.parametrize("name", STOPPED_AT)
+@pytest.mark.parametrize("name", sorted(STOPPED_AT.keys() - {"runs-0.2.0/changed-words"}))
 def test_stored_run_resumes_as_its_release_resumed_it(enter_copy_of, name):
     enter_copy_of(name)
     assert_resumes_as_the_release_did(name, STOPPED_AT[name])
+
+
+def test_a_run_whose_words_are_now_found_differently_goes_on_once_that_is_accepted(enter_copy_of):
+    enter_copy_of("runs-0.2.0/changed-words")
+    refused = run_command("train", "run.yaml")
+    assert_refused(
+        refused, "files or the way they are read", "release 0.2.0", "--accept-changed-data"
+    )
+    assert "starts afresh at step 4" in succeed("train", "run.yaml", "--accept-changed-data")
+    expected = map(json.loads, Path("expected.jsonl").read_text().splitlines())
+    assert [row.get("lr") for row in read_metrics(Path("out"))] == [
+        row.get("lr") for row in expected
+    ]
+
+
+@pytest.mark.parametrize("name", STOPPED_AT)
+def test_the_migration_gives_a_value_to_every_key_of_today(name):
+    """Otherwise a change of that key's default would move the stored run."""
+    checkpoint = Checkpoints(FIXTURES / name / "out").newest()
+    stored = flatten(checkpoint.state.config_as_given)
+    complete = flatten(checkpoint.config.model_dump(mode="json"))
+    corpora = ("data.train.", "data.eval.")  # The reading options of a corpus are null if unset.
+    assert [key for key in complete if key not in stored and not key.startswith(corpora)] == []
+
+
+def test_a_branch_of_a_stored_run_gets_the_best_model_up_to_its_step(enter_copy_of):
+    enter_copy_of(name := "runs-0.3.0/early-stopping")
+    succeed("branch", "run.yaml", "--step", 3, "--decay-steps", 2, "--into", "decay")
+    assert_loads_with_weights_of("decay/best", FIXTURES / name / "out/best")
+    assert [pinned.step for pinned in Checkpoints("decay").pinned()] == [0]
+    assert not Checkpoints("out").pinned()
 
 
 def test_rewind_brings_back_the_earlier_best_model_and_the_run_goes_on(enter_copy_of):

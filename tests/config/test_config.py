@@ -85,7 +85,6 @@ def test_file_saved_on_windows_reads_the_same(write, encoding):
         ("extends: a.yaml", 4, ["circle"]),
         ("seed: &a [*a]", 4, ["contains itself"]),
         ("objective:\n  sentence_task: nsp", 5, ["Set data.segments to 2"]),
-        ("objective: {name: contrastive}\ntrain:\n  loss_normalization: local", 6, ["couples"]),
         ("objective:\n  name: contrastiv", 5, ["Did you mean 'contrastive'?"]),
         ("schedule:\n  decay_ratio: 0.2", 5, ["only the wsd schedule"]),
         ("train: {batch_size: 2}", 4, ["Set train.steps or train.epochs"]),
@@ -148,7 +147,12 @@ def test_null_removes_an_inherited_model_field():
 def test_changing_a_name_drops_only_the_old_kinds_options(write):
     path = write(BASE + "optimizer: {lr: 0.5, betas: [0.8, 0.9]}")
     optimizer = load_config(path, ["optimizer.name=sgd"]).optimizer
-    assert optimizer.model_dump() == {"name": "sgd", "lr": 0.5, "weight_decay": 0, "momentum": 0}
+    assert optimizer.model_dump(exclude_none=True) == {
+        "name": "sgd",
+        "lr": 0.5,
+        "weight_decay": 0,
+        "momentum": 0,
+    }
 
 
 @pytest.mark.parametrize("name", shipped_configs())

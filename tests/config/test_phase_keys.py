@@ -74,8 +74,9 @@ def test_another_unit_for_a_ramp_or_a_length_replaces_the_inherited_one(workspac
         ),
         (
             [*CONTRASTIVE, "phases=[{start_step: 2, objective: {mask_prob: 0.3}}]"],
-            ["phases.0.objective.mask_prob", "no mask rate"],
+            ["phases.0.objective.mask_prob", "has no such option"],
         ),
+        ([*CONTRASTIVE, "train.loss_normalization=local"], ["train.loss_normalization", "couples"]),
         (
             [
                 *CONTRASTIVE,

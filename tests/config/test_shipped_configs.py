@@ -5,11 +5,11 @@ import torch
 
 from benchmarks.step_counts import counting_graphs
 from benchmarks.time_to_quality import BASELINE
+from pretrain.callbacks.overview import stage_summaries
 from pretrain.config.loader import load_config, shipped_configs
 from pretrain.training.dry_run import most_checkpoints
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
-from pretrain.training.plan_table import phase_figures
 from support.workspace import ELECTRA, SPECIALS, assert_refused, read_metrics, run_command
 
 # Millions of parameters in the exported model, as published, and the vocabulary's size.
@@ -112,7 +112,7 @@ def test_deberta_v3_has_the_networks_of_its_authors_config(workspace):
 @pytest.mark.parametrize("name", PUBLISHED_PHASES)
 def test_phases_are_the_published_ones(workspace, name):
     plan, found = plan_run(load_config(name, own_text(workspace))), []
-    for phase in phase_figures(plan.timeline):
+    for phase in stage_summaries(plan):
         rope = plan.model_config_at(phase["first_step"]).rope_parameters
         thetas = [rope[kind]["rope_theta"] for kind in ("full_attention", "sliding_attention")]
         settings = [phase["max_length"], phase["batch_size"][1], phase["mask_prob"][1]]
@@ -125,9 +125,9 @@ def test_modernbert_has_its_published_learning_rates(workspace):
     first, second, third = (steps for _, steps in plan.timeline.spans())
     # A quarter of the way through, a 1-sqrt decay has gone half of the way down.
     steps = [first[len(first) // 2], first[-1], second[0], second[-1], third[len(third) // 4]]
-    rates = [plan.step(step).learning_rate for step in steps]
+    rates = [plan.learning_rate(step) for step in steps]
     assert rates == pytest.approx([8e-4, 8e-4, 3e-4, 3e-4, 1.5e-4], rel=0.01)
-    assert plan.step(third[-1]).learning_rate == pytest.approx(3e-7, rel=0.1)
+    assert plan.learning_rate(third[-1]) == pytest.approx(3e-7, rel=0.1)
 
 
 def test_ettin_goes_through_all_its_phases_in_a_short_run(workspace):

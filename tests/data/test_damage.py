@@ -162,7 +162,7 @@ def test_prefetching_repairs_a_cache_and_refuses_a_prepared_folder(workspace, pr
         )
         plan = plan_run(config)
         objective = plan.inputs.build_objective()
-        batches = StepBatches(plan.config, plan.train_examples, objective, SingleWorker())
+        batches = StepBatches(plan.timeline, objective, SingleWorker())
         batches.prefetch_for(torch.device("cpu"))
         for path in damaged:
             fill_with_zeros(path)

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from pretrain.config.objectives import MaskingOptions
 from pretrain.data.examples.base import Rows
 from pretrain.data.examples.order import training_draws
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.objectives.masking import choose_positions, masked_batch
+from pretrain.objectives.options import MaskingOptions
 
 VOCABULARY = Vocabulary(40, cls_id=2, sep_id=3, pad_id=0, mask_id=4, special_ids=(0, 1, 2, 3, 4))
 

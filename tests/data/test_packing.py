@@ -198,9 +198,7 @@ def test_a_worker_reads_only_its_own_rows_and_a_start_packs_nothing(workspace, m
     reads, read = [], Corpus.read
     monkeypatch.setattr(Corpus, "read", lambda *a: reads.append(1) or read(*a))
     plan = plan_run(workspace.config(*settings, "train.batch_size=4096"))
-    batches = StepBatches(
-        plan.config, plan.train_examples, plan.inputs.build_objective(), SimulatedGroup(512)
-    )
+    batches = StepBatches(plan.timeline, plan.inputs.build_objective(), SimulatedGroup(512))
     built = batches.for_step(5).micro_batches
     document_ids = [row for each in built for row in each.batch.inputs["document_ids"]]
     assert len(document_ids) == 8

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from pretrain.checkpoint.exported_tokenizer import tokenizer_for_export
 from pretrain.data.examples.order import evaluation_draws
+from pretrain.export.model import tokenizer_for_export
 from pretrain.training.inputs import load_inputs
 from support.own_tokenizers import tokenizer_setting
 from support.published_tokenizers import PUBLISHED

@@ -45,7 +45,7 @@ OVERRIDES = {
     "electra-large": OFFLINE,
     "electra-small": OFFLINE,
     # The model gives this length to training, but `inspect` in release 0.3.0 did not take it.
-    "embeddings": ["model.init_from=embedder", "data.max_length=256"],
+    "embeddings": ["model.init_from=embedder"],
     "encoder-tiny": [SMALL_MODEL],
     "esm2-adaptation": ["model.init_from=esm"],
     "ettin-17m": [*OFFLINE, "train.batch_size={from: 36, to: 288}", SMALLER_PHASE],

@@ -3,7 +3,7 @@
 import os
 import random
 
-from pretrain.cli.launch_config import as_environment, take_from_environment
+from pretrain.cli.launching import as_environment, take_from_environment
 from pretrain.config.loader import read_config
 from support.workspace import assert_refused, read_metrics
 
@@ -12,7 +12,7 @@ def test_a_config_with_thousands_of_files_fits_the_limit_on_one_variable(workspa
     rng = random.Random(0)
     names = [f"/data/{rng.getrandbits(128):x}.txt" for _ in range(10_000)]
     source = read_config(workspace.config_file, [f"data.train={names}"])
-    variables = as_environment(source, source.validate())
+    variables = as_environment(source)
     assert len(variables) > 1
     for name, text in variables.items():
         assert len(text) < 128 * 1024 - 100

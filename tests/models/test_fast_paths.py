@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from pretrain.models.kernels import linear, vocabulary
 from pretrain.models.kernels.attention import Attention
 from pretrain.models.kernels.dropout import dropout
-from pretrain.monitoring.peak_flops import gpu_peak_flops
+from pretrain.training.hardware import gpu_peak_flops
 from pretrain.training.plan import plan_run
 from support.stock_steps import assert_step_is_stock, gradient_of, trainer_for
 from support.workspace import DROPOUT, ELECTRA, MODERNBERT, SEGMENTS, assert_refused

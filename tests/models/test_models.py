@@ -45,7 +45,7 @@ def load_strictly(auto_class, folder):
     ids=["bert", "electra mlm", "electra rtd", "trained tokenizer", "roberta", "modernbert"],
 )
 def test_export_gives_the_same_token_ids_and_logits(workspace, options):
-    trainer = train(workspace.config(*options, "data.max_length=128"), SingleWorker())
+    trainer = train(workspace.source(*options, "data.max_length=128"), SingleWorker())
     export, examples = workspace.root / "out/export", trainer.plan.train_examples
     rows = examples.rows(evaluation_draws(0, len(examples), None))
     lines = (workspace.root / "train.txt").read_text().splitlines()
@@ -174,7 +174,7 @@ def test_export_into_an_existing_folder_keeps_that_folder(workspace):
 
 def test_sentence_task_matches_stock_bert_for_pretraining(workspace):
     options = [workspace.data("documents.txt"), SEGMENTS, "objective.sentence_task=nsp"]
-    trainer = train(workspace.config(*options), SingleWorker())
+    trainer = train(workspace.source(*options), SingleWorker())
     examples = trainer.plan.eval_examples
     batch = trainer.objective.make_batch(examples.rows(evaluation_draws(0, len(examples), None)))
     stock = load_strictly(transformers.AutoModelForPreTraining, workspace.root / "out/export")

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
 
 from pretrain.config.registry import ARCHITECTURES
-from pretrain.training.freezing import all_but_embeddings
 from pretrain.training.inputs import load_inputs
+from pretrain.training.trainer import all_but_embeddings
 from support.vocabularies import TOKENIZERS, known_lines, save_model
 from support.workspace import SPECIALS, VOCABULARY, assert_refused, read_metrics, read_weights
 

@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, Normalize
 
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.cli.launch_config import as_environment, take_from_environment
+from pretrain.cli.launching import as_environment, take_from_environment
 from pretrain.config.loader import load_config, read_config
 from pretrain.data.examples.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
@@ -217,7 +217,7 @@ def test_sizes_are_checked_against_those_of_the_whole_model(workspace, source, o
 def test_launched_workers_take_the_models_length_too(workspace, source, options, monkeypatch):
     publish_dense_model(source)
     given = read_config(workspace.config_file, options)
-    for name, value in as_environment(given, given.validate()).items():
+    for name, value in as_environment(given).items():
         monkeypatch.setenv(name, value)
     assert load_inputs(take_from_environment().validate()).config.data.max_length == 20
 

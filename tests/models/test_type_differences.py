@@ -17,7 +17,7 @@ from pretrain.models.configuration import stored_config
 from pretrain.models.encoder import EncoderOptions, attach_encoder, encoder_of
 from pretrain.models.loading import ModelSource
 from pretrain.objectives.base import Batch
-from pretrain.objectives.masked_pass import masked_pass
+from pretrain.objectives.masked import masked_pass
 from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
 from support.model_types import stock_model
 from support.published import edit_config, fields_in, tensors_in, warnings_of, write_tensors

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pretrain.checkpoint.curves import curves_figure
-from pretrain.checkpoint.stored_run import read_run
+from pretrain.monitoring.comparison import read_run
+from pretrain.monitoring.curves import curves_figure
 from support.workspace import assert_refused, read_metrics, run_command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -10,9 +10,9 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
+from pretrain.callbacks.probes import score_embeddings
 from pretrain.errors import InputError
-from pretrain.monitoring.probes.registry import read_probes
-from pretrain.training.probing import score_embeddings
+from pretrain.probes.registry import read_probes
 from support.probes import write_probes
 
 TEXTS, LABELS = ["café, open", "two\nlines", "shut"], [1, 0, 1]

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from pretrain.callbacks.probes import TextEncoder
 from pretrain.checkpoint.output_folder import STOP_FILE
-from pretrain.training.probing import TextEncoder
 from support.launching import run_jobs
 from support.probes import TEST, TRAIN, plain_scores, scores_in, write_probes, write_table
 from support.workspace import (
@@ -87,7 +87,10 @@ def test_the_command_scores_the_run_or_a_named_model(shared_workspace, probes, t
         named = json.loads(result.stdout)
         assert scores_in(named) == scores_in(logged)
         assert bool(scores_in(named, "probe_step_0/")) == knows_step_0
-    assert_refused(shared_workspace.run("probe", name="probed"), "probes: the config has none")
+    assert probe(shared_workspace, "probed") == {"step": 2, **logged}
+    assert_refused(
+        shared_workspace.run("probe", "probes=null", name="probed"), "probes: the config has none"
+    )
     assert_refused(shared_workspace.run("probe", *probes, name="new"), "has no checkpoint")
 
 

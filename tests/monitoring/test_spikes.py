@@ -3,15 +3,13 @@
 import random
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-from pretrain.checkpoint.state import RunState
+from pretrain.callbacks.spikes import SpikeWarning
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.monitoring.listener import StepEvent
-from pretrain.monitoring.spikes import SpikeWarning
 from pretrain.update.step import StepResult
+from support.callbacks import callback_for
 from support.spikes import scale_losses
 from support.workspace import read_metrics, run_command
 
@@ -27,16 +25,11 @@ def commands_in(stderr):
 
 
 def spikes_among(config, losses, norms):
-    listener, state = (
-        SpikeWarning(config.execution, Path(config.output_dir), (), lambda step: None),
-        RunState(),
-    )
-    for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), 1):
-        event = StepEvent(
-            RunState(step, spikes=state.spikes), StepResult(loss, {}, {}, norm), False
-        )
-        state = listener.on_step(event).state
-    return list(state.spikes.first_steps)
+    callback = callback_for(SpikeWarning, config)
+    for loss, norm in zip(losses, norms, strict=True):
+        callback.trainer.step += 1
+        callback.after_step(StepResult(loss, {}, {}, norm))
+    return callback.state.first_steps
 
 
 @pytest.mark.parametrize(
@@ -114,16 +107,9 @@ def test_a_jump_is_no_spike_where_the_config_changes_the_task(
     assert (result.status, warned_steps(result.stderr)) == (0, expected)
 
 
-@pytest.mark.parametrize(
-    ("count", "expected"), [(0, [60]), (2, [20, 40, 60]), (9, [10, 20, 40, 60])]
-)
+@pytest.mark.parametrize(("count", "expected"), [(0, []), (2, [20, 40]), (9, [10, 20, 40])])
 def test_only_the_newest_of_the_named_checkpoints_are_kept(workspace, count, expected):
-    checkpoints = Checkpoints(workspace.root / "out")
-    for step in range(10, 61, 10):
-        checkpoints.path(step).mkdir(parents=True)
-    checkpoints._is_milestone = lambda step: False  # These folders have no config to read.
-    config = workspace.config(
-        f"execution={{keep_last_checkpoints: 1, keep_spike_checkpoints: {count}}}"
-    )
-    checkpoints.prune(config.execution, spike_steps=[5, 11, 25, 42, 49])
-    assert checkpoints.steps() == expected
+    config = workspace.config(f"execution.keep_spike_checkpoints={count}")
+    callback = callback_for(SpikeWarning, config)
+    callback.load_state_dict({"first_steps": [5, 11, 25, 42, 49]})
+    assert sorted(callback.kept_checkpoints(list(range(10, 61, 10)))) == expected

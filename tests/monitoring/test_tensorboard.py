@@ -9,7 +9,7 @@ import transformers
 import yaml
 from tensorboard.plugins.hparams import metadata
 
-from pretrain.config.publishing import without_own_options
+from pretrain.config.keys import without_custom_options
 from support.trackers import tensorboard_events, tensorboard_texts
 from support.workspace import CONTRASTIVE, ELECTRA
 
@@ -63,4 +63,4 @@ def test_every_objective_has_samples(workspace, text, settings, label, count):
 def test_the_options_of_an_own_objective_are_not_shared(workspace):
     stored = workspace.config().model_dump(mode="json")
     stored["objective"] = {"name": "mine:Distill", "teacher_token": "hf_abc"}
-    assert without_own_options(stored) == stored | {"objective": {"name": "mine:Distill"}}
+    assert without_custom_options(stored) == stored | {"objective": {"name": "mine:Distill"}}

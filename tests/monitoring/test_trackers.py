@@ -10,9 +10,8 @@ import threading
 import psutil
 import pytest
 
-from pretrain.checkpoint.tracker_record import Launch, TrackerRecord, record_to_continue
-from pretrain.monitoring.trackers import process
-from pretrain.training import tracking
+from pretrain.callbacks.trackers import processes
+from pretrain.callbacks.trackers.record import Launch, TrackerRecord, record_to_continue
 from support import troubles
 from support.trackers import mlflow_runs, wandb_launches
 from support.wandb_server import running_wandb_server
@@ -27,7 +26,7 @@ def local_trackers(workspace, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     for name in ("CONFIG", "DATA", "CACHE"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(workspace.root / "wandb-home"))
-    monkeypatch.setattr(tracking, "SECONDS_TO_FINISH", 200)  # The machine may be busy.
+    monkeypatch.setattr(processes, "SECONDS_TO_FINISH", 200)  # The machine may be busy.
     monkeypatch.chdir(workspace.root)
 
 
@@ -104,7 +103,7 @@ def silent_server(monkeypatch):
 
 
 def test_a_tracker_that_hangs_is_ended_and_changes_nothing(workspace, silent_server, monkeypatch):
-    monkeypatch.setattr(process, "SECONDS_FOR_AN_ANSWER", 1)
+    monkeypatch.setattr(processes, "SECONDS_FOR_AN_ANSWER", 1)
     result = workspace.run("train", "execution.trackers=mlflow")
     assert result.status == 0
     assert "mlflow failed (it did not answer for 1 s)" in result.stderr
@@ -115,7 +114,7 @@ def test_a_tracker_that_hangs_is_ended_and_changes_nothing(workspace, silent_ser
 
 
 def test_the_run_ends_without_a_tracker_that_still_hangs(workspace, silent_server, monkeypatch):
-    monkeypatch.setattr(tracking, "SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setattr(processes, "SECONDS_TO_FINISH", 0.1)
     result = workspace.run("train", "execution.trackers=mlflow")
     sender = psutil.Process(int(re.search(r"Process (\d+) goes on sending", result.stderr)[1]))
     assert sender.ppid() == psutil.Process().pid
@@ -137,7 +136,7 @@ def test_a_failed_tracker_is_started_again_and_gets_what_it_missed(workspace, mo
 
     is_running = []
     monkeypatch.setenv("WANDB_PROJECT", "a/b")
-    monkeypatch.setattr(process, "SECONDS_BEFORE_RESTART", pause)
+    monkeypatch.setattr(processes, "SECONDS_BEFORE_RESTART", pause)
     troubles._after_step(monkeypatch, 1, repair_once_it_has_failed)
     troubles._after_step(monkeypatch, 3, note_whether_it_runs)
     result = workspace.run("train", "execution.trackers=wandb", "train.steps=4")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pretrain.monitoring import throughput
+from pretrain.callbacks import performance
 from pretrain.training import trainer
 from support.spikes import scale_losses
 from support.workspace import read_metrics, run_command
@@ -49,7 +49,7 @@ def test_a_resume_in_the_middle_of_a_window_logs_the_same(shared_workspace, unbr
     assert read_metrics(out) == read_metrics(unbroken)
 
 
-def test_a_skipped_step_is_counted_and_leaves_the_other_figures_finite(workspace, monkeypatch):
+def test_a_skipped_step_is_counted_and_leaves_the_other_metrics_finite(workspace, monkeypatch):
     scale_losses(monkeypatch, {1: float("nan"), 3: float("inf")})
     first, last = read_metrics(workspace.train("out", "train.steps=4", "execution.log_every=9"))
     assert (first["skipped_steps"], first["loss_mean"], first["loss_max"]) == (1, None, None)
@@ -66,7 +66,7 @@ def test_the_training_time_adds_up_across_resumes(workspace, monkeypatch):
         clock.now += 10
         apply_update(self)
 
-    monkeypatch.setattr(throughput, "time", clock)
+    monkeypatch.setattr(performance, "time", clock)
     monkeypatch.setattr(trainer, "time", clock)
     monkeypatch.setattr(trainer.Trainer, "apply_update", taking_ten_seconds)
     for steps in (3, 5):

@@ -175,7 +175,7 @@ def test_spans_are_neighbours_in_one_document(workspace):
 @pytest.mark.parametrize(("pooling", "model"), [("mean", []), ("cls", []), ("mean", MODERNBERT)])
 def test_export_gives_the_same_embeddings_in_sentence_transformers(workspace, pooling, model):
     options = [*CONTRASTIVE, *model, workspace.data("pairs.jsonl"), f"objective.pooling={pooling}"]
-    trainer = train(workspace.config(*options, "data.max_length=12"), SingleWorker())
+    trainer = train(workspace.source(*options, "data.max_length=12"), SingleWorker())
     examples = trainer.plan.train_examples
     batch = trainer.objective.make_batch(examples.rows(evaluation_draws(0, len(examples), None)))
     anchors = [

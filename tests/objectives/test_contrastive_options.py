@@ -171,7 +171,7 @@ def test_loss_and_gradient_match_sentence_transformers(workspace, symmetric):
     options += [f"objective={{matryoshka_dims: {sizes}, symmetric: {symmetric}}}"]
     options += [f"objective={{prompts: {json.dumps(prompts)}, anchor_max_length: 9}}"]
     options += ["train={steps: 1, batch_size: 8, max_grad_norm: null}"]
-    trainer = train(workspace.config(*options), SingleWorker())
+    trainer = train(workspace.source(*options), SingleWorker())
     last, model = read_metrics(workspace.root / "out")[-1], exported(workspace.root / "out")
 
     def columns():

@@ -37,7 +37,7 @@ def test_detection_gradient_reaches_the_generator_only_if_tied(
 
 def test_disentangled_discriminator_follows_the_generator_and_exports_the_sum(workspace):
     options = [*ELECTRA, "objective.embeddings=disentangled"]
-    model = train(workspace.config(*options), SingleWorker()).objective.eval()
+    model = train(workspace.source(*options), SingleWorker()).objective.eval()
     stock = transformers.AutoModelForPreTraining.from_pretrained(workspace.root / "out/export")
     input_ids = torch.arange(5, 25)[None]
     before = model.discriminator(input_ids).logits
@@ -59,11 +59,10 @@ def test_temperature_changes_the_samples_and_not_the_generators_loss(workspace):
     greedy_ratios, losses = [], []
     for temperature in (1e-4, 1):
         model, batch = model_and_batch(workspace, f"objective.temperature={temperature}")
-        outcome = model(batch)
+        with torch.no_grad():
+            outcome = model(batch)
         samples = outcome.outputs["corrupted_ids"][batch.inputs["labels"] != -100]
-        greedy_ratios.append(
-            (samples == outcome.outputs["log_probabilities"].argmax(1)).double().mean()
-        )
+        greedy_ratios.append((samples == outcome.outputs["guesses"]).double().mean())
         losses.append(outcome.summed_losses["mlm"].item())
     assert greedy_ratios[0] == 1 > 0.2 > greedy_ratios[1]
     assert losses[0] == losses[1]

@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 from pretrain.data.examples.base import Rows
-from pretrain.objectives.rtd.metrics import detection_metrics, histogram
+from pretrain.objectives.rtd.discriminator import detection_metrics, histogram
 from pretrain.objectives.rtd.sampling import gumbel_noise, sample_tokens
 from pretrain.randomness import derive, stream
 from pretrain.training.inputs import load_inputs
@@ -119,13 +119,15 @@ def test_samples_follow_the_softmax(vocab_size):
     count = 40_000
     probabilities = np.random.default_rng(vocab_size).dirichlet(np.full(vocab_size, 3.0))
     log_probabilities = torch.tensor(probabilities).log().expand(count, -1)
-    samples = sample_tokens(log_probabilities, gumbel_noise(keys(count), vocab_size))
+    samples = sample_tokens(
+        log_probabilities, gumbel_noise(torch.tensor(keys(count).view(np.int64)), vocab_size)
+    )
     frequencies = np.bincount(samples, minlength=vocab_size)
     assert stats.chisquare(frequencies, probabilities * count).pvalue > 0.001
 
 
 def test_nan_logits_still_give_valid_samples():
-    samples = sample_tokens(torch.full((50, 11), torch.nan), gumbel_noise(keys(50), 11))
+    samples = sample_tokens(torch.full((50, 11), torch.nan), gumbel_noise(torch.arange(50), 11))
     assert 0 <= samples.min() <= samples.max() < 11
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from benchmarks.disturbing import outcome
+from pretrain.config.loader import ConfigSource
 from pretrain.config.registry import ARCHITECTURES
-from pretrain.config.schema import Config
 from pretrain.data.examples.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
@@ -229,8 +229,9 @@ def small_model(architecture):
     ]
 
 
-def assert_export_computes_the_same(config):
-    objective, input_ids = train(config, SingleWorker()).objective.eval(), torch.arange(5, 25)[None]
+def assert_export_computes_the_same(source):
+    config = source.validate()
+    objective, input_ids = train(source, SingleWorker()).objective.eval(), torch.arange(5, 25)[None]
     auto_classes = {"": transformers.AutoModel, "generator": transformers.AutoModelForMaskedLM}
     for subfolder, network in objective.networks().items():
         stock, report = auto_classes[subfolder].from_pretrained(
@@ -243,7 +244,7 @@ def assert_export_computes_the_same(config):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", sorted({*ARCHITECTURES} - {"electra", *REFUSED_TYPES}))
 def test_every_other_type_trains_and_exports_what_it_computes(workspace, architecture):
-    assert_export_computes_the_same(workspace.config(*small_model(architecture)))
+    assert_export_computes_the_same(workspace.source(*small_model(architecture)))
 
 
 @pytest.mark.parametrize("architecture", ["esm", "longformer", "xlm", "eurobert"])
@@ -252,7 +253,7 @@ def test_encoder_without_a_masked_lm_head_starts_a_tied_generator(workspace, arc
     source = workspace.train("first", *small_model(architecture)) / "export"
     shutil.rmtree(source / "generator")
     options = [*starting_from(source), RTD, "objective.embeddings=tied", "train.steps=1"]
-    assert_export_computes_the_same(workspace.config(*options))
+    assert_export_computes_the_same(workspace.source(*options))
     export = workspace.root / "out/export"
     tables = [
         transformers.AutoModel.from_pretrained(folder).get_input_embeddings().weight
@@ -264,7 +265,7 @@ def test_encoder_without_a_masked_lm_head_starts_a_tied_generator(workspace, arc
 @pytest.mark.parametrize("architecture", ["distilbert", "eurobert", "mobilebert"])
 def test_narrower_generator_gets_the_sizes_of_its_type(workspace, architecture):
     options = [*small_model(architecture), "objective.generator_width=0.5"]
-    assert_export_computes_the_same(workspace.config(*options))
+    assert_export_computes_the_same(workspace.source(*options))
     generator = transformers.AutoConfig.from_pretrained(workspace.root / "out/export/generator")
     assert generator.hidden_size == 16
 
@@ -313,8 +314,10 @@ def test_mask_token_ratio_is_not_inherited_from_another_objective(workspace):
 
 def test_defaults_follow_init_from_even_if_a_launcher_passed_the_config_on(workspace):
     source = publish_masked_lm(workspace.root / "source", "Bert")
-    passed_on = workspace.config(*starting_from(source), RTD).model_dump(mode="json")
-    options = load_inputs(Config.model_validate(passed_on)).config.objective.model_dump()
+    passed_on = workspace.source(*starting_from(source), RTD).to_json()
+    options = load_inputs(
+        ConfigSource.from_json(passed_on).validate()
+    ).config.objective.model_dump()
     chosen = [options[key] for key in ("generator_width", "generator_depth", "embeddings")]
     assert chosen == [1, 0.5, "disentangled"]
 
@@ -327,7 +330,9 @@ def test_run_from_a_published_model_resumes_and_evaluates_with_its_own_embedding
     assert relative_error(resumed, whole) == 0
     assert json.loads(workspace.run("evaluate", *options).stdout)["step"] == 2
     workspace.train("tied", *options, "objective.embeddings=tied")
-    assert_refused(workspace.run("evaluate", *options, name="tied"), "was trained with 'tied'")
+    assert workspace.run("evaluate", *options, name="tied").status == 0
+    untied = workspace.run("evaluate", *options, "objective.embeddings=untied", name="tied")
+    assert_refused(untied, "was trained with 'tied'")
 
 
 def test_narrower_generator_needs_embeddings_of_its_own(workspace):

@@ -15,6 +15,7 @@ from pretrain.models.kernels import attention, native
 from pretrain.training.plan import plan_run
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
+from support.masked_tokens import masked_token_losses
 from support.stock_steps import gradient_of, trainer_for
 from support.workspace import CLS, DROPOUT, ELECTRA, MODERNBERT, SEP, VOCABULARY, read_metrics
 
@@ -115,9 +116,7 @@ def test_every_piece_has_the_loss_that_it_has_alone(shared_workspace, model):
     batch = stock.make_batch(trainer.plan.train_examples.rows(trainer.plan.step(1).draws()))
     outputs, labels = trainer.objective(batch).outputs, batch.inputs["labels"]
     by_token = {"mlm": torch.zeros(labels.shape, dtype=torch.float64)}
-    by_token["mlm"][labels >= 0] = F.nll_loss(
-        outputs["log_probabilities"], labels[labels >= 0], reduction="none"
-    )
+    by_token["mlm"][labels >= 0] = masked_token_losses(trainer.objective, batch)
     if model == "rtd":
         by_token["rtd"] = F.softplus(torch.where(outputs["replaced"], -1, 1) * outputs["logits"])
     places = places_of_pieces(batch.inputs["input_ids"])

@@ -135,7 +135,9 @@ def test_a_mean_may_be_added_or_moved_while_its_steps_lie_ahead(workspace, plain
     key = "optimizer.averaging"
     assert_refused(workspace.run("train", *options, MEAN), key, "needs the weights of step 2")
     assert_refused(workspace.run("train", *options, EMA), key, "moving average")
-    assert_refused(workspace.run("train", *options, "train.steps=3"), key, "export an average")
+    assert_refused(
+        workspace.run("train", *options, "train.steps=3", f"{key}=null"), key, "export an average"
+    )
     workspace.train("out", *options, "optimizer.averaging.last=3")
     assert_is_average(out / "export", plain["rtd"], {4: 1, 5: 1, 6: 1})
 

@@ -6,8 +6,7 @@ import torch
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from pretrain.optim.newton_schulz import orthogonalize
-from pretrain.optim.registry import build_optimizer
-from pretrain.optim.state import optimizer_tensors, restore_optimizer
+from pretrain.optim.registry import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
 from support.workspace import CONTRASTIVE, ELECTRA, MODERNBERT, SEGMENTS

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 
+from pretrain.checkpoint.migrate import upgrade_optimizer
 from pretrain.config.loader import load_config
 from pretrain.config.registry import OPTIMIZERS
-from pretrain.optim.registry import build_optimizer
-from pretrain.optim.state import optimizer_tensors, restore_optimizer
+from pretrain.optim.registry import build_optimizer, optimizer_tensors, restore_optimizer
 
 
 def small_module():
@@ -89,6 +89,6 @@ def test_lamb_keeps_its_old_step_for_a_state_from_before_that_rule():
     lamb_steps(module, optimizer, 1)
     stored = optimizer_tensors(optimizer, module)
     del stored["0.weight/least_norm"]
-    restore_optimizer(resumed, module, stored)
+    restore_optimizer(resumed, module, upgrade_optimizer("lamb", stored))
     step_with_gradient(resumed, module, 1)
     assert module[0].weight.flatten().tolist() == pytest.approx([0.9e-5] * 12)

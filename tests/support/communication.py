@@ -52,7 +52,7 @@ def two_steps(group, config_file, overrides, disturbance=None):
             patch.setattr(group.hvd, name, watched)
         trainer.update.after_backward = lambda: calls.append("end of backward")
         trainer.take_step()
-    return {"weights": _weights(trainer), "calls": calls, "tokens": trainer.state.token_count}
+    return {"weights": _weights(trainer), "calls": calls, "tokens": trainer.token_count}
 
 
 def partly_summed(group, config_file, overrides):
@@ -73,7 +73,7 @@ def partly_summed(group, config_file, overrides):
         with pytest.raises(WorkerLostError) as failure:
             trainer.take_step()
     is_unchanged = all(torch.equal(before[name], t) for name, t in _weights(trainer).items())
-    return str(failure.value), trainer.state.step, is_unchanged
+    return str(failure.value), trainer.step, is_unchanged
 
 
 def reentrant_backward(group):

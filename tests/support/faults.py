@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from pretrain.config.loader import load_config
+from pretrain.config.optimizers import AveragingConfig
 from pretrain.models.kernels.attention import Attention
 from pretrain.models.kernels.pieces import Pieces
 from pretrain.optim import adamw, averaging, lamb, muon, newton_schulz, stable_adamw
 from pretrain.optim.lamb import Lamb
-from pretrain.training import timeline
+from pretrain.training import plan
 from pretrain.training.hardware import Hardware
 from pretrain.training.trainer import Trainer
 from pretrain.update import step
@@ -183,9 +184,9 @@ def loss_times_worker_count(patch, group):
 
 def rate_scaled_by_worker_count(patch, group):
     @_around(patch, Trainer, "apply_update")
-    def _(apply_update, trainer):
+    def _(apply_update, trainer, *rate):
         before = [p.detach().clone() for p in trainer.objective.parameters()]
-        apply_update(trainer)
+        apply_update(trainer, *rate)
         for parameter, old in zip(trainer.objective.parameters(), before, strict=True):
             parameter.data = old + trainer.group.size * (parameter.data - old)
 
@@ -297,13 +298,13 @@ def average_before_the_optimizer(patch, group):
     patch.setattr(averaging.WeightAverage, "add", lambda average, step: None)
 
     @_around(patch, Trainer, "apply_update")
-    def _(apply_update, trainer):
-        add(trainer.average, trainer.state.step)
-        apply_update(trainer)
+    def _(apply_update, trainer, *rate):
+        add(trainer.average, trainer.step)
+        apply_update(trainer, *rate)
 
 
 def average_is_not_exported(patch, group):
-    patch.setattr(averaging, "exports_average", lambda *_: False)
+    patch.setattr(AveragingConfig, "is_exported", lambda *_: False)
 
 
 def training_goes_on_from_the_average(patch, group):
@@ -314,27 +315,24 @@ def training_goes_on_from_the_average(patch, group):
 
 
 def cosine_in_place_of_linear(patch, group):
-    _around(patch, timeline, "rate_factor")(
+    _around(patch, plan, "rate_factor")(
         lambda factor, schedule, step: factor(schedule.model_copy(update={"name": "cosine"}), step)
     )
 
 
 def schedule_one_step_ahead(patch, group):
-    _around(patch, timeline, "rate_factor")(
-        lambda factor, schedule, step: factor(schedule, step + 1)
-    )
+    _around(patch, plan, "rate_factor")(lambda factor, schedule, step: factor(schedule, step + 1))
 
 
 def rope_of_a_phase_ignored(patch, group):
-    patch.setattr(Trainer, "enter_phase_of", lambda trainer, step: None)
+    patch.setattr(Trainer, "prepare_for", lambda trainer, step: None)
 
 
 def rate_of_a_phase_ignored(patch, group):
-    @_around(patch, timeline.Timeline, "step")
-    def _(plan_step, self, number):
-        step = plan_step(self, number)
-        factor = self.phases[0].config.optimizer.lr / step.phase.config.optimizer.lr
-        return dataclasses.replace(step, learning_rate=step.learning_rate * factor)
+    @_around(patch, plan.Plan, "learning_rate")
+    def _(learning_rate, self, step):
+        factor = self.config.optimizer.lr / self.timeline.stage_at(step).config.optimizer.lr
+        return learning_rate(self, step) * factor
 
 
 def buffer_differs(patch, group):

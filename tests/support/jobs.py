@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.config.loader import load_config
-from pretrain.training.elastic import config_of_longest_member
+from pretrain.config.loader import load_config, read_config
+from pretrain.training.elastic import source_of_longest_member
 from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer
 from support.workspace import run_command
@@ -22,7 +22,7 @@ def command(group, arguments):
 
 def steps_saved_on_entering(group, step, output_dir, arguments):
     """The checkpoints that exist when this worker begins `step`, if the disk is slow."""
-    found, enter, write = [], Trainer.enter_phase_of, Checkpoints.write
+    found, enter, write = [], Trainer.prepare_for, Checkpoints.write
 
     def watched_enter(trainer, number):
         if number == step:
@@ -30,7 +30,7 @@ def steps_saved_on_entering(group, step, output_dir, arguments):
         enter(trainer, number)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "enter_phase_of", watched_enter)
+        patch.setattr(Trainer, "prepare_for", watched_enter)
         patch.setattr(Checkpoints, "write", lambda *given: time.sleep(0.3) or write(*given))
         command(group, arguments)
     return found
@@ -45,8 +45,8 @@ def idle_writes_per_second(group):
 
 def seed_after_joining(group, config_file):
     """Each worker has read another seed, and worker 1 has been in the job for longest."""
-    config = load_config(config_file, [f"seed={10 + group.rank}"])
-    return config_of_longest_member(config, int(group.rank == 1), group).seed
+    source = read_config(config_file, [f"seed={10 + group.rank}"])
+    return source_of_longest_member(source, int(group.rank == 1), group).validate().seed
 
 
 def _weights(trainer):
@@ -78,7 +78,7 @@ def observed_steps(group, config_file, overrides):
 
     trainer.update.gradients.reduce = watched_reduce
     trainer.objective.forward = watched_forward
-    while trainer.state.step < trainer.plan.step_count:
+    while trainer.step < trainer.plan.step_count:
         steps.append({"before": _weights(trainer), "rows": []})
         steps[-1]["result"] = trainer.take_step()
         steps[-1]["after"] = _weights(trainer)

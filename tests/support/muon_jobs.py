@@ -53,7 +53,7 @@ def steps_around_a_skipped_one(group, config_file, overrides):
     summed_losses, moved = trainer.summed_losses, []
 
     def spoiled(micro_batch):
-        is_bad = trainer.state.step == 1 and group.rank == group.size - 1
+        is_bad = trainer.step == 1 and group.rank == group.size - 1
         return {n: s * (torch.nan if is_bad else 1) for n, s in summed_losses(micro_batch).items()}
 
     trainer.summed_losses = spoiled

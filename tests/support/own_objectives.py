@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForTokenClassification
 
 from pretrain.api import Batch, Objective, Outcome, hidden_states
-from pretrain.objectives.contrastive.objective import OBJECTIVE as Contrastive
+from pretrain.objectives.contrastive.objective import Contrastive as Contrastive
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.objectives.rtd.objective import ReplacedTokenDetection
 

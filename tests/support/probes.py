@@ -11,7 +11,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
-from pretrain.training.probing import TextEncoder
+from pretrain.callbacks.probes import TextEncoder
 from support.jobs import command
 from support.workspace import WORDS
 

@@ -8,9 +8,10 @@ import json
 import random
 from types import SimpleNamespace
 
+from pretrain.objectives.rtd.sampling import gumbel_noise
 from pretrain.training.batches import StepBatches
 from pretrain.training.plan import plan_run
-from support.workspace import ELECTRA, SEGMENTS, WORDS
+from support.workspace import ELECTRA, SEGMENTS, VOCABULARY, WORDS
 
 FILE_COUNT = 45  # Enough for a joined index.
 STEPS = (1, 2, 1_000_003)
@@ -88,9 +89,10 @@ def examples_of(batch):
         {n: (t[row][real == 1] if t.ndim > 1 else t[row]).tolist() for n, t in inputs.items()}
         for row, real in enumerate(inputs["attention_mask"])
     ]
-    if "noise" in batch.extras:
+    if "sample_keys" in batch.extras:
+        all_noise = gumbel_noise(batch.extras["sample_keys"], len(VOCABULARY))
         counts = (inputs["labels"] != -100).sum(dim=1).tolist()
-        for example, noise in zip(examples, batch.extras["noise"].split(counts), strict=True):
+        for example, noise in zip(examples, all_noise.split(counts), strict=True):
             example["noise"] = noise.tolist()
     return examples
 
@@ -99,7 +101,7 @@ def hash_of_steps(plan, worker_count):
     objective, by_place = plan.inputs.build_objective(), []
     for rank in range(worker_count):
         group = SimpleNamespace(rank=rank, size=worker_count)
-        batches = StepBatches(plan.config, plan.train_examples, objective, group, plan.mix)
+        batches = StepBatches(plan.timeline, objective, group)
         for step in STEPS:
             for micro_batch in batches.for_step(step).micro_batches:
                 examples = zip(

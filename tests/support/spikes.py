@@ -8,7 +8,7 @@ def scale_losses(patch, factors):
     summed_losses = Trainer.summed_losses
 
     def scaled(trainer, micro_batch):
-        factor = factors.get(trainer.state.step + 1, 1)
+        factor = factors.get(trainer.step + 1, 1)
         return {term: factor * loss for term, loss in summed_losses(trainer, micro_batch).items()}
 
     patch.setattr(Trainer, "summed_losses", scaled)

@@ -68,7 +68,7 @@ def _after_step(patch, step, act):
 
     def and_then(trainer):
         result = take_step(trainer)
-        if trainer.state.step == int(step):
+        if trainer.step == int(step):
             act(trainer)
         return result
 

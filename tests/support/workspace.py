@@ -11,8 +11,8 @@ import pytest
 from safetensors.torch import load_file
 
 from pretrain.cli.main import main
-from pretrain.config.loader import load_config
-from pretrain.monitoring.throughput import SPEED_FIGURES
+from pretrain.config.loader import load_config, read_config
+from pretrain.monitoring.metrics import TIMED_METRICS
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)
@@ -114,6 +114,9 @@ class Workspace:
     def config(self, *overrides):
         return load_config(self.config_file, overrides)
 
+    def source(self, *overrides):
+        return read_config(self.config_file, overrides)
+
     def arguments(self, command, name, *overrides):
         return [command, self.config_file, f"output_dir={self.root / name}", *overrides]
 
@@ -151,7 +154,7 @@ def assert_refused(result, *fragments):
 def read_metrics(output_dir):
     """The rows of metrics.jsonl, without the figures that depend on the clock."""
     rows = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in row.items() if k not in SPEED_FIGURES} for row in rows]
+    return [{k: v for k, v in row.items() if k not in TIMED_METRICS} for row in rows]
 
 
 def assert_logs_as_stored(output_dir, stored_dir):

@@ -17,9 +17,8 @@ from pretrain.distributed.horovod_group import HorovodGroup
 from pretrain.errors import SettingError
 from pretrain.install import build
 from pretrain.launcher import worker_pool
-from pretrain.monitoring.gpu_use import idle_warning
-from pretrain.monitoring.listener import GpuTiming
 from pretrain.training import hardware
+from pretrain.training.gpu_timing import GpuTiming, idle_warning
 from pretrain.training.plan import plan_run
 from support.launching import BIN, run_process
 from support.stock_steps import trainer_for
@@ -163,9 +162,7 @@ def test_a_gpu_without_a_cuda_toolkit_gets_a_build_without_nccl(cards, monkeypat
     monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
     monkeypatch.setattr(build, "installed_version", lambda: "0.28.1+gloo.b1")
     recipes = []
-    monkeypatch.setattr(
-        "pretrain.cli.install_horovod.install_horovod", lambda r, *_: recipes.append(r)
-    )
+    monkeypatch.setattr("pretrain.cli.setup.install_horovod", lambda r, *_: recipes.append(r))
     assert "install-horovod --nccl" in run_command("install-horovod").stderr
     run_command("install-horovod", "--nccl")
     assert [recipe.cuda_architectures for recipe in recipes] == [(), ("90",)]
@@ -186,9 +183,8 @@ def test_flops_count_each_text_of_a_pair_alone(workspace):
     full_rows = ["objective.pairs=dropout", "data={layout: blocks, max_length: 32}"]
     workspace.write("train.txt", "ba " * 30 * 20)
     trainer = trainer_for(workspace, *CONTRASTIVE, *full_rows)
-    trainer.take_step()
     per_token = 6 * 2 * (4 * 16 * 16 + 2 * 16 * 24 + 2 * 32 * 16)
-    assert trainer.batches.flops == 2 * 11 * 32 * per_token
+    assert trainer.take_step().flops == 2 * 11 * 32 * per_token
 
 
 @pytest.mark.parametrize("name", ["bert-base", "electra-base", "modernbert-base"])

@@ -22,6 +22,7 @@ from pretrain.distributed.group import SimulatedGroup
 from pretrain.errors import PretrainError
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.batches import StepBatches
+from pretrain.training.plan import plan_with
 from pretrain.training.prefetch import Prefetcher
 from support import recorded_batches as recorded
 from support.launching import TESTS
@@ -45,13 +46,13 @@ def test_examples_and_masks_are_the_released_ones(corpora, case, source):
 
 
 def with_batch_size(plan, batch_size):
-    train = plan.config.train.model_copy(update={"batch_size": batch_size})
-    return replace(plan, config=plan.config.model_copy(update={"train": train}))
+    config = plan.inputs.config.with_values({"train.batch_size": batch_size})
+    return plan_with(replace(plan.inputs, config=config), None)
 
 
 def batches_of(plan, batch_size, worker_count):
-    config, group = with_batch_size(plan, batch_size).config, SimulatedGroup(worker_count)
-    return StepBatches(config, plan.train_examples, plan.inputs.build_objective(), group, plan.mix)
+    timeline, group = with_batch_size(plan, batch_size).timeline, SimulatedGroup(worker_count)
+    return StepBatches(timeline, plan.inputs.build_objective(), group)
 
 
 @pytest.mark.parametrize("source", ["many files", "mix"])

@@ -1,53 +1,86 @@
-"""The loop and its listeners, and the plan of a step."""
+"""The order of the loop, a callback that is added to it, and the plan of a step."""
 
-from dataclasses import replace
+import shutil
 
 import pytest
+from pydantic import BaseModel
 
-from pretrain.training.loop import run_steps
+from pretrain.callbacks import registry
+from pretrain.callbacks.base import Callback
+from pretrain.checkpoint.store import Checkpoints
 from pretrain.training.plan import plan_run
-from support.stock_steps import trainer_for
+from support.selection import best_record, unsteady
+from support.workspace import read_metrics
 
 
-def test_listeners_are_called_in_order_at_the_start_and_after_each_step(shared_workspace):
+class TotalLoss(Callback):
+    class State(BaseModel):
+        total: float = 0.0
+
+    def after_step(self, report):
+        self.state.total += report.loss
+
+    def step_metrics(self, report):
+        return {"total_loss": self.state.total}
+
+    def kept_checkpoints(self, steps):
+        return [1]
+
+
+def test_a_callback_is_a_class_and_a_line_and_its_state_survives_a_resume(workspace, monkeypatch):
+    monkeypatch.setitem(registry.CALLBACKS, "total_loss", TotalLoss)
+    settings = ["execution={checkpoint_every: 1, keep_last_checkpoints: 1}"]
+    workspace.train("out", *settings, "train.steps=3")
+    rows = read_metrics(out := workspace.train("out", *settings, "train.steps=5"))
+    assert rows[-1]["total_loss"] == pytest.approx(sum(row["loss"] for row in rows))
+    assert Checkpoints(out).steps() == [1, 5]
+
+
+def test_the_moments_come_in_the_order_step_evaluate_log_save(workspace, monkeypatch):
     calls = []
 
-    def measure(event):
-        return replace(event, metrics={"twice": 2 * event.state.step})
+    class Recorder(Callback):
+        pass
 
-    def record(event):
-        calls.append((event.report is None, event.metrics["twice"], event.is_last))
+    moments = "on_start before_step after_step step_metrics evaluate after_eval on_log before_save"
+    for moment in [*moments.split(), "on_end", "close"]:
 
-    run_steps(trainer_for(shared_workspace), 2, [measure, record])
-    assert calls == [(True, 0, False), (False, 2, False), (False, 4, True)]
+        def record(self, *given, moment=moment):
+            calls.append((moment, self.step))
+            return getattr(Callback, moment)(self, *given)
+
+        setattr(Recorder, moment, record)
+    monkeypatch.setitem(registry.CALLBACKS, "recorder", Recorder)
+    workspace.train("out", workspace.with_eval, "train.steps=3", "execution.log_every=9")
+    assert calls == [
+        *(
+            (moment, 0)
+            for moment in ("on_start", "evaluate", "after_eval", "on_log", "before_step")
+        ),
+        *((moment, 1) for moment in ("after_step", "step_metrics", "on_log", "before_step")),
+        *((moment, 2) for moment in ("after_step", "before_step")),
+        *((moment, 3) for moment in (*moments.split()[2:], "on_end", "close")),
+    ]
 
 
-def test_a_stop_ends_the_loop_after_the_other_listeners_have_seen_the_step(shared_workspace):
-    trainer, reasons = trainer_for(shared_workspace), []
-
-    def stop_after_step_2(event):
-        return replace(event, stop_reason="a test") if event.state.step == 2 else None
-
-    last = run_steps(trainer, 9, [stop_after_step_2, lambda e: reasons.append(e.stop_reason)])
-    assert reasons == [None, None, "a test"]
-    assert (last.state.step, trainer.state.step) == (2, 2)
-
-
-def test_the_state_keeps_a_listeners_change_when_a_later_listener_fails(shared_workspace):
-    trainer = trainer_for(shared_workspace)
-
-    def evaluate(event):
-        return replace(event, state=replace(event.state, held_out={"eval/loss": 1.5}))
-
-    with pytest.raises(ZeroDivisionError):
-        run_steps(trainer, 1, [evaluate, lambda _: 1 / 0])
-    assert trainer.state.held_out == {"eval/loss": 1.5}
+def test_the_order_of_the_callbacks_changes_no_result(workspace, monkeypatch):
+    settings = [
+        *unsteady(workspace),
+        "train.early_stopping={every: 2, patience: 2}",
+        "execution={keep_best: eval/loss, log_norms_by_layer: true, log_every: 3, eval_every: 1}",
+    ]
+    usual = shutil.move(workspace.train("out", *settings), workspace.root / "usual")
+    monkeypatch.setattr(registry, "CALLBACKS", dict(reversed(registry.CALLBACKS.items())))
+    out = workspace.train("out", *settings)
+    assert read_metrics(out) == read_metrics(usual)
+    assert read_metrics(out)[-1]["step"] < 12
+    assert best_record(out) == best_record(usual)
 
 
 def test_the_plan_of_a_step_has_its_size_length_rate_and_examples(shared_workspace):
     settings = ["train={steps: 10, batch_size: 7}", "data.max_length=12", "optimizer.lr=0.4"]
     plan = plan_run(shared_workspace.config(*settings, "schedule={name: linear, warmup_steps: 2}"))
-    rates = [plan.step(number).learning_rate for number in (1, 2, 3, 7)]
+    rates = [plan.learning_rate(number) for number in (1, 2, 3, 7)]
     assert rates == pytest.approx([0, 0.2, 0.4, 0.2])
     step = plan.step(2)
     assert (step.batch_size, step.max_length, len(step.draws())) == (7, 12, 7)

@@ -6,6 +6,7 @@ import random
 import re
 from collections import Counter
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,7 +37,15 @@ def column(output_dir, name):
 
 def steps_of(workspace, *overrides):
     plan = plan_run(workspace.config(*overrides))
-    return [plan.step(number) for number in range(1, plan.step_count + 1)]
+    return [
+        SimpleNamespace(
+            **step.settings,
+            rows=step.rows,
+            draws=step.draws,
+            learning_rate=plan.learning_rate(step.number),
+        )
+        for step in map(plan.step, range(1, plan.step_count + 1))
+    ]
 
 
 def test_the_log_follows_the_ramps_and_the_phases(workspace):

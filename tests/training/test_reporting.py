@@ -6,19 +6,17 @@ import math
 import os
 import random
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from pretrain.checkpoint.state import RunState
+from pretrain.callbacks import divergence
 from pretrain.config.schema import ScheduleConfig
-from pretrain.monitoring import divergence
-from pretrain.monitoring.listener import StepEvent
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.optim import schedules
 from pretrain.training.trainer import Trainer
 from support import troubles
+from support.callbacks import callback_for
 from support.workspace import assert_refused, read_metrics, run_command
 
 SAVES = "execution={checkpoint_every: 2, keep_last_checkpoints: null}"
@@ -37,7 +35,7 @@ def loss_in_card(folder):
     return float(rows[0].split("|")[2]) if rows else None
 
 
-def test_the_card_has_the_last_steps_figures_after_a_signal_in_its_evaluation(workspace):
+def test_the_card_has_the_last_steps_metrics_after_a_signal_in_its_evaluation(workspace):
     settings = [workspace.data("train.txt"), "execution.micro_batch_size=2"]
     with pytest.MonkeyPatch.context() as patch:
         troubles.signalled_while_evaluating(patch, 2)
@@ -49,7 +47,7 @@ def test_the_card_has_the_last_steps_figures_after_a_signal_in_its_evaluation(wo
     assert loss_in_card(workspace.root / "copy") == expected
 
 
-def test_the_card_has_the_exported_steps_figures_after_a_roll_back(workspace):
+def test_the_card_has_the_exported_steps_metrics_after_a_roll_back(workspace):
     out = workspace.train("out", workspace.with_eval, SAVES, "train.steps=4")
     assert run_command("export", out / "checkpoints/step-00000002", out / "early").status == 0
     assert loss_in_card(out / "early") is None
@@ -69,14 +67,15 @@ def test_the_card_has_the_exported_steps_figures_after_a_roll_back(workspace):
         ([9, 4, 4.6, 0.1, 0.4], []),
     ],
 )
-def test_a_held_out_loss_far_above_its_lowest_is_warned_of(monkeypatch, losses, warned_steps):
+def test_a_held_out_loss_far_above_its_lowest_is_warned_of(
+    shared_workspace, monkeypatch, losses, warned_steps
+):
     warned = []
     monkeypatch.setattr(divergence.log, "warning", lambda text, step, _: warned.append(step))
-    listener = divergence.RisingLossWarning()
+    callback = callback_for(divergence.Divergence, shared_workspace.config())
     for step, loss in enumerate(losses):
-        state = RunState(step, held_out={"eval/loss": loss}, held_out_step=step)
-        listener.on_step(StepEvent(state, None, False))
-        listener.on_step(StepEvent(replace(state, step=step + 1), None, False))
+        callback.trainer.step = step
+        callback.after_eval({"eval/loss": loss})
     assert warned == warned_steps
 
 
@@ -198,10 +197,10 @@ def test_two_schedules_are_compared_at_a_few_steps_with_the_result_of_comparing_
     for _ in range(2000):
         one, other, last = schedule(), schedule(), rng.randrange(60)
         first = next((s for s in range(1, last + 1) if rate(one, s) != rate(other, s)), None)
-        assert schedules.first_difference(one, other, last) == first
+        assert schedules.first_different_rate(one, other, last) == first
 
     calls = []
     monkeypatch.setattr(schedules, "rate_factor", lambda *a: calls.append(a) or rate(*a))
     short, long = (ScheduleConfig(name="wsd", total_steps=n) for n in (2 * 10**6, 3 * 10**6))
-    assert schedules.first_difference(short, long, 10**6) is None
+    assert schedules.first_different_rate(short, long, 10**6) is None
     assert len(calls) < 200

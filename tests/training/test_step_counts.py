@@ -3,20 +3,20 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from benchmarks.step_counts import counting_graphs, distinct_shapes
+from pretrain.callbacks.base import Run
+from pretrain.callbacks.spikes import SpikeWarning
+from pretrain.callbacks.step_metrics import NormsByLayer, Window
 from pretrain.models.kernels import compiling
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.evaluation import evaluate
-from pretrain.training.loop import run_steps
+from pretrain.training.loop import Loop
 from pretrain.training.plan import plan_run
-from pretrain.training.run import _step_monitors
 from support.launching import TESTS
 from support.workspace import CONTRASTIVE, DROPOUT, ELECTRA, MODERNBERT, SEGMENTS
 
@@ -67,17 +67,18 @@ def test_the_host_waits_once_in_a_step_after_the_last_backward_pass(
 def test_monitoring_adds_a_wait_only_for_the_norms_by_layer_of_a_logged_step(
     shared_workspace, by_layer, added_waits
 ):
-    def log_step_3(event):
-        return replace(event, metrics={"loss": 1}) if event.state.step == 3 else None
-
-    config = shared_workspace.config("train.steps=3", f"execution.log_norms_by_layer={by_layer}")
-    with meta_trainer(plan_run(config)) as trainer:
-        monitors = _step_monitors(trainer, SimpleNamespace(checkpoint_before=None))
+    settings = f"execution={{log_norms_by_layer: {by_layer}, log_every: 3}}"
+    with meta_trainer(plan_run(shared_workspace.config("train.steps=9", settings))) as trainer:
+        run = Run(trainer, stop=None)
+        callbacks = {"window": Window(run), "spikes": SpikeWarning(run), "norms": NormsByLayer(run)}
+        callbacks["spikes"].on_start()
+        loop = Loop(run, callbacks)
         with OperatorLog():
-            trainer.take_step()
+            loop._take_step()
         with OperatorLog() as two_steps:
-            event = run_steps(trainer, 3, [log_step_3, *monitors])
-    assert event.metrics["window_steps"] == 2
+            loop._take_step()
+            loop._take_step()
+    assert run.step_metrics["window_steps"] == 2
     assert two_steps.counts["wait"] == 2 + added_waits
 
 

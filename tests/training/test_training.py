@@ -144,7 +144,7 @@ def test_progress_through_a_pipe_is_whole_lines_with_an_eta(workspace):
     stdout = workspace.run("train", workspace.with_eval).stdout
     assert "\r" not in stdout
     assert any(line.startswith("step 1/2  loss") and "ETA" in line for line in stdout.splitlines())
-    for fragment in ("eval/masked_accuracy", "Filled-in masks", "--logdir", "from_pretrained"):
+    for fragment in ("eval/masked_accuracy", "[guess|original]", "--logdir", "from_pretrained"):
         assert fragment in stdout
 
 

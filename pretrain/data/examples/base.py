@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -32,7 +32,11 @@ class Rows:
     sentence_labels: NDArray[np.int64] | None = None
     # Only packed rows have these: 1, 2 and so on for the pieces of a row, and 0 for its padding.
     document_ids: NDArray[np.int64] | None = None
-    mask_prob: float | None = None  # The mask rate of these rows, if it is not the config's.
+    scheduled: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def mask_prob(self) -> float | None:
+        return self.scheduled.get("mask_prob")
 
     def sequence_starts(self) -> NDArray[np.int64]:
         """Where each row starts in the flattened batch, or each piece if the rows are packed."""
@@ -90,9 +94,9 @@ class RecuttableExamples(ExampleSet, Protocol):
         """
 
 
-def with_mask_prob(rows: Any, mask_prob: float | None) -> Any:
+def with_scheduled(rows: Any, values: Mapping[str, Any]) -> Any:
     """Rows of any other type than `Rows` are returned unchanged."""
-    return replace(rows, mask_prob=mask_prob) if isinstance(rows, Rows) else rows
+    return replace(rows, scheduled=values) if isinstance(rows, Rows) else rows
 
 
 def assemble_rows(

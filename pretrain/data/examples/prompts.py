@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pretrain.config.objectives import ContrastiveOptions
 from pretrain.data.examples.base import Rows
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.data.tokenizer.pieces import Pieces
 from pretrain.errors import SettingError
+from pretrain.objectives.contrastive.options import ContrastiveOptions
 
 # A text is read this many tokens beyond a row's end, since its first word may lose some tokens.
 SPARE_TOKENS = 32

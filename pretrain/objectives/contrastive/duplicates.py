@@ -5,7 +5,9 @@ A pair is known by the XOR of its two hashes.
 """
 
 import hashlib
+import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,10 @@ from torch import Tensor
 from pretrain.data.examples.base import Rows
 from pretrain.data.examples.pairs import PairRows
 
+log = logging.getLogger(__name__)
+
+MOST_ANCHORS_CHECKED = 1024  # Of a larger batch only the start is read, which finds fewer.
+FREQUENT_DUPLICATES = 0.05  # This is a fraction of the anchors.
 HASH_NAMES = ("anchor_hashes", "candidate_hashes", "pair_hashes")
 _ANCHORS_AT_ONCE = 64
 
@@ -49,8 +55,15 @@ def are_paired(
     return known[torch.searchsorted(known, wanted).clamp(max=len(known) - 1)] == wanted
 
 
-def count_anchors_with_duplicates(rows: PairRows) -> int:
-    """How many anchors have one of their own positives among their negatives."""
-    hashes, starts = hash_texts(rows), range(0, len(rows.positive_rows), _ANCHORS_AT_ONCE)
+def warn_of_duplicates(step: Any) -> None:
+    """Warn if many anchors of this step have one of their positives among their negatives."""
+    draws = step.draws(range(min(step.batch_size, MOST_ANCHORS_CHECKED)))
+    hashes, starts = hash_texts(step.rows(draws)), range(0, len(draws), _ANCHORS_AT_ONCE)
     tables = (are_paired(hashes, slice(n, n + _ANCHORS_AT_ONCE), slice(None)) for n in starts)
-    return sum(int((table.sum(dim=1) > 1).sum()) for table in tables)
+    count = sum(int((table.sum(dim=1) > 1).sum()) for table in tables)
+    if count >= FREQUENT_DUPLICATES * len(draws):
+        log.warning(
+            "In step %d, %d of %d anchors have their own positive under another row, where it "
+            "counts as a negative. Set objective.mask_duplicates=true to leave those out.",
+            *(step.number, count, len(draws)),
+        )

@@ -55,6 +55,8 @@ class SentenceHead(nn.Module):
         """`transformer` is the folder of the source's transformer, if the model is not new."""
         super().__init__()
         self.model = model
+        # For anchors and for candidates, the number of first tokens that the pooling leaves out.
+        self.skipped_tokens: dict[str, int] = {}
         self.layers = nn.ModuleList(map(_build, model.layers.values())).to(dtype)
         for path, layer in zip(model.layers, self.layers, strict=True):
             if layer.state_dict():
@@ -62,7 +64,7 @@ class SentenceHead(nn.Module):
                 _load(layer, modules_folder(transformer) / path)
 
     def forward(self, hidden: Tensor, mask: Tensor, view: str) -> Tensor:
-        if count := self.model.skipped_tokens.get(view):
+        if count := self.skipped_tokens.get(view):
             # The last token always stays, so that there is something to pool.
             first = (mask.sum(dim=1, keepdim=True) - 1).clamp(max=count)
             mask = mask * (torch.arange(mask.shape[1], device=mask.device) >= first)
@@ -97,8 +99,8 @@ def _build(config: Layer) -> nn.Module:
 def _load(layer: nn.Module, folder: Path) -> None:
     tensors = read_weights(folder)
     found, needed = (
-        {name: list(tensor.shape) for name, tensor in sorted(own.items())}
-        for own in (tensors, layer.state_dict())
+        {name: list(tensor.shape) for name, tensor in sorted(each.items())}
+        for each in (tensors, layer.state_dict())
     )
     if found != needed:
         raise InputError(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +11,30 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModel
 
-from pretrain.config.objectives import ContrastiveOptions
 from pretrain.config.probes import metric_at_size
 from pretrain.data.examples.base import Examples
 from pretrain.data.examples.pairs import DropoutPairs, PairRows, Pairs, RecordPairs, SpanPairs
 from pretrain.data.examples.prompts import row_formats
 from pretrain.data.split import Split
-from pretrain.data.tokenizer.base import Vocabulary
+from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.encoder import states_of_real_tokens
 from pretrain.models.kernels.vocabulary import at_least_float32
 from pretrain.models.loading import ModelSource
-from pretrain.objectives.base import Batch, CoupledObjective, Outcome, Tokenize, ratio
-from pretrain.objectives.contrastive.duplicates import HASH_NAMES, are_paired, hash_texts
+from pretrain.objectives.base import Batch, CoupledObjective, Outcome, Tokenize, ratio, real_tokens
+from pretrain.objectives.contrastive.duplicates import (
+    HASH_NAMES,
+    are_paired,
+    hash_texts,
+    warn_of_duplicates,
+)
 from pretrain.objectives.contrastive.head import SentenceHead
-from pretrain.objectives.contrastive.sentence_model import SentenceModel
+from pretrain.objectives.contrastive.options import ContrastiveOptions
+from pretrain.objectives.contrastive.source import (
+    defaults_of_source,
+    sentence_model,
+    warn_about_changes,
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +55,8 @@ _ENCODER_DROPOUTS = (
 class Contrastive(CoupledObjective):
     Options = ContrastiveOptions
     views = ("anchor", "candidate")
-    prefetches_batches = True
+    sample_count = 6
+    prefetches_batches = allows_sparse_gradients = True
 
     def __init__(
         self, options: ContrastiveOptions, source: ModelSource, vocabulary: Vocabulary
@@ -57,10 +67,30 @@ class Contrastive(CoupledObjective):
         self.embedding_sizes = options.matryoshka_dims or ()
         self.evaluates_with_dropout = options.pairs == "dropout"
         self.encoder = source.build(AutoModel)
-        self.head = SentenceHead(_sentence_model(options, source), source.folder, source.dtype)
+        self.head = SentenceHead(sentence_model(options, source), source.folder, source.dtype)
         if options.learn_temperature:
             start = torch.tensor(math.log(options.temperature), dtype=source.dtype)
             self.log_temperature = torch.nn.Parameter(start)
+
+    @classmethod
+    def resolve(
+        cls, options: ContrastiveOptions, source: ModelSource, config: Any
+    ) -> dict[str, Any]:
+        return defaults_of_source(options, source, config)
+
+    @classmethod
+    def reads_pairs(cls, options: ContrastiveOptions) -> bool | None:
+        return None if options.pairs == "auto" else options.pairs == "records"
+
+    @classmethod
+    def lowercases(cls, options: ContrastiveOptions, source: ModelSource) -> bool:
+        return sentence_model(options, source).lowercase
+
+    @classmethod
+    def warn_about_source(
+        cls, options: ContrastiveOptions, source: ModelSource, config: Any, tokenizer: Tokenizer
+    ) -> None:
+        warn_about_changes(options, config.data.max_length, source, tokenizer)
 
     @classmethod
     def check(cls, options: ContrastiveOptions, source: ModelSource) -> None:
@@ -68,7 +98,7 @@ class Contrastive(CoupledObjective):
         if options.pairs == "dropout" and not any(rates):
             log.warning("The model has no dropout, so the views are equal. Set it in model.config.")
         if options.matryoshka_dims and (width := getattr(source.config, "hidden_size", None)):
-            size = _sentence_model(options, source).embedding_size(width)
+            size = sentence_model(options, source).embedding_size(width)
             if (largest := max(options.matryoshka_dims)) > size:
                 raise SettingError(
                     "objective.matryoshka_dims",
@@ -106,11 +136,26 @@ class Contrastive(CoupledObjective):
         assert isinstance(examples, Examples)  # Packed rows have been refused.
         return DropoutPairs(examples)
 
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Under `include_prompt: false`, the pooling skips a prompt and the token before it."""
+        if self.options.prompts and not self.head.model.include_prompt:
+            for view, prompt in self.options.prompts:
+                if prompt:
+                    self.head.skipped_tokens[view] = 1 + len(
+                        tokenizer.encode_batch([prompt])[0].ids
+                    )
+
+    def warn_about_batch(self, step: Any) -> None:
+        if step.batch_size == 1 or not self.options.mask_duplicates:
+            super().warn_about_batch(step)
+        if 1 < step.batch_size <= step.smallest_corpus and not self.options.mask_duplicates:
+            warn_of_duplicates(step)
+
     def networks(self) -> dict[str, Any]:
         return {"": self.encoder}
 
     def export_files(self, max_length: int) -> dict[str, Any]:
-        # A model with code of its own may have another name for its width.
+        # A model with custom code may have another name for its width.
         width = getattr(self.encoder.config, "hidden_size", None)
         width = width or self.encoder.get_input_embeddings().embedding_dim
         model = self.head.model
@@ -158,27 +203,27 @@ class Contrastive(CoupledObjective):
         return self.log_temperature.exp().clamp(min=floor)
 
     def loss(
-        self, batch: Batch, embeddings: Mapping[str, Tensor], own: Mapping[str, slice]
+        self, batch: Batch, embeddings: Mapping[str, Tensor], rows: Mapping[str, slice]
     ) -> Outcome:
         anchors, candidates = embeddings["anchor"], embeddings["candidate"]
         # These are the rows of this micro-batch's anchors and positives in the global batch.
-        own_anchors = torch.arange(len(anchors), device=anchors.device)[own["anchor"]]
-        positives = own["candidate"].start + batch.inputs["labels"]
+        anchor_rows = torch.arange(len(anchors), device=anchors.device)[rows["anchor"]]
+        positives = rows["candidate"].start + batch.inputs["labels"]
         matching_candidates = matching_anchors = None
         if self.options.mask_duplicates:
-            matching_candidates = are_paired(embeddings, own["anchor"], slice(None))
+            matching_candidates = are_paired(embeddings, rows["anchor"], slice(None))
             if self.options.symmetric:
                 matching_anchors = are_paired(embeddings, slice(None), positives).T
 
         def rank(anchors: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
             """The summed loss, and whether each anchor's positive ranks first."""
-            scores = anchors[own["anchor"]] @ candidates.T / self.temperature()
+            scores = anchors[rows["anchor"]] @ candidates.T / self.temperature()
             scores = _without_duplicates(scores, matching_candidates, positives)
             summed_loss = F.cross_entropy(scores, positives, reduction="sum")
             if self.options.symmetric:
                 reverse = candidates[positives] @ anchors.T / self.temperature()
-                reverse = _without_duplicates(reverse, matching_anchors, own_anchors)
-                reverse_loss = F.cross_entropy(reverse, own_anchors, reduction="sum")
+                reverse = _without_duplicates(reverse, matching_anchors, anchor_rows)
+                reverse_loss = F.cross_entropy(reverse, anchor_rows, reduction="sum")
                 summed_loss = (summed_loss + reverse_loss) / 2
             return summed_loss, scores.argmax(dim=1) == positives
 
@@ -208,6 +253,39 @@ class Contrastive(CoupledObjective):
         with torch.no_grad():
             return metrics | {"temperature": float(self.temperature())}
 
+    def samples(self, batches: Iterable[Batch], tokenizer: Any) -> Iterator[str]:
+        batches = list(batches)
+        anchors, candidates = (
+            torch.cat([self.encode_held_out(batch, view) for batch in batches]).float()
+            for view in self.views
+        )
+        texts = [text for batch in batches for text in _texts(batch, "candidate", tokenizer)]
+        yield f"Each anchor chooses among {len(candidates)} candidates. The numbers are cosines."
+        positive = 0  # Each pair's positive comes first, and its hard negatives follow.
+        for batch, cosines in zip(batches, anchors @ candidates.T, strict=True):
+            nearest = int(cosines.argmax())
+            yield ""
+            yield f"anchor:           {_texts(batch, 'anchor', tokenizer)[0]}"
+            yield f"positive ({cosines[positive]:+.2f}): {texts[positive]}"
+            chosen = "the positive" if nearest == positive else texts[nearest]
+            yield f"nearest  ({cosines[nearest]:+.2f}): {chosen}"
+            positive += len(batch.inputs["candidate_input_ids"])
+
+    def describe_example(self, batch: Batch, row: int, tokenizer: Any) -> Iterator[str]:
+        inputs = batch.inputs
+        positive, end = [*inputs["labels"].tolist(), len(inputs["candidate_input_ids"])][
+            row : row + 2
+        ]
+        yield "anchor:   " + " ".join(real_tokens(tokenizer, inputs, row, "anchor_"))
+        for candidate in range(positive, end):
+            role = "positive" if candidate == positive else "negative"
+            yield f"{role}: " + " ".join(real_tokens(tokenizer, inputs, candidate, "candidate_"))
+
+
+def _texts(batch: Batch, view: str, tokenizer: Any) -> list[str]:
+    rows = range(len(batch.inputs[f"{view}_input_ids"]))
+    return [" ".join(real_tokens(tokenizer, batch.inputs, row, f"{view}_")) for row in rows]
+
 
 def _shorten(embeddings: Tensor, size: int) -> Tensor:
     return F.normalize(embeddings[:, :size], dim=1)
@@ -218,10 +296,3 @@ def _without_duplicates(scores: Tensor, is_match: Tensor | None, targets: Tensor
     if is_match is None:
         return scores
     return scores.masked_fill(is_match.scatter(1, targets[:, None], False), -math.inf)
-
-
-def _sentence_model(options: ContrastiveOptions, source: ModelSource) -> SentenceModel:
-    return source.sentence_model or SentenceModel((options.pooling or "mean",))
-
-
-OBJECTIVE = Contrastive

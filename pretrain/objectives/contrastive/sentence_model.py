@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from pretrain.config.objectives import PoolingMode, Prompts
 from pretrain.models.sentence_folder import (
     MODULES_FILE,
     listed_modules,
     modules_folder,
     read_document,
 )
+from pretrain.objectives.contrastive.options import PoolingMode, Prompts
 
 _SETTINGS_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 # Older releases have a flag for each mode, and concatenate the results in this order.
@@ -153,8 +153,6 @@ class SentenceModel:
     query_length: int | None = None
     lowercase: bool = False
     left_out: tuple[str, ...] = ()  # The source's modules and settings that cannot be continued.
-    # For anchors and for candidates, the number of first tokens that the pooling leaves out.
-    skipped_tokens: dict[str, int] = field(default_factory=dict)
 
     def embedding_size(self, width: int) -> int:
         """`width` is the transformer's hidden size."""
@@ -233,17 +231,17 @@ def _with_transformer_settings(model: SentenceModel, transformer: Path) -> Sente
     # Early releases named the file after the architecture, as in sentence_roberta_config.json.
     paths = [transformer / _TRANSFORMER_FILE, *sorted(transformer.glob("sentence_*_config.json"))]
     path = next((path for path in paths if path.exists()), paths[0])
-    own = read_document(path, _TransformerFile, if_missing="{}")
+    found = read_document(path, _TransformerFile, if_missing="{}")
     # New releases store the length as the tokenizer's limit.
     limit = read_document(
         transformer / "tokenizer_config.json", _TokenizerFile, "{}"
     ).model_max_length
-    others = [n for n, value in (own.model_extra or {}).items() if value]
+    others = [n for n, value in (found.model_extra or {}).items() if value]
     unknown = [f"{name} in {path.name}" for name in others if name not in _HARMLESS_SETTINGS]
     return replace(
         model,
-        max_length=own.max_seq_length or (int(limit) if limit else None),
-        query_length=own.query_length,
-        lowercase=bool(own.do_lower_case),
+        max_length=found.max_seq_length or (int(limit) if limit else None),
+        query_length=found.query_length,
+        lowercase=bool(found.do_lower_case),
         left_out=(*model.left_out, *unknown),
     )

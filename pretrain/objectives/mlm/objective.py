@@ -2,36 +2,31 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining
 
-from pretrain.config.objectives import MlmOptions
-from pretrain.config.ramps import final_value
 from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.errors import SettingError
-from pretrain.models.flops import training_flops
 from pretrain.models.kernels.vocabulary import at_least_float32
 from pretrain.models.loading import ModelSource
-from pretrain.objectives.base import Batch, Objective, Outcome, ratio
-from pretrain.objectives.masked_pass import masked_pass, padded_count
+from pretrain.objectives.base import Batch, Outcome, ratio
+from pretrain.objectives.masked import MaskedObjective, masked_pass, padded_count
 from pretrain.objectives.masking import (
     choose_positions,
     mask_prob_of,
     masked_batch,
     warn_about_unknown_words,
 )
+from pretrain.objectives.mlm.options import MlmOptions
 
 
-class MaskedLanguageModel(Objective):
+class MaskedLanguageModel(MaskedObjective):
     Options = MlmOptions
-    prefetches_batches = True
-    handles_packed_rows = True
+    prefetches_batches = handles_packed_rows = allows_sparse_gradients = True
 
     def __init__(self, options: MlmOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
         super().__init__(options, source, vocabulary)
@@ -79,33 +74,15 @@ class MaskedLanguageModel(Objective):
             outcome.outputs["is_sentence_right"] = logits.argmax(dim=1) == labels
         return outcome
 
-    def count_training_flops(
-        self, lengths: NDArray[np.int64], mask_prob: float | None = None
-    ) -> float:
-        head_ratio = final_value(self.options.mask_prob) if mask_prob is None else mask_prob
-        return training_flops(self.model, lengths, head_ratio)
-
     def statistic_sizes(self) -> dict[str, int]:
-        return {"correct": 1, "sentences": 1}
+        return super().statistic_sizes() | {"sentences": 1}
 
     def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
         sentences = {"sentences": outcome.outputs["is_sentence_right"].sum()} if self.task else {}
-        return {"correct": count_correct(batch, outcome), **sentences}
+        return super().statistics(batch, outcome) | sentences
 
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
-        metrics = {"masked_accuracy": ratio(totals["correct"], counts["mlm"])}
+        metrics = super().metrics(totals, counts)
         if self.task:
             metrics[f"{self.task}_accuracy"] = ratio(totals["sentences"], counts[self.task])
         return metrics
-
-
-def count_correct(batch: Batch, outcome: Outcome) -> Tensor:
-    return (guessed_ids(outcome.outputs) == batch.extras["masked_ids"]).sum()
-
-
-def guessed_ids(outputs: dict[str, Tensor]) -> Tensor:
-    """The most likely token at each masked position."""
-    return outputs["guesses"] if "guesses" in outputs else outputs["log_probabilities"].argmax(-1)
-
-
-OBJECTIVE = MaskedLanguageModel

@@ -10,18 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.config.objectives import RtdOptions
+from pretrain.data.readers.discovery import cache_dir
+from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of, output_layer
 from pretrain.models.config_file import read_config
 from pretrain.models.configuration import sizes_for_width
 from pretrain.models.field_names import own_names
-from pretrain.models.hub import GENERATOR_FOLDER, fetch_model
+from pretrain.models.hub import fetch_model
 from pretrain.models.loading import ModelSource
 from pretrain.models.new_rows import NewRowsSource
+from pretrain.models.source_warnings import warn_about_ignored_parts, warn_about_other_vocabulary
+from pretrain.objectives.rtd.options import RtdOptions
 
 log = logging.getLogger(__name__)
 
+GENERATOR_FOLDER = "generator"
 _OTHER_TABLES = ("position_embeddings", "token_type_embeddings")
 _FIELDS_OF_EACH_LAYER = ("layer_types", "attention_window", "attention_windows", "rope_theta")
 _COPIED_FIELDS = (
@@ -41,7 +45,6 @@ def generator_source(discriminator: ModelSource, options: RtdOptions) -> ModelSo
     """The generator in the options, or else the one saved with the discriminator, or a new one."""
     if isinstance(discriminator, NewRowsSource):
         return discriminator.applied_to(generator_source(discriminator.as_trained(), options))
-    options = options.for_architecture(discriminator.config.model_type)
     key = "model.init_from"
     folder = discriminator.folder and discriminator.folder / GENERATOR_FOLDER
     if options.generator_init_from and not discriminator.is_checkpoint:
@@ -106,18 +109,34 @@ def _trained_generator(
     width = "embedding_size" if hasattr(wanted, "embedding_size") else "hidden_size"
     shared = (width, "type_vocab_size", "position_biased_input")
     for name in ("model_type", "vocab_size", *(() if options.embeddings == "untied" else shared)):
-        own, other = getattr(config, name, None), getattr(wanted, name, None)
-        if own != other:
+        value, other = getattr(config, name, None), getattr(wanted, name, None)
+        if value != other:
             untie = ", or set objective.embeddings to untied" if name in shared else ""
             raise SettingError(
                 key,
-                f"the generator's {name} is {own}, but the discriminator's is {other}. "
+                f"the generator's {name} is {value}, but the discriminator's is {other}. "
                 f"Name a generator and a discriminator that were trained together{untie}.",
             )
     config.update(
         {n: copy.deepcopy(getattr(wanted, n)) for n in _COPIED_FIELDS if hasattr(wanted, n)}
     )
     return ModelSource(config, folder, discriminator.dtype, discriminator.is_checkpoint)
+
+
+def warn_about_generator(
+    options: RtdOptions, discriminator: ModelSource, config: Any, tokenizer: Tokenizer
+) -> None:
+    """The warnings about `objective.generator_init_from`, which replaces any saved generator."""
+    key, name = "objective.generator_init_from", options.generator_init_from
+    if not name or discriminator.is_checkpoint:
+        return
+    folder = fetch_model(name, key)
+    warn_about_ignored_parts(folder, key, discriminator.config)
+    if not config.model.new_vocabulary:
+        warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
+    saved = discriminator.folder and discriminator.folder / GENERATOR_FOLDER
+    if saved and saved.is_dir() and saved.resolve() != folder.resolve():
+        log.warning("The weights in %s are not used or exported.", saved)
 
 
 def report_start(generator: ModelSource, discriminator: ModelSource) -> None:
@@ -156,17 +175,34 @@ def _tied_modules(network: Any) -> dict[str, Any]:
     return {n: m for n, m in network.base_model.named_children() if tables & set(m.modules())}
 
 
-def differing_embeddings(generator: Any, discriminator: Any) -> list[str]:
-    """The names of the generator's tensors that `tie_embeddings` would replace by other values."""
-    own, other = (
+def share_embeddings(
+    generator: Any, discriminator: Any, how: str, source: ModelSource, other_source: ModelSource
+) -> None:
+    """`how` is `objective.embeddings`. The sources are the generator's and the discriminator's."""
+    if how == "disentangled":
+        _disentangle_embeddings(generator, discriminator, other_source.folder is not None)
+    if how != "tied":
+        return
+    if source.folder and (replaced := _differing_embeddings(generator, discriminator)):
+        log.warning(
+            "The generator in %s has other embeddings, which are replaced by the discriminator's: "
+            "%s. To keep them, set objective.embeddings to untied or disentangled.",
+            *(source.folder, ", ".join(replaced)),
+        )
+    _tie_embeddings(generator, discriminator)
+
+
+def _differing_embeddings(generator: Any, discriminator: Any) -> list[str]:
+    """The names of the generator's tensors that tying would replace by other values."""
+    values, others = (
         torch.nn.ModuleDict(_tied_modules(network)).state_dict()
         for network in (generator, discriminator)
     )
     prefix = generator.base_model_prefix
-    return [f"{prefix}.{name}" for name in own if not torch.equal(own[name], other[name])]
+    return [f"{prefix}.{name}" for name in values if not torch.equal(values[name], others[name])]
 
 
-def tie_embeddings(generator: Any, discriminator: Any) -> None:
+def _tie_embeddings(generator: Any, discriminator: Any) -> None:
     """As in ELECTRA, the networks share their token, position and type embeddings and norm."""
     output = output_layer(generator)
     if output is not None and output.weight is generator.get_input_embeddings().weight:
@@ -176,17 +212,19 @@ def tie_embeddings(generator: Any, discriminator: Any) -> None:
 
 
 @torch.no_grad()
-def disentangle_embeddings(generator: Any, discriminator: Any, keep_own: bool) -> None:
+def _disentangle_embeddings(generator: Any, discriminator: Any, is_trained: bool) -> None:
     """Store the discriminator's embeddings as differences from the generator's (He et al., 2021).
 
-    The discriminator reads the sum of the two, and its gradient reaches only the difference. With
-    `keep_own` the sum starts at its current embeddings, and otherwise at the generator's.
+    The discriminator reads the sum of the two, and its gradient reaches only the difference. If it
+    `is_trained`, the sum starts at its current embeddings, and otherwise at the generator's.
     """
-    for own, shared in zip(
+    for table, shared in zip(
         embedding_tables(discriminator), embedding_tables(generator), strict=True
     ):
-        own.weight.copy_(own.weight - shared.weight if keep_own else torch.zeros_like(own.weight))
-        own.register_forward_hook(partial(_add_shared, shared))
+        table.weight.copy_(
+            table.weight - shared.weight if is_trained else torch.zeros_like(table.weight)
+        )
+        table.register_forward_hook(partial(_add_shared, shared))
 
 
 def _add_shared(shared: Any, _: Any, inputs: tuple[Tensor], difference: Tensor) -> Tensor:

@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
-from pretrain.config.objectives import RtdOptions
-from pretrain.config.ramps import final_value
 from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.split import Split
-from pretrain.data.tokenizer.base import Vocabulary
+from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.flops import training_flops
-from pretrain.models.hub import GENERATOR_FOLDER
 from pretrain.models.kernels.vocabulary import at_least_float32
 from pretrain.models.loading import ModelSource
-from pretrain.objectives.base import Batch, Objective, Outcome, ratio
-from pretrain.objectives.lazy_tensors import LazyTensors
-from pretrain.objectives.masked_pass import encoder_inputs, masked_pass, pad_tokens, padded_count
+from pretrain.objectives.base import Batch, Outcome, token_names
+from pretrain.objectives.masked import (
+    MaskedObjective,
+    encoder_inputs,
+    masked_pass,
+    pad_tokens,
+    padded_count,
+)
 from pretrain.objectives.masking import (
     choose_positions,
     mask_prob_of,
@@ -38,17 +38,22 @@ from pretrain.objectives.masking import (
     position_keys,
     warn_about_unknown_words,
 )
-from pretrain.objectives.mlm.objective import count_correct
-from pretrain.objectives.rtd.discriminator import build_discriminator, detection_logits
+from pretrain.objectives.rtd.discriminator import (
+    HISTOGRAM_SIZE,
+    build_discriminator,
+    detection_logits,
+    detection_metrics,
+    histogram,
+)
 from pretrain.objectives.rtd.generator import (
-    differing_embeddings,
-    disentangle_embeddings,
+    GENERATOR_FOLDER,
     embedding_tables,
     generator_source,
     report_start,
-    tie_embeddings,
+    share_embeddings,
+    warn_about_generator,
 )
-from pretrain.objectives.rtd.metrics import HISTOGRAM_SIZE, detection_metrics, histogram
+from pretrain.objectives.rtd.options import RtdOptions
 from pretrain.objectives.rtd.sampling import gumbel_noise, sample_tokens
 
 log = logging.getLogger(__name__)
@@ -57,33 +62,31 @@ COLLAPSED_RECALL = 0.01
 COLLAPSED_AUC = 0.55
 
 
-class ReplacedTokenDetection(Objective):
+class ReplacedTokenDetection(MaskedObjective):
     Options = RtdOptions
     default_architecture = "electra"
-    prefetches_batches = True
-    handles_packed_rows = True
+    prefetches_batches = handles_packed_rows = allows_sparse_gradients = True
 
     def __init__(self, options: RtdOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
-        options = options.for_architecture(source.config.model_type)
         super().__init__(options, source, vocabulary)
         self.term_weights = {"mlm": options.mlm_weight, "rtd": options.rtd_weight}
         self.discriminator = build_discriminator(source)
         generator = generator_source(source, options)
         self.generator = generator.build(AutoModelForMaskedLM)
         report_start(generator, source)
-        if options.embeddings == "tied":
-            if generator.folder and (
-                replaced := differing_embeddings(self.generator, self.discriminator)
-            ):
-                log.warning(
-                    "The generator in %s has embeddings of its own, which are replaced by the "
-                    "discriminator's: %s. To keep them, set objective.embeddings to untied or "
-                    "disentangled.",
-                    *(generator.folder, ", ".join(replaced)),
-                )
-            tie_embeddings(self.generator, self.discriminator)
-        elif options.embeddings == "disentangled":
-            disentangle_embeddings(self.generator, self.discriminator, source.folder is not None)
+        share_embeddings(self.generator, self.discriminator, options.embeddings, generator, source)
+
+    @classmethod
+    def resolve(cls, options: RtdOptions, source: ModelSource, config: Any) -> dict[str, Any]:
+        """The options' own defaults are ELECTRA's, and other model types follow DeBERTa-v3."""
+        if source.config.model_type == "electra":
+            return {key: getattr(options, key.partition(".")[2]) for key in options.keys_from_model}
+        is_narrower = "generator_width" in options.model_fields_set and options.generator_width < 1
+        return {
+            "objective.generator_width": 1.0,
+            "objective.generator_depth": 0.5,
+            "objective.embeddings": "untied" if is_narrower else "disentangled",
+        }
 
     @classmethod
     def check(cls, options: RtdOptions, source: ModelSource) -> None:
@@ -96,6 +99,18 @@ class ReplacedTokenDetection(Objective):
         generator_source(source, options)  # This downloads it, and refuses a mismatched one.
 
     @classmethod
+    def extra_models(cls, options: RtdOptions) -> dict[str, str]:
+        name = options.generator_init_from
+        return super().extra_models(options) | ({"generator_init_from": name} if name else {})
+
+    @classmethod
+    def warn_about_source(
+        cls, options: Any, source: ModelSource, config: Any, tokenizer: Tokenizer
+    ) -> None:
+        super().warn_about_source(options, source, config, tokenizer)
+        warn_about_generator(options, source, config, tokenizer)
+
+    @classmethod
     def examples(cls, options: RtdOptions, split: Split) -> ExampleSet:
         examples = split.examples()
         warn_about_unknown_words(options, split, examples.corpus)
@@ -104,13 +119,17 @@ class ReplacedTokenDetection(Objective):
     def networks(self) -> dict[str, Any]:
         return {"": self.discriminator, GENERATOR_FOLDER: self.generator}
 
+    @property
+    def predictor(self) -> Any:
+        return self.generator
+
     def export_values(self) -> dict[Tensor, Tensor]:
         if self.options.embeddings != "disentangled":
             return {}
         tables = zip(
             embedding_tables(self.discriminator), embedding_tables(self.generator), strict=True
         )
-        return {own.weight: (own.weight + shared.weight).detach() for own, shared in tables}
+        return {table.weight: (table.weight + shared.weight).detach() for table, shared in tables}
 
     def make_batch(self, rows: Rows) -> Batch:
         chosen = choose_positions(rows, self.vocabulary, self.options)
@@ -119,16 +138,16 @@ class ReplacedTokenDetection(Objective):
         batch.counts["rtd"] = int(rows.attention_mask.sum())
         # The noise is hundreds of numbers for each masked token, so the device computes it.
         keys = torch.from_numpy(position_keys(rows, "sample")[chosen].view(np.int64))
-        noise = partial(_noise, self.generator.config.vocab_size)
-        extras = LazyTensors(batch.extras | {"sample_keys": keys}, {"noise": noise})
-        return Batch(batch.inputs, batch.counts, extras, batch.mask_prob)
+        batch.extras["sample_keys"] = keys
+        return batch
 
     def forward(self, batch: Batch) -> Outcome:
         inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
         token_count = padded_count(self.generator, batch, mask_prob_of(batch, self.options))
-        masked_ids, noise = (
-            pad_tokens(batch.extras[n], token_count) for n in ("masked_ids", "noise")
+        masked_ids, keys = (
+            pad_tokens(batch.extras[name], token_count) for name in ("masked_ids", "sample_keys")
         )
+        noise = gumbel_noise(keys, self.generator.config.vocab_size)
         sample = partial(self._sample, masked_ids, noise)
         masked = masked_pass(self.generator, batch, token_count, sample)
         assert masked.token_values is not None
@@ -154,26 +173,30 @@ class ReplacedTokenDetection(Objective):
                 logits.scatter_(1, masked_ids[tokens, None], -math.inf)
         return sample_tokens(logits, noise[tokens])
 
-    def count_training_flops(
-        self, lengths: NDArray[np.int64], mask_prob: float | None = None
-    ) -> float:
-        head_ratio = final_value(self.options.mask_prob) if mask_prob is None else mask_prob
-        generator = training_flops(self.generator, lengths, head_ratio)
-        return generator + training_flops(self.discriminator, lengths)
-
     def statistic_sizes(self) -> dict[str, int]:
-        return {"correct": 1, "detection": HISTOGRAM_SIZE}
+        return super().statistic_sizes() | {"detection": HISTOGRAM_SIZE}
 
     def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
         logits, replaced = outcome.outputs["logits"], outcome.outputs["replaced"]
-        return {
-            "correct": count_correct(batch, outcome),
-            "detection": histogram(logits, replaced, batch.inputs["attention_mask"]),
-        }
+        detection = histogram(logits, replaced, batch.inputs["attention_mask"])
+        return super().statistics(batch, outcome) | {"detection": detection}
 
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
-        accuracy = ratio(totals["correct"], counts["mlm"])
-        return {"masked_accuracy": accuracy, **detection_metrics(totals["detection"])}
+        return super().metrics(totals, counts) | detection_metrics(totals["detection"])
+
+    def sample_lines(
+        self, batch: Batch, outputs: Mapping[str, Tensor], tokenizer: Any
+    ) -> list[str]:
+        (guesses,) = super().sample_lines(batch, outputs, tokenizer)
+        # The discriminator reads the generator's samples, which need not be its best guesses.
+        length = int(batch.inputs["attention_mask"].sum())
+        tokens = token_names(tokenizer, outputs["corrupted_ids"][0, :length])
+        for position, logit in enumerate(outputs["logits"][0, :length].tolist()):
+            if outputs["replaced"][0, position]:
+                tokens[position] = f"[{tokens[position]}: {'caught' if logit > 0 else 'missed'}]"
+            elif logit > 0:
+                tokens[position] = f"[{tokens[position]}: false alarm]"
+        return [f"generator:     {guesses}", f"discriminator: {' '.join(tokens)}"]
 
     def warning(self, metrics: Mapping[str, float]) -> str | None:
         recall, auc = metrics["discriminator_recall"], metrics["discriminator_auc"]
@@ -187,13 +210,6 @@ class ReplacedTokenDetection(Objective):
         )
 
 
-def _noise(vocab_size: int, extras: Mapping[str, Tensor]) -> Tensor:
-    return gumbel_noise(extras["sample_keys"], vocab_size)
-
-
 def _fill_in(input_ids: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
     # torch's deterministic mode would refuse `Tensor.put`.
     return input_ids.flatten().index_copy(0, positions, tokens).view_as(input_ids)
-
-
-OBJECTIVE = ReplacedTokenDetection

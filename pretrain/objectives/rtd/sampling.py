@@ -8,20 +8,18 @@ same distribution with 2 * sqrt(V) random numbers in place of V.
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.randomness import KEY_STEP, MIXING_FACTORS, Keys
+from pretrain.randomness import KEY_STEP, MIXING_FACTORS
 
 
 def _group_size(vocab_size: int) -> int:
     return math.isqrt(vocab_size - 1) + 1
 
 
-def gumbel_noise(keys: Keys | Tensor, vocab_size: int) -> Tensor:
-    """The noise for one sample per key. A tensor of keys holds their bits as int64."""
-    keys = keys if isinstance(keys, Tensor) else torch.from_numpy(keys.view(np.int64))
+def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """The noise for one sample per key. The tensor holds their bits as int64."""
     return -(-_uniforms(keys, 2 * _group_size(vocab_size)).log()).log().float()
 
 

@@ -1,0 +1,1 @@
+"""What happens around the steps of a run. No callback changes what is learned."""

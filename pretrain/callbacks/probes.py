@@ -1,0 +1,189 @@
+"""Scores the probes. The workers share the encoding, and worker 0 fits and scores.
+
+The micro-batches depend only on the texts and their size, and so do not depend on the worker count.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from pretrain.callbacks.base import Callback
+from pretrain.checkpoint.state import State
+from pretrain.config.probes import (
+    CHANCE_PREFIX,
+    METRIC_PREFIX,
+    STEP_0_PREFIX,
+    metric_at_size,
+    score_name,
+)
+from pretrain.config.schema import ExecutionConfig
+from pretrain.data.examples.padding import padded_length
+from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.distributed.group import Group
+from pretrain.errors import SettingError
+from pretrain.models.encoder import mean_pooled_states
+from pretrain.objectives.base import Batch, Objective
+from pretrain.probes.base import MEAN_POOLED, Embeddings, Probe
+from pretrain.training.evaluation import evaluating
+from pretrain.training.hardware import Hardware
+from pretrain.update.gathering import gather_views
+
+log = logging.getLogger(__name__)
+
+BATCHES_PER_ROUND = 8  # The micro-batches that a worker encodes between two checks for a stop.
+ScoresByDigest = Mapping[str, Mapping[str, float]]
+
+
+class Probes(Callback):
+    class State(BaseModel):
+        at_step_0: dict[str, dict[str, float]] = {}  # The scores, by the digest of each task.
+
+    def on_start(self) -> None:
+        for name, probe in self.plan.probes.items():
+            if self.step and probe.digest not in self.state.at_step_0:
+                log.info("The probe %s is new or has changed, so it has no score at step 0.", name)
+
+    def evaluate(self) -> dict[str, float]:
+        trainer, probes = self.trainer, self.plan.probes
+        encoder = TextEncoder(
+            trainer.objective,
+            self.plan.inputs.tokenizer,
+            self.plan.step(self.step).stage.config.execution,
+            trainer.hardware,
+            trainer.group,
+            self.run.stop.interrupt_evaluation,
+        )
+        scores = score_probes(probes, encoder)
+        if self.step == 0:
+            self.state.at_step_0 = scores_by_digest(probes, scores)
+        return scores | step_0_metrics(probes, self.state.at_step_0)
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """Every worker must make the same calls. `between_batches` is called equally often on each."""
+
+    objective: Objective
+    tokenizer: Tokenizer
+    execution: ExecutionConfig
+    hardware: Hardware
+    group: Group
+    between_batches: Callable[[], None] = lambda: None
+
+    def embed(self, texts: Sequence[str], role: str, max_length: int) -> NDArray[np.float32]:
+        """Returns a row for each text on worker 0, and no rows on the other workers."""
+        group, size = self.group, self.execution.micro_batch_size
+        distinct = sorted(set(texts), key=lambda text: (-len(text), text))  # This saves padding.
+        batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+        round_size, parts = BATCHES_PER_ROUND * group.size, []
+        for first in range(0, len(batches), round_size):
+            self.between_batches()
+            numbers = range(len(batches))[first : first + round_size][group.rank :: group.size]
+            local = {n: self._embed_batch(batches[n], role, max_length) for n in numbers}
+            gathered, _ = gather_views({role: local}, group, "probe", like=torch.empty(0))
+            if group.rank == 0:
+                parts.append(gathered[role].numpy())
+        if group.rank:
+            return np.empty(0, np.float32)
+        rows = {text: row for row, text in enumerate(distinct)}
+        return np.concatenate(parts)[[rows[text] for text in texts]]
+
+    def _embed_batch(self, texts: Sequence[str], role: str, max_length: int) -> Tensor:
+        tokenize = partial(self._tokenize, max_length=max_length)
+        with evaluating(self.objective, self.hardware, uncompiled=self.execution.compile):
+            if role == MEAN_POOLED:
+                return mean_pooled_states(self.objective.networks()[""], tokenize(texts))
+            return self.objective.embed_texts(texts, role, tokenize)
+
+    def _tokenize(self, texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
+        vocabulary = self.tokenizer.vocabulary
+        encoded = self.tokenizer.as_arrays(self.tokenizer.encode_batch(list(texts)))
+        lengths = np.minimum(encoded.lengths + 2, max_length)
+        width = padded_length(int(lengths.max()), max_length)
+        input_ids = np.full((len(texts), width), vocabulary.pad_id, np.int64)
+        for row, ids in enumerate(np.split(encoded.tokens, encoded.lengths.cumsum()[:-1])):
+            kept = ids[: max_length - 2]
+            input_ids[row, : lengths[row]] = [vocabulary.cls_id, *kept, vocabulary.sep_id]
+        mask = (np.arange(width) < lengths[:, None]).astype(np.int64)
+        inputs = {"input_ids": torch.tensor(input_ids), "attention_mask": torch.tensor(mask)}
+        return Batch(inputs, {}).to(self.hardware.device).inputs
+
+
+def score_probes(probes: Mapping[str, Probe], encoder: TextEncoder) -> dict[str, float]:
+    """Every worker must call this, and all get the scores and their chance baselines."""
+    group = encoder.group
+    metrics: dict[str, float] = {}
+    for name, probe in probes.items():
+        if len(set(group.gather_values("probe digests", probe.digest))) > 1:
+            raise SettingError(
+                f"probes.{name}", "its files differ between the hosts. Copy the same ones to each."
+            )
+        embeddings = {
+            role: encoder.embed(texts, role, probe.config.max_length)
+            for role, texts in probe.texts.items()
+        }
+        sizes = probe.config.sizes_among(encoder.objective.embedding_sizes)
+        local = _scores_and_chance(probe, embeddings, sizes) if group.rank == 0 else None
+        scores, chance = group.gather_values("probe scores", local)[0]
+        metrics |= _named(METRIC_PREFIX, name, scores) | _named(CHANCE_PREFIX, name, chance)
+    return metrics
+
+
+def _scores_and_chance(
+    probe: Probe, embeddings: Embeddings, sizes: Sequence[int]
+) -> list[dict[str, float]]:
+    """The scores of the whole embeddings, and of their first dimensions for each size."""
+    scores, chance = score_embeddings(probe, embeddings), dict(probe.chance)
+    for size in sizes:
+        shortened = {role: rows[:, :size] for role, rows in embeddings.items()}
+        for metric, value in score_embeddings(probe, shortened).items():
+            name = metric_at_size(metric, size)
+            scores[name], chance[name] = value, probe.chance[metric]
+    return [scores, chance]
+
+
+def score_embeddings(probe: Probe, embeddings: Embeddings) -> dict[str, float]:
+    if not all(np.isfinite(rows).all() for rows in embeddings.values()):
+        return dict.fromkeys(probe.config.metrics, math.nan)
+    # The limit covers only libraries that are loaded, and scikit-learn loads SciPy's BLAS.
+    import sklearn.linear_model  # noqa: F401
+
+    # The thread count would change the rounding, and a worker's cores depend on the worker count.
+    with threadpool_limits(1, user_api="blas"):
+        return probe.score(embeddings)
+
+
+def scores_by_digest(probes: Mapping[str, Probe], metrics: Mapping[str, float]) -> ScoresByDigest:
+    """In this form a score is found again only for the same task, even under another name."""
+    prefixes = {probe.digest: score_name(name, "") for name, probe in probes.items()}
+    return {
+        digest: {n.removeprefix(prefix): v for n, v in metrics.items() if n.startswith(prefix)}
+        for digest, prefix in prefixes.items()
+    }
+
+
+def step_0_metrics(probes: Mapping[str, Probe], at_step_0: ScoresByDigest) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, probe in probes.items():
+        metrics |= _named(STEP_0_PREFIX, name, at_step_0.get(probe.digest, {}))
+    return metrics
+
+
+def _named(prefix: str, probe_name: str, scores: Mapping[str, float]) -> dict[str, float]:
+    return {score_name(probe_name, metric, prefix): value for metric, value in scores.items()}
+
+
+def stored_step_0_metrics(probes: Mapping[str, Probe], state: State) -> dict[str, float]:
+    with suppress(ValueError):
+        return step_0_metrics(probes, Probes.State(**state.callbacks.get("probes", {})).at_step_0)
+    return {}

@@ -1,0 +1,99 @@
+"""Upgrades what earlier releases stored, in memory. No other module knows the older formats.
+
+Release 0.2.0 wrote checkpoint format 1, and 0.3.0 wrote format 2.
+"""
+
+import copy
+from typing import Any
+
+# The folder in which 0.3.0 kept earlier best models, each as an export with a best.json.
+BEST_HISTORY_FOLDER = "best-history"
+
+# For each key that a stored config may lack, the value under which its run goes on as it would
+# have. These are not today's defaults, which are free to change. A key is listed under its section,
+# or under the name of the objective that has it.
+_ADDED_KEYS: dict[str, dict[str, Any]] = {
+    "": {"phases": [], "probes": {}},
+    "model": {"new_vocabulary": False, "trust_code_from": None},
+    "tokenizer": {"add_tokens": None, "learn_tokens": None},
+    "data": {
+        **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),
+        "one_corpus_per_batch": False,
+    },
+    "mlm": {"eval_mask_prob": None, "mask_token_ratio": 0.8, "random_token_ratio": 0.1},
+    "rtd": {"eval_mask_prob": None, "mask_token_ratio": 0.85},
+    "contrastive": {
+        **dict.fromkeys(["max_negatives", "matryoshka_dims", "prompts", "anchor_max_length"]),
+        "mask_duplicates": False,
+    },
+    "optimizer": {"averaging": None},
+    "schedule": dict.fromkeys(
+        ["final_ratio", "decay_shape", "decay_steps", "decay_tokens", "warmup_tokens"]
+    ),
+    "train": {"tokens": None, "embeddings_only_steps": 0, "early_stopping": None},
+    "execution": {
+        **dict.fromkeys(["prefetch_processes", "overlap_allreduce", "keep_best", "keep_best_mode"]),
+        "log_norms_by_layer": False,
+        "spike_threshold": 6.0,
+        "trackers": [],
+        "keep_spike_checkpoints": 2,
+    },
+}
+
+
+def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(stored)
+    sections = config | {"": config, config["objective"]["name"]: config["objective"]}
+    for name in _ADDED_KEYS.keys() & sections.keys():
+        for key, value in _ADDED_KEYS[name].items():
+            sections[name].setdefault(key, copy.copy(value))
+    return config
+
+
+def upgrade_state(stored: dict[str, Any]) -> dict[str, Any]:
+    state = _to_format_3(stored) if stored["format_version"] < 3 else stored
+    return state | {key: upgrade_config(state[key]) for key in ("config", "config_as_given")}
+
+
+def _to_format_3(stored: dict[str, Any]) -> dict[str, Any]:
+    state, config, step = dict(stored), stored["config"], stored["step"]
+    state.pop("rules", None)
+    if state.pop("held_out_step", 0) != step:
+        state["held_out"] = {}
+    state["callbacks"] = {
+        "throughput": {"seconds": state.pop("seconds", 0.0)},
+        "window": state.pop("window", {}),
+        "spikes": state.pop("spikes", {}),
+        "probes": {"at_step_0": state.pop("probes_at_step_0", {})},
+        "early_stopping": state.pop("early_stopping", None) or {},
+    }
+    every = config["execution"].get("keep_checkpoints_every")
+    starts = [phase["start_step"] for phase in config.get("phases", [])]
+    state["is_permanent"] = step + 1 in starts or bool(every and step % every == 0)
+
+    # The schedule's length was filled in, unless it is longer than the run.
+    total_steps, steps = config["schedule"]["total_steps"], config["train"]["steps"]
+    given_total = total_steps if steps and total_steps and total_steps > steps else None
+    state["config_as_given"] = config | {
+        "schedule": config["schedule"] | {"total_steps": given_total}
+    }
+    return state | {"format_version": 3, "step_count": steps or total_steps}
+
+
+def upgrade_optimizer(name: str, tensors: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, LAMB gave no matrix a least norm, which is the same as one of zero."""
+    matrices = {k: t for k, t in tensors.items() if k.endswith("/exp_avg") and t.ndim >= 2}
+    zeros = {k.replace("/exp_avg", "/least_norm"): t.new_zeros(()) for k, t in matrices.items()}
+    return zeros | tensors if name == "lamb" else tensors
+
+
+def add_missing_times(rows: list[dict[str, float]]) -> None:
+    """A log of 0.2.0 has no `seconds`, and a resume of such a run counts them from zero."""
+    tokens = seconds = untimed_seconds = 0.0
+    for row in rows:
+        new_tokens = row.setdefault("tokens", tokens) - tokens
+        if "seconds" in row:
+            seconds = untimed_seconds + row["seconds"]
+        elif row.get("tokens_per_second", 0) > 0:
+            seconds = untimed_seconds = seconds + new_tokens / row["tokens_per_second"]
+        tokens, row["seconds"] = row["tokens"], seconds

@@ -1,0 +1,1 @@
+"""Turns the weights of a checkpoint into a folder that transformers loads, with a model card."""

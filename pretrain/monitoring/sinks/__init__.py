@@ -1,1 +1,0 @@
-"""The places that metrics are written to. Each has a module here."""

@@ -1,0 +1,91 @@
+"""The config keys of `contrastive`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from pretrain.config.values import Count, CountOrZero, Integer, OneOrMore, Positive, Section
+from pretrain.errors import SettingError
+from pretrain.objectives.options import ObjectiveOptions
+
+PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+class Prompts(Section):
+    """Text to put in front of each text, such as `{anchor: "query: ", candidate: "passage: "}`."""
+
+    anchor: str = ""
+    """The prompt of anchors. It is exported as sentence-transformers' `query` prompt."""
+    candidate: str = ""
+    """The prompt of positives and negatives. It is exported as the `document` prompt."""
+
+
+class ContrastiveOptions(ObjectiveOptions):
+    """InfoNCE on cosine similarity, with the whole global batch as negatives."""
+
+    name: str = "contrastive"
+    pairs: Literal["auto", "records", "spans", "dropout"] = "auto"
+    """`records` reads pairs from the files. `spans` pairs neighbouring spans of a document.
+    `dropout` encodes one text twice. `auto` is `records` if the files hold pairs, else `spans`."""
+    max_negatives: CountOrZero | None = None
+    """Draw at most this many of a record's hard negatives, anew in each epoch. `null` uses all."""
+    temperature: Positive = 0.05
+    """The similarities are divided by this."""
+    learn_temperature: bool = False
+    """Train the temperature, starting from `objective.temperature`."""
+    pooling: PoolingMode | None = None
+    """How the tokens' states become a text's embedding. By default a sentence-transformers model in
+    `model.init_from` is [continued whole](embeddings.md#continuing-an-embedding-model), and any
+    other model gets `mean`. If you set this key, only the model's transformer is used."""
+    symmetric: bool = False
+    """Also rank each positive against all anchors, and average the two losses."""
+    mask_duplicates: bool = False
+    """Do not count a text as an anchor's negative if the batch also has it as that anchor's
+    positive."""
+    matryoshka_dims: OneOrMore[Count] | None = None
+    """Embedding sizes, such as `[768, 256, 64]`. The loss is the sum of the losses of the
+    embeddings cut to each size."""
+    prompts: Prompts | None = None
+    """Text to put in front of anchors and of candidates."""
+    anchor_max_length: Annotated[Integer, Field(ge=3)] | None = None
+    """The most tokens that an anchor can have, counting its prompt and special tokens.
+    `data.max_length` applies to anchors too."""
+
+    keys_from_model = (
+        "objective.pooling",
+        "objective.prompts",
+        "objective.anchor_max_length",
+        "data.max_length",
+    )
+    structural_keys = ("learn_temperature",)
+    specific_keys = ("temperature",)
+
+    @field_validator("matryoshka_dims")
+    @classmethod
+    def _sort_sizes(cls, sizes: list[int] | None) -> list[int] | None:
+        if sizes and len(set(sizes)) < len(sizes):
+            raise ValueError(f"{max(sizes, key=sizes.count)} is listed twice. List each size once.")
+        return sizes and sorted(sizes, reverse=True)
+
+    def prompt_of(self, view: str) -> str:
+        """`view` is "anchor" or "candidate"."""
+        return str(getattr(self.prompts or Prompts(), view))
+
+    def check_config(self, config: Any) -> None:
+        if config.data.layout == "packed":
+            raise SettingError(
+                "data.layout",
+                "the contrastive objective embeds one text in each row, so its rows cannot be "
+                "packed. Set this key to lines or documents.",
+            )
+        if config.data.segments == 2:
+            raise SettingError(
+                "data.segments", "a contrastive text has one segment. Set this to 1."
+            )
+        longest = max(config.row_lengths().values())
+        if self.anchor_max_length and self.anchor_max_length > longest:
+            raise SettingError(
+                "objective.anchor_max_length",
+                f"it is {self.anchor_max_length}, but data.max_length is {longest}, and limits every "
+                "text. Lower this key, or raise data.max_length.",
+            )

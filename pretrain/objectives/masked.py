@@ -1,0 +1,123 @@
+"""What the objectives that predict masked tokens have in common: their loss, metric and samples."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pretrain.config.values import final_value
+from pretrain.models.encoder import INPUT_NAMES, encoder_of, hidden_states_at, vocabulary_head_of
+from pretrain.models.flops import training_flops
+from pretrain.models.vocabulary_head import OnLogits
+from pretrain.objectives.base import Batch, Objective, Outcome, ratio, real_tokens, token_names
+from pretrain.objectives.masking import IGNORED_LABEL
+
+
+class MaskedObjective(Objective):
+    """Its options are `MaskingOptions`, and its loss has the term `mlm`."""
+
+    @property
+    def predictor(self) -> Any:
+        """The network that predicts the masked tokens."""
+        return self.networks()[""]
+
+    def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
+        others = (network for network in self.networks().values() if network is not self.predictor)
+        flops = training_flops(self.predictor, lengths, final_value(self.options.mask_prob))
+        return flops + sum(training_flops(network, lengths) for network in others)
+
+    def step_flops(self, lengths: NDArray[np.int64], scheduled: Mapping[str, Any]) -> float:
+        flops, usual = self.count_training_flops(lengths), final_value(self.options.mask_prob)
+        if (rate := scheduled["mask_prob"]) != usual:
+            flops += training_flops(self.predictor, lengths, rate)
+            flops -= training_flops(self.predictor, lengths, usual)
+        return flops
+
+    def statistic_sizes(self) -> dict[str, int]:
+        return {"correct": 1}
+
+    def statistics(self, batch: Batch, outcome: Outcome) -> dict[str, Tensor]:
+        return {"correct": (outcome.outputs["guesses"] == batch.extras["masked_ids"]).sum()}
+
+    def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
+        return {"masked_accuracy": ratio(totals["correct"], counts["mlm"])}
+
+    def samples(self, batches: Iterable[Batch], tokenizer: Any) -> Iterator[str]:
+        for number, batch in enumerate(batches):
+            if "guesses" not in (outputs := self.forward(batch).outputs):
+                return  # A subclass has another forward pass.
+            yield "" if number else "A masked token shows as [guess|original]."
+            yield from self.sample_lines(batch, outputs, tokenizer)
+
+    def sample_lines(
+        self, batch: Batch, outputs: Mapping[str, Tensor], tokenizer: Any
+    ) -> list[str]:
+        tokens = real_tokens(tokenizer, batch.inputs, 0)
+        pairs = torch.stack([outputs["guesses"], batch.extras["masked_ids"]], dim=1)
+        for position, pair in zip(batch.extras["masked_positions"].tolist(), pairs, strict=True):
+            tokens[position] = f"[{'|'.join(token_names(tokenizer, pair))}]"
+        return [" ".join(tokens)]
+
+
+@dataclass(frozen=True)
+class MaskedPass:
+    loss: Tensor
+    hidden: Tensor  # [rows, 1, width]: the last hidden state of each row's first token.
+    token_values: Tensor | None  # For each masked token, what `on_logits` returned.
+    outputs: dict[str, Tensor]
+
+
+def encoder_inputs(batch: Batch) -> dict[str, Tensor]:
+    return {name: batch.inputs[name] for name in INPUT_NAMES if name in batch.inputs}
+
+
+def padded_count(model: Any, batch: Batch, mask_prob: float) -> int:
+    """The number of tokens to give the vocabulary head, so that its shape follows the batch's.
+
+    It is the number of masked tokens that full rows would have. A whole word that is longer than
+    a row's quota can exceed that number, and then the next multiple of it is used. The documents
+    of packed rows round their quotas separately and exceed it more often, so it then grows in eighths.
+    """
+    count, (row_count, length) = len(batch.extras["masked_ids"]), batch.inputs["input_ids"].shape
+    full_count = row_count * max(1, round(mask_prob * (length - 2)))
+    step = math.ceil(full_count / 8) if "document_ids" in batch.inputs else full_count
+    padded = full_count + step * math.ceil(max(0, count - full_count) / step)
+    return padded if encoder_of(model) else count
+
+
+def pad_tokens(values: Tensor, count: int, filler: int = 0) -> Tensor:
+    return F.pad(values, [0, 0] * (values.ndim - 1) + [0, count - len(values)], value=filler)
+
+
+def masked_pass(
+    model: Any, batch: Batch, token_count: int, on_logits: OnLogits | None = None
+) -> MaskedPass:
+    """The masked tokens are padded to `token_count`, and `on_logits` gets the padding too."""
+    row_count, length = batch.inputs["input_ids"].shape
+    masked_count = len(batch.extras["masked_ids"])
+    positions = pad_tokens(batch.extras["masked_positions"], token_count)
+    targets = pad_tokens(batch.extras["masked_ids"], token_count, IGNORED_LABEL)
+    row_starts = torch.arange(0, row_count * length, length, device=positions.device)
+    hidden = hidden_states_at(model, encoder_inputs(batch), torch.cat([row_starts, positions]))
+    first, masked = hidden.split([row_count, len(positions)])
+
+    def argmax_and_on_logits(logits: Tensor, tokens: slice) -> Tensor:
+        best = logits.argmax(dim=1)
+        return torch.stack([best, on_logits(logits, tokens) if on_logits else best], dim=1)
+
+    is_training = torch.is_grad_enabled()  # Only evaluation needs the most likely tokens.
+    loss, token_values = vocabulary_head_of(model).summed_loss(
+        model, masked, targets, on_logits if is_training else argmax_and_on_logits
+    )
+    outputs = {}
+    if token_values is not None:
+        token_values = token_values[:masked_count]
+        if not is_training:
+            outputs["guesses"], token_values = token_values.unbind(dim=1)
+    return MaskedPass(loss, first[:, None], token_values, outputs)

@@ -1,0 +1,90 @@
+"""The config keys that objectives have in common. Each objective's folder has its other keys.
+
+No module of options imports torch, so that a mistake in a config is reported at once.
+"""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import ValidationError
+
+from pretrain.config.values import (
+    Count,
+    Free,
+    OpenSection,
+    PerPhase,
+    Ratio,
+    RatioOrRamp,
+    Section,
+    final_value,
+    per_phase_fields,
+)
+from pretrain.errors import SettingError
+
+CUSTOM = "module:Class"
+
+
+class ObjectiveOptions(Section):
+    name: str = ""
+
+    # The keys that `Objective.resolve` fills in. If one is null at a resume, it keeps its value.
+    keys_from_model: ClassVar[tuple[str, ...]] = ()
+    # The options that decide which tensors a checkpoint has, so an evaluation cannot change them.
+    structural_keys: ClassVar[tuple[str, ...]] = ()
+    # Options that mean something else in another objective, and are not inherited from one.
+    specific_keys: ClassVar[tuple[str, ...]] = ()
+
+    def check_config(self, config: Any) -> None:
+        """Raise `SettingError` if the objective cannot work with the rest of the config."""
+
+    def scheduled(self) -> dict[str, Any]:
+        """The options that are marked `PerPhase`. A step's rows have their values in that step."""
+        return {key: getattr(self, key) for key in per_phase_fields(type(self))}
+
+    def checked(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """A phase's changes of the scheduled options, with the types that this class gives them."""
+        try:
+            changed = self.model_validate(dict(self) | changes) if changes else self
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = next(iter(problem["loc"]), next(iter(changes)))
+            raise SettingError(f"objective.{key}", f"{problem['msg']}.") from error
+        return {key: getattr(changed, key) for key in changes}
+
+    def held_out_values(self) -> dict[str, Any]:
+        """The values of the scheduled options for held-out rows. They hold in the whole run."""
+        return {key: final_value(setting) for key, setting in self.scheduled().items()}
+
+    def held_out_settings(self) -> Any:
+        """What a resume may change that the held-out metrics depend on, as a JSON value."""
+        return None
+
+
+class MaskingOptions(ObjectiveOptions):
+    mask_prob: PerPhase[RatioOrRamp] = 0.15
+    """The fraction of a row's tokens to predict, not counting special tokens. The number is
+    rounded, and is at least one. It can be a ramp, such as `{from: 0.3, to: 0.15, ratio: 0.5}`."""
+    eval_mask_prob: Free[Ratio | None] = None
+    """The fraction for held-out text. The default is `mask_prob`, or the value at which its ramp
+    ends. Phases do not change it."""
+    masking: Literal["token", "word", "span"] = "token"
+    """Mask single tokens, whole words, or spans of whole words."""
+    max_span_words: Count = 10
+    """The largest number of words in a span, with `masking: span`."""
+
+    def held_out_values(self) -> dict[str, Any]:
+        given = {} if self.eval_mask_prob is None else {"mask_prob": self.eval_mask_prob}
+        return super().held_out_values() | given
+
+    def held_out_settings(self) -> Any:
+        return self.eval_mask_prob
+
+
+class CustomOptions(ObjectiveOptions, OpenSection):
+    """A custom objective. Its other keys are the fields of its `Options`: see [the API](python.md#a-custom-objective)."""
+
+    name: str = CUSTOM
+
+
+def kind_name(name: object) -> str:
+    """All names of the form `module:Class` are one kind, because one class holds their keys."""
+    return CUSTOM if ":" in str(name) else str(name)

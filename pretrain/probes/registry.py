@@ -1,0 +1,41 @@
+"""The class of each kind of probe, and reading the probes that a config names."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pretrain.config.probes import ProbeBase
+from pretrain.config.schema import DataConfig
+from pretrain.data.readers.discovery import cache_dir
+from pretrain.data.readers.labelled import ProbeFiles
+from pretrain.errors import SettingError
+from pretrain.models.architectures.registry import position_count, reserved_positions
+from pretrain.probes.base import Probe
+from pretrain.probes.classification import Classification
+from pretrain.probes.retrieval import Retrieval
+from pretrain.probes.similarity import Similarity
+
+KINDS: dict[str, Callable[[Any, ProbeFiles], Probe]] = {
+    "classification": Classification,
+    "similarity": Similarity,
+    "retrieval": Retrieval,
+}
+
+
+def read_probes(configs: Mapping[str, ProbeBase], data: DataConfig) -> dict[str, Probe]:
+    """`data` must be the config's own section, so that a run's scores stay comparable."""
+    probes = {}
+    for name, config in configs.items():
+        config = config.model_copy(update={"max_length": config.max_length or data.max_length})
+        files = ProbeFiles(f"probes.{name}", config, cache_dir(data))
+        probes[name] = KINDS[config.kind](config, files)
+    return probes
+
+
+def check_probes_fit(probes: Mapping[str, Probe], model_config: Any) -> None:
+    most = position_count(model_config) - reserved_positions(model_config)
+    for name, probe in probes.items():
+        if probe.config.max_length > most:
+            raise SettingError(
+                f"probes.{name}.max_length",
+                f"it is {probe.config.max_length}, but the model has {most} positions. Lower it.",
+            )

@@ -1,0 +1,42 @@
+"""The rank correlation between the cosine similarities of pairs of texts and their labels."""
+
+import warnings
+
+import numpy as np
+
+from pretrain.config.probes import SimilarityProbe
+from pretrain.data.readers.labelled import Column, ProbeFiles, as_number, as_text
+from pretrain.errors import SettingError
+from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
+
+
+class Similarity(Probe):
+    def __init__(self, config: SimilarityProbe, files: ProbeFiles) -> None:
+        columns = [Column([name], as_text, "text_field") for name in config.text_field]
+        columns.append(Column([config.label_field], as_number, "label_field"))
+        firsts, seconds, labels = zip(
+            *files.read("test", columns, lambda _, *values: values), strict=True
+        )
+        if len(set(labels)) < 2:
+            raise SettingError(
+                f"{files.key}.test",
+                f"every pair has the label {labels[0]:g}, so there is nothing to rank. Add pairs "
+                f"with other labels, or name another column in {files.key}.label_field.",
+            )
+        self.config = config
+        self.texts = {"anchor": [*firsts, *seconds]}  # Similarity is symmetric, so one role serves.
+        self.targets = list(labels)
+
+    def describe(self) -> str:
+        return f"{len(self.targets):,} pairs"
+
+    def score(self, embeddings: Embeddings) -> dict[str, float]:
+        from scipy.stats import ConstantInputWarning, spearmanr
+
+        firsts, seconds = np.split(unit_rows(embeddings["anchor"]), 2)
+        cosines = (firsts * seconds).sum(axis=1).round(COSINE_DECIMALS)
+        with warnings.catch_warnings(action="ignore", category=ConstantInputWarning):
+            return {"spearman": float(spearmanr(cosines, self.targets).statistic)}
+
+    def score_by_chance(self) -> dict[str, float]:
+        return {"spearman": 0.0}

@@ -1,0 +1,75 @@
+"""A custom objective gets what the built-in ones get: frozen models, phases, marks and samples."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from support.launching import run_jobs
+from support.workspace import DROPOUT, assert_refused, read_metrics, read_weights
+
+
+@pytest.fixture(scope="module")
+def teacher(shared_workspace):
+    return shared_workspace.train("teacher", *DROPOUT) / "export"
+
+
+def distill(teacher, *more):
+    return [f"objective={{name: 'support.distillation:Distill', teacher: {teacher}}}", *more]
+
+
+def test_a_frozen_model_has_no_dropout_and_is_neither_counted_nor_saved(shared_workspace, teacher):
+    """The student is the teacher without its dropout, so any dropout in the teacher shows."""
+    settings = distill(teacher, f"model.init_from={teacher}", shared_workspace.with_eval)
+    result = shared_workspace.run("train", *settings, name="itself")
+    out = shared_workspace.root / "itself"
+    assert read_metrics(out)[1]["loss"] == pytest.approx(0, abs=1e-6)
+    parameter_count = sum(t.numel() for t in load_file(teacher / "model.safetensors").values())
+    assert f"{parameter_count:,} parameters" in result.stdout
+    assert read_weights(out / "export").keys() == read_weights(teacher).keys()
+    assert not list(out.rglob("objective.safetensors"))
+    assert "a row of " in result.stdout
+
+
+def test_the_marks_decide_what_a_phase_and_a_resume_may_change(shared_workspace, teacher):
+    run = distill(teacher, "train.steps=3")
+    plain = read_metrics(shared_workspace.train("plain", *run))
+    phase = "phases=[{start_step: 3, objective: {weight: 4}}]"
+    rows = read_metrics(shared_workspace.train("phased", *run, phase))
+    assert [row["weight"] for row in rows] == [1, 1, 4]
+    assert rows[2]["loss"] == pytest.approx(4 * plain[2]["loss"])
+    shared_workspace.train("plain", *run, "objective.note=longer", "train.steps=4")
+    assert_refused(
+        shared_workspace.run("train", *run, "objective.weight=2", name="plain"), "objective.weight"
+    )
+    for change, fragment in [
+        ("{note: x}", "can set only its weight"),
+        ("{weight: x}", "valid number"),
+    ]:
+        result = shared_workspace.run(
+            "train", *run, f"phases=[{{start_step: 2, objective: {change}}}]"
+        )
+        assert_refused(result, "phases.0.objective.", fragment)
+
+
+def test_a_resume_with_another_teacher_in_the_same_place_is_refused(workspace, teacher):
+    copy = shutil.copytree(teacher, workspace.root / "copy")
+    workspace.train("out", *distill(copy))
+    shutil.copy(workspace.train("other", "seed=1") / "export/model.safetensors", copy)
+    result = workspace.run("train", *distill(copy, "train.steps=3"))
+    assert_refused(result, "objective.teacher", "is not what the run has used")
+
+
+def test_a_missing_teacher_is_refused_before_step_1(workspace):
+    assert_refused(
+        workspace.run("train", *distill(workspace.root / "nowhere")), "objective.teacher"
+    )
+
+
+@pytest.mark.slow
+def test_it_passes_verify_on_three_workers(shared_workspace, teacher, tmp_path):
+    phase = "phases=[{start_step: 2, objective: {weight: 4}}]"
+    arguments = shared_workspace.arguments("verify", "verified", *distill(teacher, phase), "--json")
+    results = run_jobs(3, {"verify": ["jobs.command", arguments]}, tmp_path / "jobs")
+    assert json.loads(results["verify"][0].stdout)["passed"]
