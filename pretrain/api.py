@@ -11,24 +11,30 @@ from pretrain.distributed.group import Group
 from pretrain.errors import DivergedError, InputError, PretrainError, StoppedError
 from pretrain.models.encoder import hidden_states
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
+from pretrain.objectives.contrastive.objective import Contrastive
+from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.objectives.options import ObjectiveOptions as Options
+from pretrain.objectives.rtd.objective import ReplacedTokenDetection
 from pretrain.update.gathering import gather
 from pretrain.update.loss_scale import LossScale
 from pretrain.update.step import StepResult, Update
 
 __all__ = [
     "Batch",
+    "Contrastive",
     "CoupledObjective",
     "DivergedError",
     "Free",
     "Group",
     "InputError",
     "LossScale",
+    "MaskedLanguageModel",
     "Objective",
     "Options",
     "Outcome",
     "PerPhase",
     "PretrainError",
+    "ReplacedTokenDetection",
     "Rows",
     "StepResult",
     "StoppedError",

@@ -139,7 +139,7 @@ def _is_shortened(plan: Plan) -> bool:
 
 
 def _describe_mixes(plan: Plan) -> None:
-    """Describe the corpora that later stages add, and each mix with the epochs that it will take."""
+    """Describe the corpora that later stages add, and each mix with its epochs."""
     described = {part.corpus.digest for part in plan.inputs.parts("train").values()}
     described.add(plan.train_examples.corpus.digest)
     for _, group in groupby(plan.timeline.spans(), key=lambda span: span[0].config.data):

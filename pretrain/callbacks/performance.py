@@ -9,8 +9,7 @@ from torch.profiler import ProfilerAction, profile
 
 from pretrain.callbacks.base import Callback, Run
 from pretrain.storage import atomic_file
-from pretrain.training.gpu_timing import GpuTiming, idle_warning
-from pretrain.training.hardware import peak_flops
+from pretrain.training.hardware import GpuTiming, idle_warning, peak_flops
 from pretrain.training.trainer import StepReport
 
 log = logging.getLogger(__name__)

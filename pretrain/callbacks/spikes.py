@@ -71,7 +71,7 @@ class SpikeWarning(Callback):
             return ""
         loss, log_norm, findings = report.loss, math.log(report.grad_norm), []
         if len(history.losses) >= MIN_STEPS_COMPARED:
-            # A high value is remembered as the limit that it passed, so that it hides no later spike.
+            # A high value is remembered as the limit that it passed, so it hides no later spike.
             usual = statistics.median(history.losses)
             rise = max(MIN_LOSS_RISE, MIN_LOSS_RISE_SHARE * abs(usual))
             if loss > usual + rise and loss > (limit := usual + threshold * _noise(history.losses)):
@@ -81,7 +81,8 @@ class SpikeWarning(Callback):
             usual, rise = statistics.median(norms), math.log(MIN_GRAD_NORM_FACTOR)
             if log_norm > usual + rise and log_norm > (limit := usual + threshold * _noise(norms)):
                 findings.append(
-                    f"the gradient norm is {report.grad_norm:.3g}, and was about {math.exp(usual):.3g}"
+                    f"the gradient norm is {report.grad_norm:.3g}, "
+                    f"and was about {math.exp(usual):.3g}"
                 )
                 log_norm = max(limit, usual + rise)
         history.losses = [*history.losses, loss][-STEPS_COMPARED:]
@@ -102,7 +103,7 @@ class SpikeWarning(Callback):
 
 
 def _checkpoint_before(spike: int, steps: list[int]) -> int | None:
-    """A spike may come from the update before it, so that step is chosen only if no other is left."""
+    """A spike may come from the update before it, so that step is chosen only as a last resort."""
     earlier = [step for step in steps if step < spike]
     return max((step for step in earlier if step < spike - 1), default=max(earlier, default=None))
 

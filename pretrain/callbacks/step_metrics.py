@@ -90,7 +90,7 @@ class NormsByLayer(Callback):
         # In float32, the squares of a large embedding table do not add up accurately.
         on_device = torch._foreach_norm(list(chain(*tensors.values())), 2, dtype=torch.float64)
         each = iter(torch.stack(on_device).tolist())  # This is the only device sync.
-        norms = [math.hypot(*islice(each, len(own))) for own in tensors.values()]
+        norms = [math.hypot(*islice(each, len(group))) for group in tensors.values()]
         factor = clip_factor(report.grad_norm, self.config.train.max_grad_norm)
         return {
             name: norm / factor if name.startswith("grad_norm/") else norm

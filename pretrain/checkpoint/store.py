@@ -1,7 +1,7 @@
 """Checkpoints on disk: writing, finding, checking and pruning them. docs/runs.md has the format.
 
 A full checkpoint has all that a resume needs. A pinned one has only the weights of a step that was
-the best so far by some criterion. So the newest pinned checkpoint up to a step is the best up to it.
+the best so far by some criterion. So the newest pinned one up to a step is the best up to it.
 """
 
 from __future__ import annotations

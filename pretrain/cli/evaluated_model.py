@@ -134,7 +134,7 @@ def _repeats_training_command(source: ConfigSource) -> bool:
 
 
 def _stored_config(checkpoint: Checkpoint, command: str) -> ConfigSource:
-    """The checkpoint may come from someone else, so it may choose neither code nor a folder to write."""
+    """Someone else's checkpoint may choose neither code to run nor a folder to write to."""
     if kind_name(name := checkpoint.config.objective.name) == CUSTOM:
         raise InputError(
             f"{checkpoint.folder} names the objective '{name}', and loading that would run its "

@@ -1,8 +1,8 @@
 """Starts a command on its workers: where they run, and the config that they get.
 
 The config file may be edited while the launch runs, and a restarted or newly joined worker must
-still train the same run. So no worker reads the file. The config travels in the environment, because
-hosts need share no folder. A job that Slurm requeues has no launcher that outlives it, so
+still train the same run. So no worker reads the file. The config travels in the environment,
+because hosts need share no folder. A job that Slurm requeues has no launcher that outlives it, so
 launch/slurm.sh names a file to keep the config in.
 """
 

@@ -20,6 +20,7 @@ INTERRUPTED = 130
 _SHARED_MODULES = {
     "branch": "rewind",
     "probe": "evaluate",
+    **dict.fromkeys(["prepare", "inspect"], "data"),
     **dict.fromkeys(["init", "install_horovod", "doctor"], "setup"),
 }
 

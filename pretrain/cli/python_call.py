@@ -61,7 +61,7 @@ def _worker_flags(workers: object) -> list[str]:
     if launcher := other_launcher():
         raise InputError(
             f"{launcher} has started this process as a worker, and train() starts workers "
-            f"itself. Start it without {launcher} and pass workers=N, or run pretrain train instead."
+            f"itself. Start it without {launcher} and pass workers=N, or run pretrain train."
         )
     if workers is None:
         return []

@@ -51,7 +51,7 @@ class ConfigSource:
         return replace(self, settings=settings)
 
     def output_dir(self) -> str | None:
-        """This needs no other key to be valid, since a checkpoint in that folder may supply them."""
+        """No other key need be valid, since a checkpoint in that folder may supply them."""
         try:
             value, context = self.settings.values.get("output_dir"), AsTyped(self.resolved_paths)
             return TypeAdapter(LocalPath).validate_python(value, context=context)

@@ -27,7 +27,7 @@ _LINE_START = re.compile(r"^[ \xa0]*(?:-[ \xa0]+)?(?:[\w-]+[ \xa0]*:[ \xa0]*)?",
 class Settings:
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # It maps dotted keys to "file:line".
-    # The dotted keys whose whole value comes from the user's files and overrides, not from a recipe.
+    # The dotted keys whose whole value comes from the user's files and overrides, not a recipe.
     user_keys: set[str] = field(default_factory=set)
 
 

@@ -149,7 +149,7 @@ class Objective(torch.nn.Module, ABC):
 
     @classmethod
     def extra_models(cls, options: Any) -> dict[str, str]:
-        """The models besides `model.init_from` that the run loads, by the option that names each."""
+        """The models that the run loads besides `model.init_from`, by their options."""
         return {key: name for key in cls.frozen_models if (name := getattr(options, key))}
 
     @classmethod
@@ -168,7 +168,7 @@ class Objective(torch.nn.Module, ABC):
         """This is called once, straight after the constructor."""
 
     def warn_about_batch(self, step: Any) -> None:
-        """Warn if the step with the run's largest batch suits the loss badly. It is a `StepPlan`."""
+        """Warn if the run's largest batch suits the loss badly. `step` is its `StepPlan`."""
 
     @abstractmethod
     def networks(self) -> dict[str, Any]:

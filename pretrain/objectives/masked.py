@@ -82,7 +82,7 @@ def padded_count(model: Any, batch: Batch, mask_prob: float) -> int:
 
     It is the number of masked tokens that full rows would have. A whole word that is longer than
     a row's quota can exceed that number, and then the next multiple of it is used. The documents
-    of packed rows round their quotas separately and exceed it more often, so it then grows in eighths.
+    of packed rows round their quotas separately and exceed it more often. It then grows in eighths.
     """
     count, (row_count, length) = len(batch.extras["masked_ids"]), batch.inputs["input_ids"].shape
     full_count = row_count * max(1, round(mask_prob * (length - 2)))

@@ -80,7 +80,7 @@ class MaskingOptions(ObjectiveOptions):
 
 
 class CustomOptions(ObjectiveOptions, OpenSection):
-    """A custom objective. Its other keys are the fields of its `Options`: see [the API](python.md#a-custom-objective)."""
+    """A [custom objective](python.md#a-custom-objective), whose `Options` has its other keys."""
 
     name: str = CUSTOM
 

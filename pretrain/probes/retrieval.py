@@ -59,9 +59,9 @@ class Retrieval(Probe):
         from sklearn.metrics import ndcg_score
 
         k, rows = self.config.top_k, []
-        for cosines, (documents, own_gains) in zip(similarities, self.targets, strict=True):
+        for cosines, (documents, relevant_gains) in zip(similarities, self.targets, strict=True):
             gains = np.zeros(len(cosines))
-            gains[documents] = own_gains
+            gains[documents] = relevant_gains
             # Only the top and the relevant documents affect a score, so the rest need no sorting.
             last = min(k + 1, len(cosines))
             is_kept = (cosines >= np.partition(cosines, -last)[-last]) | (gains > 0)
@@ -74,8 +74,11 @@ class Retrieval(Probe):
 
 def _recall(cosines: NDArray[np.float64], is_relevant: NDArray[np.bool_], k: int) -> float:
     """Documents that tie share the places that are left, as they do in scikit-learn's nDCG."""
-    ranked, own = np.sort(-cosines), -cosines[is_relevant]
-    better, at_least_as_good = ranked.searchsorted(own, "left"), ranked.searchsorted(own, "right")
+    ranked, found = np.sort(-cosines), -cosines[is_relevant]
+    better, at_least_as_good = (
+        ranked.searchsorted(found, "left"),
+        ranked.searchsorted(found, "right"),
+    )
     return float(np.clip((k - better) / (at_least_as_good - better), 0, 1).mean())
 
 
@@ -89,7 +92,7 @@ def _read_pairs(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
     gains: dict[str, dict[str, float]] = {}
     for query, positives in files.read("test", columns, lambda _, *texts: texts):
         gains.setdefault(query, {}).update(dict.fromkeys(positives, 1.0))
-    return {q: q for q in gains}, {text: text for own in gains.values() for text in own}, gains
+    return {q: q for q in gains}, {text: text for texts in gains.values() for text in texts}, gains
 
 
 def _read_beir(files: ProbeFiles) -> _Dataset:

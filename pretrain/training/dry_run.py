@@ -19,11 +19,10 @@ from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.distributed.group import Group, SimulatedGroup
 from pretrain.errors import PretrainError
 from pretrain.optim.registry import optimizer_tensors
-from pretrain.training.gpu_timing import idle_warning
-from pretrain.training.hardware import explaining_out_of_memory, is_out_of_memory
+from pretrain.training.hardware import explaining_out_of_memory, idle_warning, is_out_of_memory
 from pretrain.training.micro_batch_size import suggest_micro_batch_size
 from pretrain.training.plan import plan_run
-from pretrain.training.timeline import StepPlan
+from pretrain.training.stage import StepPlan
 from pretrain.training.trainer import StepReport, Trainer
 
 log = logging.getLogger(__name__)
@@ -54,12 +53,12 @@ def dry_run(config: Config, group: Group, as_json: bool = False) -> None:
         return
     for trial, suggestions in zip(trials, zip(*sizes, strict=True), strict=True):
         trial["suggested"] = min(suggestions)
-    estimates = _estimates(trainer, trials, max(memories))
+    results = _estimates(trainer, trials, max(memories))
     if as_json:
-        print(json.dumps(estimates), flush=True)
+        print(json.dumps(results), flush=True)
     else:
-        _report(trainer, estimates)
-    if estimates["disk_bytes"] > estimates["free_disk_bytes"]:
+        _report(trainer, results)
+    if results["disk_bytes"] > results["free_disk_bytes"]:
         log.warning("The disk is too small. Keep fewer checkpoints, or choose another output_dir.")
 
 
@@ -169,34 +168,34 @@ def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> d
     }
 
 
-def _report(trainer: Trainer, estimates: dict[str, Any]) -> None:
-    config, kept = trainer.plan.config, estimates["checkpoints"]
-    left_out = "communicating, evaluating" if estimates["is_simulated"] else "evaluating"
+def _report(trainer: Trainer, results: dict[str, Any]) -> None:
+    config, kept = trainer.plan.config, results["checkpoints"]
+    left_out = "communicating, evaluating" if results["is_simulated"] else "evaluating"
     changes = "the loss" if config.train.loss_normalization == "local" else "dropout's draws"
     lines = {
-        "parameters": f"{estimates['parameters']:,}, of which "
-        f"{estimates['exported_parameters']:,} in the exported model",
-        "host time": f"{estimates['host_seconds']:.3g} s a step, to build worker 0's batches",
-        "device time": f"{estimates['device_seconds']:.3g} s a step, to train on them",
-        "peak memory": f"{_size(estimates['peak_memory_bytes'])} per worker ({estimates['device']})",
-        "micro-batch": f"{estimates['micro_batch_size']} rows now. "
-        f"execution.micro_batch_size={estimates['suggested_micro_batch_size']} should fit, with the "
+        "parameters": f"{results['parameters']:,}, of which "
+        f"{results['exported_parameters']:,} in the exported model",
+        "host time": f"{results['host_seconds']:.3g} s a step, to build worker 0's batches",
+        "device time": f"{results['device_seconds']:.3g} s a step, to train on them",
+        "peak memory": f"{_size(results['peak_memory_bytes'])} per worker ({results['device']})",
+        "micro-batch": f"{results['micro_batch_size']} rows now. "
+        f"execution.micro_batch_size={results['suggested_micro_batch_size']} should fit, with the "
         f"fewest passes. Another size changes {changes}.",
-        "epochs": f"{estimates['epochs']:,.2f}",
-        "hours": f"{estimates['hours']:,.2f} at {estimates['step_seconds']:.3g} s a step, without "
+        "epochs": f"{results['epochs']:,.2f}",
+        "hours": f"{results['hours']:,.2f} at {results['step_seconds']:.3g} s a step, without "
         f"{left_out} and saving",
-        "disk": f"{_size(estimates['disk_bytes'])} for {kept} checkpoint{'s' * (kept > 1)} of "
-        f"{_size(estimates['checkpoint_bytes'])} and the export; "
-        f"{_size(estimates['free_disk_bytes'])} is free",
+        "disk": f"{_size(results['disk_bytes'])} for {kept} checkpoint{'s' * (kept > 1)} of "
+        f"{_size(results['checkpoint_bytes'])} and the export; "
+        f"{_size(results['free_disk_bytes'])} is free",
     }
-    if len(stages := estimates["phases"]) > 1:
+    if len(stages := results["phases"]) > 1:
         lines |= {
             "micro-batch": "The table has each phase's size, and the largest that should fit. "
             f"Another size changes {changes}.",
-            "hours": f"{estimates['hours']:,.2f}, without {left_out} and saving",
+            "hours": f"{results['hours']:,.2f}, without {left_out} and saving",
         }
         del lines["host time"], lines["device time"]
-    whose = f", as worker 0 of {estimates['workers']}" if estimates["is_simulated"] else ""
+    whose = f", as worker 0 of {results['workers']}" if results["is_simulated"] else ""
     log.info(
         "\nDry run of %d steps%s. Nothing was written to %s.",
         len(stages) * (1 + TIMED_STEPS),

@@ -1,10 +1,11 @@
-"""Where and in what precision a worker computes."""
+"""Where and in what precision a worker computes, and whether its GPU is kept busy."""
 
 import logging
 import os
 import platform
 import re
 import socket
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -42,6 +44,10 @@ _GPU_PEAKS = {
     "V100": (125, 15.7, 15.7),
     "Tesla T4": (65, 8.1, 8.1),
 }
+MAX_DATA_WAIT_SHARE = 0.05
+# A GPU that the host keeps busy still has a queue of kernels when the last one is launched.
+MIN_QUEUE_SECONDS = 0.005
+MIN_QUEUE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -94,11 +100,11 @@ def _cores_for_this_worker(group: Group) -> int:
 
     srun and mpirun may already have bound each worker to its own cores, or to one socket.
     """
-    host, own_cores = socket.gethostname(), os.sched_getaffinity(0)
-    workers = group.gather_values("cores", [host, sorted(own_cores)])
+    host, local_cores = socket.gethostname(), os.sched_getaffinity(0)
+    workers = group.gather_values("cores", [host, sorted(local_cores)])
     if slurm_resources.task_count() == group.size and (cpus := slurm_resources.cpus_per_task()):
         return min(cpus, usable_core_count())
-    bound_elsewhere = sum(name == host and own_cores.isdisjoint(cores) for name, cores in workers)
+    bound_elsewhere = sum(name == host and local_cores.isdisjoint(cores) for name, cores in workers)
     count = usable_core_count() // max(1, group.local_size - bound_elsewhere)
     if bound_elsewhere and (quota := cpu_quota()):  # All the workers here still share the quota.
         count = min(count, quota // group.local_size)
@@ -141,8 +147,8 @@ def precision_warning(execution: ExecutionConfig, hardware: Hardware) -> str | N
     if hardware.precision != "fp32" or not has_bf16(hardware.device):
         return None
     name = torch.cuda.get_device_name(hardware.device)
-    own, best = gpu_peak_flops(name, "fp32", execution.tf32), gpu_peak_flops(name)
-    factor = f"{best / own:.0f} times as fast" if own and best else "much faster"
+    present, best = gpu_peak_flops(name, "fp32", execution.tf32), gpu_peak_flops(name)
+    factor = f"{best / present:.0f} times as fast" if present and best else "much faster"
     return (
         f"This run computes in fp32, and the {name} multiplies matrices {factor} in bf16. Set "
         "execution.precision=auto."
@@ -153,8 +159,8 @@ def _claim_gpu(execution: ExecutionConfig, group: Group) -> torch.device:
     # Under `srun --gpus-per-task=1`, each worker sees one GPU, and all of them call it number 0.
     device = torch.device("cuda", group.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    own = [group.rank, str(torch.cuda.get_device_properties(device).uuid)]
-    gpus = dict(group.gather_values("GPUs", own))
+    local = [group.rank, str(torch.cuda.get_device_properties(device).uuid)]
+    gpus = dict(group.gather_values("GPUs", local))
     distinct_count = len(set(gpus.values()))
     # Workers that share a GPU cannot use NCCL anyway.
     could_use_nccl = group.size > 1 and distinct_count == len(gpus)
@@ -252,3 +258,50 @@ def explaining_out_of_memory(execution: ExecutionConfig) -> Iterator[None]:
                 "lower data.max_length or the model's size."
             )
         raise PretrainError(f"out of memory. {remedy}") from error
+
+
+class GpuTiming(NamedTuple):
+    data_seconds: float  # How long the host waited for the batch.
+    launch_seconds: float  # How long the host took to launch the forward and backward passes.
+    device_seconds: float  # From the same start until the GPU had finished them.
+
+
+class GpuTimer:
+    """Notices that a GPU is waiting for its host, without making the host wait for the GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._started = self._launched = self._data_seconds = 0.0
+
+    def start(self, data_seconds: float) -> None:
+        self._start.record(self._stream)
+        self._started, self._data_seconds = time.perf_counter(), data_seconds
+
+    def note_launched(self) -> None:
+        self._end.record(self._stream)
+        self._launched = time.perf_counter()
+
+    def read(self) -> GpuTiming:
+        """Call this only after the step has read its gradient norm back from the GPU."""
+        device_seconds = self._start.elapsed_time(self._end) / 1000
+        return GpuTiming(self._data_seconds, self._launched - self._started, device_seconds)
+
+
+def idle_warning(timings: list[GpuTiming], execution: ExecutionConfig) -> str | None:
+    data, launch, device = map(statistics.median, zip(*timings, strict=True))
+    if (share := data / (data + max(launch, device))) > MAX_DATA_WAIT_SHARE:
+        more = 2 * (1 if execution.prefetch_processes is None else execution.prefetch_processes)
+        return (
+            f"The GPU waits for batches {share:.0%} of the time. Set "
+            f"execution.prefetch_processes={max(1, more)}, and keep data.cache_dir on a fast disk. "
+            "A custom objective also needs prefetches_batches = True."
+        )
+    if device - launch < min(MIN_QUEUE_SECONDS, MIN_QUEUE_SHARE * device):
+        can_compile = not (execution.compile or execution.bitwise)
+        return (
+            "The GPU waits for the host, because it runs kernels faster than they are launched. "
+            f"Raise execution.micro_batch_size from {execution.micro_batch_size}"
+            f"{', or set execution.compile=true' * can_compile}. --dry-run suggests a size."
+        )
+    return None

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from pretrain.data.examples.padding import pad_rows
 from pretrain.training.batches import MicroBatch
 from pretrain.training.hardware import is_out_of_memory
-from pretrain.training.timeline import StepPlan
+from pretrain.training.stage import StepPlan
 from pretrain.training.trainer import Trainer
 
 # The rest is left for fragmentation and, on a GPU, for NCCL's buffers.

@@ -18,7 +18,8 @@ from pretrain.probes.base import Probe
 from pretrain.probes.registry import check_probes_fit, read_probes
 from pretrain.storage import value_digest
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
-from pretrain.training.timeline import MOST_STEPS, StepPlan, Timeline
+from pretrain.training.stage import MOST_STEPS, StepPlan
+from pretrain.training.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,7 @@ def _text_refusal(key: str, checkpoint: Checkpoint) -> SettingError:
         key,
         f"cannot resume from step {step}: its tokens or its mix are not what the run has used so "
         "far. Either the files or the way they are read or mixed have changed, or this release "
-        f"tokenizes them in another way than release {checkpoint.state.written_by}, which saved the "
-        "checkpoint. Undo the change, or add --accept-changed-data to go on with the data from its "
-        f"beginning. To switch to other data on purpose, add a phase with start_step: {step + 1}.",
+        f"tokenizes them in another way than release {checkpoint.state.written_by}, which saved "
+        "the checkpoint. Undo the change, or add --accept-changed-data to go on with the data from "
+        f"its beginning. To switch to other data on purpose, add a phase with start_step: {step + 1}.",
     )

@@ -1,122 +1,24 @@
-"""The stages of a run, and what each step is. Lengths in tokens, epochs or shares become steps."""
+"""Turns a config's phases and ramps into stages, and its tokens, epochs and shares into steps."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 from pretrain.config.phases import Phase
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.config.values import Ramp
-from pretrain.data.examples.base import ExampleSet, with_scheduled
-from pretrain.data.examples.order import Draws
 from pretrain.data.sampler.assignment import Sampler
-from pretrain.data.sampler.continuation import DataPeriod
-from pretrain.data.sampler.mixing import DataOrder, streams_of
 from pretrain.data.sampler.single_corpus import SingleCorpusOrder
 from pretrain.objectives.options import ObjectiveOptions
 from pretrain.optim.schedules import DEFAULT_DECAY_RATIO
-from pretrain.randomness import torch_seed
-from pretrain.training.batch_sizes import BatchSizes
 from pretrain.training.inputs import RunInputs, TrainingData
-
-Unit = Literal["steps", "tokens", "epochs"]
-MOST_STEPS = 2**62
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Consecutive steps with the same settings. Each phase begins one, and so does step 1."""
-
-    first_step: int
-    config: Config  # The settings that hold in these steps.
-    data: TrainingData
-    period: DataPeriod
-    first_row: int  # The rows that the run has drawn or skipped before `first_step`.
-    batch_sizes: BatchSizes
-    # Each scheduled option of the objective, with the step in which its setting took effect.
-    scheduled: Mapping[str, tuple[Any, int]]
-
-    def rows_until(self, step: int) -> int:
-        """The rows of this stage's steps before `step`."""
-        return self.batch_sizes.total_before(step) - self.batch_sizes.total_before(self.first_step)
-
-    def per_row(self, unit: Unit) -> Fraction:
-        return self.data.mean_length if unit == "tokens" else Fraction(1, len(self.data.examples))
-
-    def continued_at(self, step: int) -> Stage:
-        return replace(self, first_step=step, first_row=self.first_row + self.rows_until(step))
-
-    def with_fresh_order(self) -> Stage:
-        """This stage, with every corpus at the start of its first epoch."""
-        stage = replace(self, period=_fresh_period(self.config, self.data, self.first_row))
-        return stage.with_single_corpora() if self.config.data.one_corpus_per_batch else stage
-
-    def with_single_corpora(self, first_batch: int = 0, skipped: int = 0) -> Stage:
-        """This stage with one corpus in each batch. It begins with the batches that it skips."""
-        step, sizes = self.first_step, self.batch_sizes
-        batches = sizes.equal_batches(step, step + skipped) + sizes.equal_batches(step, MOST_STEPS)
-        order = SingleCorpusOrder(self.period.order, self.first_row, batches, first_batch)
-        return replace(self, period=replace(self.period, order=order))
-
-
-def _fresh_period(config: Config, data: TrainingData, first_row: int) -> DataPeriod:
-    streams = streams_of(len(data.examples), data.mix)
-    return DataPeriod(data.examples, DataOrder(config.seed, streams, first_row))
-
-
-@dataclass(frozen=True)
-class StepPlan:
-    """The batch of one step. Nothing in it depends on the weights or on the workers."""
-
-    number: int
-    scheduled: Mapping[str, Any]  # The step's value of each scheduled option of the objective.
-    sampler: Sampler
-    stage: Stage
-
-    @property
-    def batch_size(self) -> int:
-        return self.sampler.batch_size
-
-    @property
-    def max_length(self) -> int:
-        return self.stage.config.data.max_length
-
-    @property
-    def settings(self) -> dict[str, float]:
-        """The numbers that a ramp or a phase can change."""
-        numbers = {key: v for key, v in self.scheduled.items() if isinstance(v, int | float)}
-        return {"batch_size": self.batch_size, **numbers, "max_length": self.max_length}
-
-    @property
-    def examples(self) -> ExampleSet:
-        return self.sampler.examples
-
-    @property
-    def smallest_corpus(self) -> int:
-        """The fewest examples that a batch of this stage is drawn from."""
-        mix = self.stage.data.mix if self.stage.config.data.one_corpus_per_batch else ()
-        return min((corpus.example_count for corpus in mix), default=len(self.examples))
-
-    @property
-    def micro_batch_count(self) -> int:
-        return math.ceil(self.batch_size / self.sampler.micro_batch_size)
-
-    def draws(self, rows: range | None = None) -> Draws:
-        """The examples of the global batch, or of some consecutive rows of it."""
-        return self.sampler.draws(rows)
-
-    def rows(self, draws: Draws) -> Any:
-        """The argument of the objective's `make_batch`."""
-        return with_scheduled(self.examples.rows(draws), self.scheduled)
-
-    def dropout_seed(self, micro_batch_index: int) -> int:
-        return torch_seed(self.stage.config.seed, "dropout", self.number, micro_batch_index)
+from pretrain.training.stage import MOST_STEPS, BatchSizes, Stage, StepPlan, Unit, fresh_period
 
 
 class Timeline:
@@ -257,7 +159,7 @@ class Timeline:
         data = self._load_data(config)
         scheduled = {key: (setting, 1) for key, setting in self._options.scheduled().items()}
         stage = Stage(
-            1, config, data, _fresh_period(config, data, 0), 0, BatchSizes(1, 1), scheduled
+            1, config, data, fresh_period(config, data, 0), 0, BatchSizes(1, 1), scheduled
         )
         batch_size = self._batch_size_in_steps(config.train.batch_size, stage)
         self._add(replace(stage, batch_sizes=BatchSizes.of(batch_size, 1)).with_fresh_order())

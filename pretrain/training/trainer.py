@@ -27,8 +27,7 @@ from pretrain.randomness import torch_seed
 from pretrain.startup import collect_as_usual
 from pretrain.training.batches import MicroBatch, StepBatches, prefetch_process_count
 from pretrain.training.evaluation import gather_extras
-from pretrain.training.gpu_timing import GpuTimer, GpuTiming
-from pretrain.training.hardware import claim_hardware, overlaps_allreduce
+from pretrain.training.hardware import GpuTimer, GpuTiming, claim_hardware, overlaps_allreduce
 from pretrain.training.plan import Plan
 from pretrain.update.coupled import CoupledLoss
 from pretrain.update.loss_scale import LossScale

@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
 
     def widened(self, other: Rounding) -> Rounding:
         pairs = zip(self, other, strict=True)
-        return Rounding(*(max(own, new) if math.isfinite(new) else own for own, new in pairs))
+        return Rounding(*(max(old, new) if math.isfinite(new) else old for old, new in pairs))
 
 
 @dataclass

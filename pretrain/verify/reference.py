@@ -1,9 +1,10 @@
-"""The single-device step, written plainly: stock forward passes, a token mean, and a clip.
+"""The single-device step, written plainly: transformers' forward,  a token mean, and a clip.
 
 It shares no counting, normalizing, reducing or clipping code with the trainer, and runs in float64.
 """
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.verify.reference_embedding import embed_text
+from pretrain.objectives.contrastive.sentence_model import Dense, LayerNorm
 
 Chunk = Any  # Some rows of the global batch: a `Batch`, whose `inputs` are transformers'.
 
@@ -24,7 +25,7 @@ class Term(NamedTuple):
 
 
 def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str, Term]:
-    """The built-in losses are written again here. A user's objective supplies its own sums."""
+    """The built-in losses are written again here. A custom objective supplies its sums."""
     networks = objective.networks()
     if options.name == "mlm":
         terms = {"mlm": _masked_tokens(networks[""], 1.0)}
@@ -38,10 +39,10 @@ def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str
         }
     if options.name == "contrastive":
         return {"contrastive": _info_nce(objective, options, rows_at_once)}
-    return {name: _own_term(objective, name) for name in objective.term_weights}
+    return {name: _custom_term(objective, name) for name in objective.term_weights}
 
 
-def _own_term(objective: Any, name: str) -> Term:
+def _custom_term(objective: Any, name: str) -> Term:
     return Term(
         objective.term_weights[name],
         lambda chunk: chunk.counts[name],
@@ -89,7 +90,7 @@ def _sentences(model: Any, weight: float) -> Term:
 
 
 def _replaced_tokens(discriminator: Any, weight: float) -> Term:
-    """The trainer's samples are used, because rounding may flip a sample of our own."""
+    """The trainer's samples are used, because rounding may flip a sample that is drawn here."""
     if discriminator.config.model_type != "electra":
         discriminator = _with_detection_head(discriminator)
 
@@ -145,10 +146,10 @@ def _info_nce(objective: Any, options: Any, rows_at_once: int) -> Term:
                 cosines = left @ right.T / torch.outer(left.norm(dim=1), right.norm(dim=1))
                 scores = cosines / temperature()
             scores[[row for row, _ in left_out], [column for _, column in left_out]] = -torch.inf
-            own = -scores.log_softmax(dim=1)[:, positives].trace()
+            term = -scores.log_softmax(dim=1)[:, positives].trace()
             if options.symmetric:
-                own = (own - scores[:, positives].log_softmax(dim=0).trace()) / 2
-            loss = loss + own
+                term = (term - scores[:, positives].log_softmax(dim=0).trace()) / 2
+            loss = loss + term
         return loss
 
     return Term(1.0, _labelled("labels"), summed_loss)
@@ -216,3 +217,46 @@ def clip(module: torch.nn.Module, max_norm: float | None) -> float:
         for gradient in gradients:
             gradient *= max_norm / norm
     return norm
+
+
+def embed_text(head: Any, states: Tensor, view: str) -> Tensor:
+    """`states` has no padding. Only the settings and the weights of `head` are used."""
+    model = head.model
+    states = states.to(torch.promote_types(states.dtype, torch.float32))
+    first = min(head.skipped_tokens.get(view, 0), len(states) - 1)
+    vector = torch.cat([_pool(states, first, mode) for mode in model.pooling])
+    for config, layer in zip(model.layers.values(), head.layers, strict=True):
+        weights = dict(layer.named_parameters())
+        if isinstance(config, Dense):
+            vector = _dense(vector, config, weights)
+        elif isinstance(config, LayerNorm):
+            centred = vector - vector.mean()
+            scaled = centred / (centred.square().mean() + 1e-5).sqrt()
+            vector = scaled * weights["norm.weight"] + weights["norm.bias"]
+        else:
+            vector = vector / vector.norm()
+    vector = vector[: model.settings.truncate_dim]
+    return vector.div(vector.norm())
+
+
+def _pool(states: Tensor, first: int, mode: str) -> Tensor:
+    """The tokens before `first` belong to a prompt that is left out."""
+    kept = states[first:]
+    if mode in ("cls", "lasttoken"):
+        return kept[0 if mode == "cls" else -1]
+    if mode == "max":
+        return kept.max(dim=0).values
+    if mode == "weightedmean":
+        positions = torch.arange(first + 1, len(states) + 1).to(kept)
+        return positions @ kept / positions.sum()
+    return kept.sum(dim=0) / (len(kept) if mode == "mean" else math.sqrt(len(kept)))
+
+
+def _dense(vector: Tensor, config: Dense, weights: dict[str, Tensor]) -> Tensor:
+    activation = getattr(torch.nn, config.activation)()
+    output: Tensor = activation(weights["linear.weight"] @ vector + weights.get("linear.bias", 0))
+    if not config.use_residual:
+        return output
+    return output + (
+        weights["residual.weight"] @ vector if "residual.weight" in weights else vector
+    )

@@ -22,7 +22,6 @@ from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
 from pretrain.training.plan import Plan, plan_run
 from pretrain.training.replicas import buffers_that_differ
 from pretrain.training.trainer import Trainer
-from pretrain.verify.average_trials import check_average
 from pretrain.verify.observation import (
     Observation,
     Rounding,
@@ -36,16 +35,17 @@ from pretrain.verify.observation import (
     norm,
     weights_after,
 )
-from pretrain.verify.optimizer_trials import (
+from pretrain.verify.reference_run import ReferenceRun
+from pretrain.verify.report import join_summaries, summarize, with_checks
+from pretrain.verify.tolerances import StepChecker, usual_factors
+from pretrain.verify.trials import (
     ApplyTrial,
     apply_trial,
+    check_average,
     check_optimizer,
     check_schedule,
     notes_on_optimizer,
 )
-from pretrain.verify.reference_run import ReferenceRun
-from pretrain.verify.report import join_summaries, summarize, with_checks
-from pretrain.verify.tolerances import StepChecker, usual_factors
 
 log = logging.getLogger(__name__)
 

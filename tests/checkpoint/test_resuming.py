@@ -1,4 +1,4 @@
-"""A resume takes the keys that the user did not set from its checkpoint, and can accept new data."""
+"""A resume takes the keys that the user did not set from its checkpoint. It can accept new data."""
 
 import json
 import shutil

@@ -211,6 +211,6 @@ def test_a_cached_shard_of_format_1_names_its_file_and_how_to_get_the_lines(tmp_
 
 
 def test_examples_that_cannot_be_traced_are_still_shown(workspace, monkeypatch):
-    monkeypatch.setattr("pretrain.cli.inspect.TraceableExamples", type("Other", (Examples,), {}))
+    monkeypatch.setattr("pretrain.cli.data.TraceableExamples", type("Other", (Examples,), {}))
     path = workspace.write("plain.txt", lines_with(WORDS[:9]))
     assert "from an unknown place" in workspace.run("inspect", f"data.train={path}").stdout

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
-from pretrain.optim.newton_schulz import orthogonalize
+from pretrain.optim.muon import orthogonalize
 from pretrain.optim.registry import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run

@@ -14,7 +14,7 @@ from pretrain.config.loader import load_config
 from pretrain.config.optimizers import AveragingConfig
 from pretrain.models.kernels.attention import Attention
 from pretrain.models.kernels.pieces import Pieces
-from pretrain.optim import adamw, averaging, lamb, muon, newton_schulz, stable_adamw
+from pretrain.optim import adamw, averaging, lamb, muon, stable_adamw
 from pretrain.optim.lamb import Lamb
 from pretrain.training import plan
 from pretrain.training.hardware import Hardware
@@ -245,7 +245,7 @@ def muon_iterates_in_bf16(patch, group):
 
 
 def muon_iterates_four_times(patch, group):
-    patch.setattr(newton_schulz, "ITERATIONS", 4)
+    patch.setattr(muon, "ITERATIONS", 4)
 
 
 def muon_without_nesterov(patch, group):

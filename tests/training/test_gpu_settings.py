@@ -18,7 +18,7 @@ from pretrain.errors import SettingError
 from pretrain.install import build
 from pretrain.launcher import worker_pool
 from pretrain.training import hardware
-from pretrain.training.gpu_timing import GpuTiming, idle_warning
+from pretrain.training.hardware import GpuTiming, idle_warning
 from pretrain.training.plan import plan_run
 from support.launching import BIN, run_process
 from support.stock_steps import trainer_for

@@ -86,6 +86,6 @@ class ContrastiveOptions(ObjectiveOptions):
         if self.anchor_max_length and self.anchor_max_length > longest:
             raise SettingError(
                 "objective.anchor_max_length",
-                f"it is {self.anchor_max_length}, but data.max_length is {longest}, and limits every "
-                "text. Lower this key, or raise data.max_length.",
+                f"it is {self.anchor_max_length}, but data.max_length is {longest}, and limits "
+                "every text. Lower this key, or raise data.max_length.",
             )
