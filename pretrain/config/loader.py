@@ -22,12 +22,11 @@ from pretrain.objectives.options import CUSTOM, kind_name
 
 # Setting one of these mappings to null restores its defaults.
 _MAPPINGS = {*Config.model_fields, "model.config"} - {"output_dir", "seed", "phases"}
-# A checkpoint may come from someone else, so it never chooses code to run or a place to write to.
 _NOT_FROM_CHECKPOINTS = (
-    "output_dir",
-    "data.cache_dir",
-    "execution.trackers",
-    "model.trust_code_from",
+    # A checkpoint may come from someone else, so it never chooses code to run or a place to write.
+    *("output_dir", "data.cache_dir", "execution.trackers", "model.trust_code_from"),
+    # These describe one launch, and not the run.
+    *("execution.time_limit_minutes", "execution.profile"),
 )
 
 

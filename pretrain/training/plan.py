@@ -233,5 +233,6 @@ def _text_refusal(key: str, checkpoint: Checkpoint) -> SettingError:
         "far. Either the files or the way they are read or mixed have changed, or this release "
         f"tokenizes them in another way than release {checkpoint.state.written_by}, which saved "
         "the checkpoint. Undo the change, or add --accept-changed-data to go on with the data from "
-        f"its beginning. To switch to other data on purpose, add a phase with start_step: {step + 1}.",
+        f"its beginning. To switch to other data on purpose, add a phase with "
+        f"start_step: {step + 1}.",
     )
