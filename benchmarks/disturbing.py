@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
+from pretrain.files import file_digest
 from pretrain.monitoring.metrics import TIMED_METRICS
-from pretrain.storage import file_digest
 
 
 class Run:

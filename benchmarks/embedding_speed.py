@@ -27,8 +27,8 @@ from benchmarks.figures import spread
 from benchmarks.job import Job, command
 from benchmarks.pairs import Pair, read_pairs
 from benchmarks.turns import WARM_UP_STEPS, Runner
-from pretrain.data.examples.order import training_draws
 from pretrain.data.readers import python_docs
+from pretrain.data.sampler.order import training_draws
 
 LEARNING_RATE = 2e-5
 SEED = 0

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from pretrain.config.loader import ConfigSource, read_config
 from pretrain.distributed.environment import join_group, launched_rank
+from pretrain.files import file_digest
 from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Placement
-from pretrain.storage import file_digest
 
 _MODERNBERT = [
     "model={architecture: modernbert, config: null}",

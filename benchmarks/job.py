@@ -55,7 +55,7 @@ class Job:
 
 def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
     from pretrain.config.loader import load_config
-    from pretrain.data.examples.order import training_draws
+    from pretrain.data.sampler.order import training_draws
     from pretrain.optim.schedules import warmup_length
     from pretrain.training.plan import plan_run
 
@@ -70,7 +70,7 @@ def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
     (folder / "run.yaml").write_text(yaml.safe_dump(settings))
     for subfolder, network in objective.networks().items():
         network.save_pretrained(folder / "model" / subfolder)
-        plan.inputs.tokenizer.stock.save_pretrained(folder / "model" / subfolder)
+        plan.inputs.tokenizer.transformers.save_pretrained(folder / "model" / subfolder)
     tokens, lengths, flops = [], [], []
     for step in range(1, plan.step_count + 1):
         draws = training_draws(config.seed, step, batch_size, len(plan.train_examples))

@@ -25,7 +25,7 @@ from pretrain.config.loader import load_config
 from pretrain.data.checksums import write_header
 from pretrain.data.store.arrays import BLOCK_BYTES, CHECKSUMS_FILE, checksum_seed
 from pretrain.data.store.prepared import MANIFEST
-from pretrain.data.tokenizer.wordpiece import SPECIAL_TOKENS
+from pretrain.data.tokenizer.base import SPECIAL_TOKENS
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.plan import plan_run
 from pretrain.training.saving import state_of, take_snapshot
@@ -101,8 +101,8 @@ def main() -> None:
         rounds = [[measure(*run) for run in runs] for _ in range(ROUNDS)]
     print("\n| examples | resumed from step | seconds to a step | over the first row | MB |")
     for number, (example_count, step) in enumerate(CASES):
-        figures = [(r[number][0], r[number][0] / r[0][0], r[number][1]) for r in rounds]
-        seconds, ratio, memory = map(statistics.median, zip(*figures, strict=True))
+        results = [(r[number][0], r[number][0] / r[0][0], r[number][1]) for r in rounds]
+        seconds, ratio, memory = map(statistics.median, zip(*results, strict=True))
         print(f"| {example_count:,} | {step:,} | {seconds:.1f} | {ratio:.2f} | {memory:.0f} |")
 
 

@@ -27,7 +27,7 @@ import pyarrow.parquet
 
 from benchmarks.figures import spread
 from pretrain.config.schema import TokenizerConfig
-from pretrain.data.readers.input_file import InputFile
+from pretrain.data.readers.formats import as_input_file
 from pretrain.data.store.cache import shards_of
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer
@@ -69,7 +69,7 @@ def compare_rates(path: Path, lines: list[str], tokenizer: Tokenizer, rounds: in
         kind = "json" if path.suffix == ".gz" else "text"
         read = getattr(datasets.Dataset, f"from_{kind}")
         read(str(path), cache_dir=str(scratch)).map(
-            lambda rows: tokenizer.stock(rows["text"], add_special_tokens=False),
+            lambda rows: tokenizer.transformers(rows["text"], add_special_tokens=False),
             batched=True,
             remove_columns="text",
             new_fingerprint="benchmark",
@@ -82,7 +82,7 @@ def compare_rates(path: Path, lines: list[str], tokenizer: Tokenizer, rounds: in
         shutil.rmtree(scratch, ignore_errors=True)
         return taken
 
-    works = (lambda: shards_of([InputFile(path)], tokenizer, scratch, True), library, mapped)
+    works = (lambda: shards_of([as_input_file(path)], tokenizer, scratch, True), library, mapped)
     times = [list(map(seconds, works)) for _ in range(rounds)]
     megabytes = sum(len(line.encode()) + 1 for line in lines) / 1e6
     columns = [[megabytes / t[0] for t in times], *([t[n] / t[0] for t in times] for n in (1, 2))]
@@ -117,8 +117,8 @@ def main() -> None:
             tokenizer = load_tokenizer(TokenizerConfig(), source, "tokenizer", folder)
             for suffix in ("txt", "jsonl.gz"):
                 path = write(folder / f"rates.{suffix}", iter(lines))
-                figures = compare_rates(path, lines, tokenizer, arguments.rounds)
-                print(f"| {os.path.basename(source)} | {suffix} | {figures} |", flush=True)
+                rates = compare_rates(path, lines, tokenizer, arguments.rounds)
+                print(f"| {os.path.basename(source)} | {suffix} | {rates} |", flush=True)
         print("\n| text | peak MB |")
         cases = [(30, "txt", "\n"), (300, "txt", "\n"), (100, "one line", " ")]
         cases += [(100, "jsonl.gz", ""), (100, "parquet", "")]

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from pretrain.config.loader import load_config
-from pretrain.data.tokenizer.wordpiece import SPECIAL_TOKENS
+from pretrain.data.tokenizer.base import SPECIAL_TOKENS
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.batches import StepBatches
 from pretrain.training.plan import plan_run

@@ -1,4 +1,4 @@
-"""Do new embeddings that start from their former pieces beat random ones, after the same short run?
+"""Do new embeddings that start from their subwords beat random ones, after the same short run?
 
     python -m benchmarks.vocabulary TRAIN HELD_OUT
 
@@ -6,7 +6,7 @@ Both files have one text on each line. Each line of the result is a run of `pret
 runs under one tokenizer see the same batches and masks.
 
 The measure is a loss per character, so that it does not depend on the size of a token. It uses only
-stock transformers. The same 15% of the held-out words are hidden under every tokenizer, each behind
+transformers. The same 15% of the held-out words are hidden under every tokenizer, each behind
 as many masks as it has tokens, and the loss of those tokens is divided by the words' characters.
 """
 
@@ -74,7 +74,7 @@ def save_start(config_file: Path, overrides: list[str], folder: Path, is_random:
         rows = torch.randn(len(new_ids), table.shape[1]) * model.config.initializer_range
         table.data[new_ids], bias.data[new_ids] = rows, 0.0
     model.save_pretrained(folder)
-    inputs.tokenizer.stock.save_pretrained(folder)
+    inputs.tokenizer.transformers.save_pretrained(folder)
 
 
 def measure(
@@ -109,14 +109,14 @@ def main() -> None:
     texts = [" ".join(line.split()[:WORDS_PER_TEXT]) for line in lines if line.strip()]
     added = [f"tokenizer.learn_tokens={arguments.learn_tokens}"]
     new = ["model.new_vocabulary=true", f"tokenizer.train.vocab_size={arguments.vocab_size}"]
-    new.append("tokenizer.strip_accents=true")  # The default model's own tokenizer does the same.
+    new.append("tokenizer.strip_accents=true")  # The default model's tokenizer does the same.
     embeddings_first = f"train.embeddings_only_steps={arguments.steps // 5}"
     variants = {
-        "the model's own vocabulary": ([], False),
+        "the model's vocabulary": ([], False),
         "added words, random": (added, True),
-        "added words, from pieces": (added, False),
+        "added words, from subwords": (added, False),
         "new vocabulary, random": (new, True),
-        "new vocabulary, from pieces": (new, False),
+        "new vocabulary, from subwords": (new, False),
         "the same, embeddings first": ([*new, embeddings_first], False),
     }
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ environment=$PWD/runs/gpu-check/environment
 
 # What the check needs besides the large packages that a GPU host is expected to have.
 small_packages=(
-  'pydantic>=2.10,<3' backports.zstd pyyaml 'filelock>=3.15' tqdm psutil
+  'pydantic>=2.10,<3' xopen pyyaml 'filelock>=3.30' tqdm psutil
   'setuptools>=70.1' packaging cloudpickle cffi pytest pytest-timeout pytest-xdist
 )
 large_packages=(torch transformers accelerate tensorboard pyarrow sentencepiece pip)

@@ -29,7 +29,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from pretrain.errors import PretrainError, SettingError, first_line
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,17 @@ PACKAGE = Path(__file__).parent.parent / "pretrain"
 LAYERS = [
     *("__main__", "api", "cli", "verify", "training.run", "training.dry_run", "training.loop"),
     *("callbacks", "training", "probes", "export", "monitoring", "checkpoint", "optim", "update"),
-    *("objectives", "models", "data.split", "data.sampler", "data.examples", "data.store"),
+    *(
+        "objectives",
+        "models",
+        "data.split",
+        "data.summary",
+        "data.sampler",
+        "data.examples",
+        "data.store",
+    ),
     *("data.tokenizer", "data.readers", "data", "launcher", "distributed", "install", "config"),
-    *("hub", "storage", "signals", "startup", "randomness", "cores", "rules", "errors"),
+    *("hub", "files", "signals", "startup", "randomness", "cores", "errors"),
 ]
 # These may name an objective: its folder, its reference, the registry, the keys' descriptions, and
 # the migration, which knows the keys of earlier releases.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pretrain.callbacks.base import Callback
 from pretrain.data.examples.base import with_scheduled
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.errors import printable
 from pretrain.optim.schedules import warmup_length
 from pretrain.randomness import torch_seed
@@ -64,7 +64,7 @@ class Samples(Callback):
         )
         hardware.seed_dropout(torch_seed(self.config.seed, "samples"))
         with evaluating(objective, hardware, uncompiled=self.config.execution.compile):
-            lines = list(objective.samples(batches, self.plan.inputs.tokenizer.stock))
+            lines = list(objective.samples(batches, self.plan.inputs.tokenizer.transformers))
         if lines:
             shown = (printable(line).replace("\n", "\\n") for line in lines)
             self.run.texts["samples"] = "\n".join(

@@ -22,8 +22,8 @@ from pretrain.checkpoint.output_folder import (
     explaining_disk_errors,
 )
 from pretrain.config.keys import flatten, without_custom_options
+from pretrain.files import atomic_file
 from pretrain.monitoring.metrics import as_json
-from pretrain.storage import atomic_file
 
 # TensorBoard reads the files in the order of their names, and keeps the first hyperparameters that
 # it finds. So they have a file of their own that comes first, and each launch replaces it.

@@ -12,8 +12,8 @@ from typing import Any
 from pretrain.callbacks.base import Callback
 from pretrain.checkpoint.output_folder import EXPORT_FOLDER, TENSORBOARD_FOLDER
 from pretrain.checkpoint.resume import note_execution_changes
+from pretrain.data.summary import counted, describe_data, describe_examples, describe_mix
 from pretrain.export.card import loading_code
-from pretrain.monitoring.data_summary import counted, describe_data, describe_examples, describe_mix
 from pretrain.monitoring.metrics import format_baselines, is_baseline
 from pretrain.optim.schedules import warmup_length
 from pretrain.training.hardware import describe_arithmetic, precision_warning

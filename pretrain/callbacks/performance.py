@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from torch.profiler import ProfilerAction, profile
 
 from pretrain.callbacks.base import Callback, Run
-from pretrain.storage import atomic_file
+from pretrain.files import atomic_file
 from pretrain.training.hardware import GpuTiming, idle_warning, peak_flops
 from pretrain.training.trainer import StepReport
 

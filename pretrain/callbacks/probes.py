@@ -27,7 +27,7 @@ from pretrain.config.probes import (
     score_name,
 )
 from pretrain.config.schema import ExecutionConfig
-from pretrain.data.examples.padding import padded_length
+from pretrain.data.examples.base import padded_length
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.distributed.group import Group
 from pretrain.errors import SettingError

@@ -20,8 +20,8 @@ from pretrain.export.best import (
     read_record,
     restore_best,
 )
+from pretrain.files import remove_folder, value_digest
 from pretrain.monitoring.metrics import known_mode, read_rows
-from pretrain.storage import remove_folder, value_digest
 from pretrain.training.evaluation import metric_names
 from pretrain.training.saving import state_of
 from pretrain.training.trainer import Trainer

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.schema import Config
 from pretrain.errors import PretrainError, SettingError
-from pretrain.storage import (
+from pretrain.files import (
     atomic_folder,
     check_writable,
     remove_abandoned_folders,

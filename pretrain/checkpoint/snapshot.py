@@ -19,10 +19,10 @@ from pretrain.checkpoint.store import (
     Checkpoints,
 )
 from pretrain.errors import InputError, first_line
+from pretrain.files import write_atomically
 from pretrain.models.export import export_tensors
 from pretrain.models.transformers4 import add_older_fields
 from pretrain.objectives.base import Objective
-from pretrain.storage import write_atomically
 
 UNEXPORTED_FILE = "objective.safetensors"  # It has the tensors that the export cannot hold.
 

@@ -13,7 +13,7 @@ from pretrain.config.optimizers import AverageRecord
 from pretrain.config.probes import METRIC_PREFIX
 from pretrain.config.schema import Mode
 from pretrain.errors import InputError
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 FORMAT_VERSION = 3
 STATE_FILE = "state.json"

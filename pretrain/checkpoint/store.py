@@ -30,13 +30,7 @@ from pretrain.checkpoint.state import (
 )
 from pretrain.config.schema import Config
 from pretrain.errors import InputError, PretrainError
-from pretrain.storage import (
-    atomic_folder,
-    file_digest,
-    remove_folder,
-    value_digest,
-    write_atomically,
-)
+from pretrain.files import atomic_folder, file_digest, remove_folder, value_digest, write_atomically
 
 log = logging.getLogger(__name__)
 

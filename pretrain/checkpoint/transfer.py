@@ -11,7 +11,7 @@ from pretrain.checkpoint.state import STATE_FILE, DamagedCheckpointError, check_
 from pretrain.checkpoint.store import Checkpoint, Checkpoints
 from pretrain.distributed.group import Group
 from pretrain.errors import SettingError
-from pretrain.storage import atomic_folder, value_digest
+from pretrain.files import atomic_folder, value_digest
 
 log = logging.getLogger(__name__)
 

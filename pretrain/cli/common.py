@@ -15,8 +15,8 @@ from pretrain.config.paths import expand
 from pretrain.config.schema import Config
 from pretrain.data.readers.discovery import cache_dir, find_files
 from pretrain.errors import InputError, SettingError
+from pretrain.files import check_unused, check_writable
 from pretrain.launcher.placement import Placement
-from pretrain.storage import check_unused, check_writable
 
 
 def config_source(arguments: Namespace) -> ConfigSource:

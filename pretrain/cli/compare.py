@@ -14,10 +14,10 @@ from rich.table import Column, Table
 
 from pretrain.cli.console import show
 from pretrain.errors import InputError, printable
+from pretrain.files import check_writable
 from pretrain.monitoring import comparison
 from pretrain.monitoring.comparison import StoredRun, read_run
 from pretrain.monitoring.curves import CREATOR, draw_curves
-from pretrain.storage import check_writable
 
 DEFAULT_PLOT = Path("compare.png")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -9,12 +9,11 @@ import numpy as np
 from pretrain.cli.common import checking_config, new_folder, source_and_checkpoint
 from pretrain.cli.console import show
 from pretrain.config.schema import DataConfig
-from pretrain.data.examples.base import ExampleSet, TraceableExamples, with_scheduled
-from pretrain.data.examples.order import Draws, evaluation_draws
+from pretrain.data.examples.base import Draws, ExampleSet, TraceableExamples, with_scheduled
 from pretrain.data.readers.discovery import cache_dir, corpora_of
-from pretrain.data.store.provenance import describe_origins
+from pretrain.data.sampler.order import evaluation_draws
+from pretrain.data.summary import describe_fields, describe_origins
 from pretrain.errors import InputError, SettingError
-from pretrain.monitoring.data_summary import describe_fields
 
 MOST_ROWS_COUNTED = 256  # Of a larger batch, only the start is built, unless it is to be saved.
 
@@ -24,7 +23,7 @@ def run_prepare(arguments: Namespace) -> int:
     source, checkpoint = source_and_checkpoint(arguments)
     with checking_config(source) as config:
         from pretrain.data.store.prepared import save_prepared
-        from pretrain.monitoring.data_summary import describe_data
+        from pretrain.data.summary import describe_data
         from pretrain.training.inputs import load_inputs
         from pretrain.training.plan import plan_with
 
@@ -104,7 +103,7 @@ def run_inspect(arguments: Namespace) -> int:
     for row in range(min(arguments.rows, len(draws))):
         print(f"\nrow {row} (example {draws.indices[row]})")
         show("\n".join(_describe_origin(examples, draws[row : row + 1])))
-        show("\n".join(objective.describe_example(batch, row, inputs.tokenizer.stock)))
+        show("\n".join(objective.describe_example(batch, row, inputs.tokenizer.transformers)))
     if size > arguments.rows:
         print(f"\n{size - arguments.rows} more rows: see them with --rows {size}")
     return 0

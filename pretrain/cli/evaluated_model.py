@@ -19,8 +19,8 @@ from pretrain.config.yaml_reader import Settings, read_override
 from pretrain.distributed.group import Group
 from pretrain.errors import InputError, SettingError
 from pretrain.export.best import read_record
+from pretrain.files import file_digest
 from pretrain.objectives.options import CUSTOM, kind_name
-from pretrain.storage import file_digest
 
 if TYPE_CHECKING:
     from pretrain.training.inputs import RunInputs

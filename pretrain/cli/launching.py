@@ -19,9 +19,9 @@ from pathlib import Path
 from pretrain.config.loader import ConfigSource
 from pretrain.distributed.slurm_resources import warn_of_unused_allocation
 from pretrain.errors import InputError
+from pretrain.files import write_atomically
 from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Elasticity, Placement, horovod_is_installed, read_hostfile
-from pretrain.storage import write_atomically
 
 log = logging.getLogger(__name__)
 

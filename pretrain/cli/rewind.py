@@ -23,7 +23,7 @@ from pretrain.checkpoint.store import Checkpoint, Checkpoints
 from pretrain.cli.common import config_source, new_folder
 from pretrain.cli.console import show
 from pretrain.export.best import pin_exports, read_record, restore_best
-from pretrain.storage import atomic_folder, remove_folder
+from pretrain.files import atomic_folder, remove_folder
 
 DECAY_CONFIG_FILE = "decay.yaml"
 

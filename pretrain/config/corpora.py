@@ -71,7 +71,7 @@ class ReadingOptions(Section):
     text_field: Free[Annotated[OneOrMore[Text] | None, BeforeValidator(numbers_as_names)]] = None
     """The column that holds the text. Several columns are joined as lines. The default is `text` in
     any letter case, or else the only text column. For pairs in an unknown layout, list the anchor,
-    the positive and any negatives."""
+    the positive and any negatives. `meta.title` names a nested field, and `set.0` a list's item."""
     header: Free[bool | None] = None
     """`false` says that CSV and TSV files have no header. `text_field` then counts the columns from
     0, as in `[0, 1, 2]`."""
@@ -79,7 +79,8 @@ class ReadingOptions(Section):
     """What ends a document. The default is a blank line in plain text, and a record elsewhere. With
     `keep_newlines`, a plain-text file is one document."""
     encoding: Free[Encoding | None] = None
-    """The encoding of files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
+    """The encoding of every file that has no byte-order mark, such as `cp1252`. The default is
+    UTF-8."""
     bad_records: Free[Literal["error", "skip"] | None] = None
     """A line or record that cannot be read is an error by default. `skip` drops and counts it."""
     keep_newlines: Free[bool | None] = None

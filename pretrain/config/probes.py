@@ -42,7 +42,8 @@ class ProbeBase(Section):
     """`false` says that CSV and TSV files have no header, or that JSON records are arrays.
     `text_field` and `label_field` then count the columns from 0."""
     encoding: Encoding | None = None
-    """The encoding of files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
+    """The encoding of every file that has no byte-order mark, such as `cp1252`. The default is
+    UTF-8."""
     bad_records: Literal["error", "skip"] | None = None
     """A record that cannot be used is an error by default. `skip` drops and counts it."""
 

@@ -1,32 +1,46 @@
-"""Checksums of small stored files: JSON headers, and the files of a cached tokenizer."""
+"""Checked JSON headers, and the one place where a damaged folder of the cache is built again."""
 
 import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from pretrain.errors import InputError, SettingError, first_line
-from pretrain.storage import build_once, file_digest, is_writable, value_digest
+from pretrain.files import build_once, file_digest, is_writable, value_digest
 
 log = logging.getLogger(__name__)
 
-DIGESTS_FILE = ".digests.json"
+# Shards, indexes and prepared folders share this number. From format 2 on, they have checksums.
+FORMAT_VERSION = 2
+# Every name in the cache depends on this. Raise it when the same files would give other tokens.
+CACHE_VERSION = 3
 MAX_HEADER_BYTES = 1 << 28
+
+Opened = TypeVar("Opened")
+Header = dict[str, Any]
 
 
 class DamagedDataError(InputError):
     """The message names the file and the damage. Whoever knows the remedy adds it."""
 
 
-def write_header(path: Path, fields: dict[str, Any]) -> None:
+def cache_entry(parent: Path, identity: object) -> Path:
+    """The folder for whatever `identity` describes. It can be any value that JSON can hold."""
+    return parent / value_digest([CACHE_VERSION, identity])
+
+
+def write_header(path: Path, fields: Header) -> None:
+    fields = fields | {"format_version": FORMAT_VERSION}
     path.write_text(json.dumps(fields | {"checksum": value_digest(fields)}, indent=1))
 
 
-def read_header(path: Path, model: type[BaseModel], newest_version: int) -> dict[str, Any]:
-    """Read a JSON object that has the fields of `model`. Format 1 had no checksum."""
+def read_header(
+    path: Path, model: type[BaseModel], upgrade: Callable[[Header], Header] = dict
+) -> Header:
+    """Read a JSON object that has the fields of `model`, after `upgrade` if it is of format 1."""
     try:
         if path.stat().st_size > MAX_HEADER_BYTES:
             raise ValueError("it is too large")
@@ -38,21 +52,22 @@ def read_header(path: Path, model: type[BaseModel], newest_version: int) -> dict
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int) or version < 1:
         raise DamagedDataError(f"{path} is damaged (it has no format version)")
-    if version > newest_version:
+    if version > FORMAT_VERSION:
         raise DamagedDataError(
-            f"{path} has format {version}, and this release reads up to {newest_version}. "
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade horovod-pretrain, unless the file is damaged"
         )
     checksum = fields.pop("checksum", None)
     if (version > 1 or checksum) and checksum != value_digest(fields):
         raise DamagedDataError(f"{path} is damaged (it does not match its checksum)")
+    header = upgrade(fields) if version == 1 else dict(fields)
     try:
-        model.model_validate(fields, strict=True)
+        model.model_validate(header, strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
         raise DamagedDataError(f"{path} is damaged ({field:.200}: {problem['msg']})") from error
-    return dict(fields)
+    return header
 
 
 def digests_of_files(folder: Path) -> dict[str, str]:
@@ -68,55 +83,46 @@ def check_digests(folder: Path, digests: Mapping[str, str]) -> None:
             raise DamagedDataError(f"{folder / name} is damaged (it does not match its checksum)")
 
 
-class _Digests(BaseModel):
-    digests: dict[str, str]
+def open_or_build(
+    folder: Path,
+    open_checked: Callable[[Path], Opened],
+    build: Callable[[Path], object],
+    tidies: bool = True,
+) -> Opened:
+    """Open a tokenizer, a shard or an index, and build it first if it is missing or damaged.
 
-
-def build_checked(target: Path, build: Callable[[Path], object]) -> Path:
-    """Like `build_once` for a tokenizer, but each call checks its files and repairs damage.
-
-    A folder from release 0.2.0 has no checksums, so it is built again. If that is impossible, as on
-    a host that is offline, it is used as long as its files can be parsed.
+    `open_checked` raises `DamagedDataError`. `build` and `tidies` are as in `build_once`.
     """
-    damage: list[DamagedDataError] = []
+    try:
+        return open_checked(folder)
+    except DamagedDataError as error:
+        damage = error if folder.is_dir() else None
 
     def is_intact() -> bool:
         try:
-            check_digests(target, read_header(target / DIGESTS_FILE, _Digests, 2)["digests"])
-        except DamagedDataError as error:
-            damage.append(error)
+            open_checked(folder)
+        except DamagedDataError:
             return False
         return True
 
-    def write(folder: Path) -> None:
-        if damage and not _is_unchecked(target):
-            log.warning("%s. Building it again.", damage[-1])
-        build(folder)
-        digests = digests_of_files(folder)
-        write_header(folder / DIGESTS_FILE, {"format_version": 2, "digests": digests})
+    def write(scratch: Path) -> None:
+        if damage:
+            log.warning("%s. Building it again.", damage)
+        build(scratch)
 
     try:
-        return build_once(target, write, is_intact)
-    except (InputError, OSError) as error:
-        if _is_unchecked(target):
-            return target
-        if isinstance(error, OSError) and not (is_writable(target) and is_writable(target.parent)):
-            raise read_only_error(target, damage[-1] if damage else None) from error
-        raise
-
-
-def _is_unchecked(folder: Path) -> bool:
+        build_once(folder, write, is_intact, tidies)
+    except OSError as error:
+        if is_writable(folder) and is_writable(folder.parent):
+            raise
+        raise SettingError(
+            "data.cache_dir",
+            f"{damage or f'{folder} is missing'}, and the cache is read-only. Make it writable, "
+            "or name another folder.",
+        ) from error
     try:
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            json.loads((folder / name).read_bytes())
-    except (OSError, ValueError):
-        return False
-    return not (folder / DIGESTS_FILE).exists()
-
-
-def read_only_error(folder: Path, damage: DamagedDataError | None) -> SettingError:
-    return SettingError(
-        "data.cache_dir",
-        f"{damage or f'{folder} is missing'}, and the cache is read-only. Make it writable, or "
-        "name another folder.",
-    )
+        return open_checked(folder)
+    except DamagedDataError as error:
+        raise InputError(
+            f"{error}, though it has just been built. Check that disk, or change data.cache_dir."
+        ) from error

@@ -2,19 +2,16 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pretrain.config.schema import DataConfig, TokenizerConfig
 from pretrain.data.examples.base import Examples
-from pretrain.data.examples.packed import PackedExamples
+from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
 from pretrain.data.readers.discovery import CorpusFiles, cache_dir, corpora_of
-from pretrain.data.readers.input_file import InputFile
-from pretrain.data.readers.pair_detection import doubt_about_plain_text, holds_pairs, sampled_files
-from pretrain.data.store.arrays import check_sample
+from pretrain.data.readers.pairs import doubt_about_plain_text, holds_pairs
 from pretrain.data.store.cache import shards_of
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.prepared import PreparedFolder, portable_path
@@ -24,36 +21,38 @@ from pretrain.data.tokenizer.extension import Extension, check_prepared_words, e
 from pretrain.data.tokenizer.loading import (
     check_matches_model,
     load_tokenizer,
-    needs_first_vocabulary,
-    train_on_corpora,
+    with_lowercasing,
 )
-from pretrain.data.tokenizer.lowercasing import with_lowercasing
+from pretrain.data.tokenizer.sample import WeightedFiles
+from pretrain.data.tokenizer.training import train_on_corpora
 from pretrain.errors import SettingError, printable
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
+
+__all__ = ["RunData", "Split", "Tokenizer"]
 
 log = logging.getLogger(__name__)
 
+FILES_SAMPLED = 8
+
 
 class RunData:
-    """What is looked up once per run: the prepared folder, and whether the files hold pairs."""
+    """What the splits of one run share: the prepared folder, and the corpora that are open."""
 
-    def __init__(self, data: DataConfig, rules: int = CURRENT_RULES) -> None:
+    def __init__(self, data: DataConfig) -> None:
         self.data = data
-        self.rules = rules
         self.prepared = PreparedFolder(data.prepared, cache_dir(data)) if data.prepared else None
+        # This maps the key of each corpus opened so far to its reading settings and its shards.
+        self.opened: dict[str, tuple[dict[str, Any], list[Shard]]] = {}
         self._holds_pairs: dict[tuple[str, str], bool] = {}
-        self.opened: dict[str, Any] = {}
         self._warnings: set[str] = set()
 
     def split(
         self, name: str, data: DataConfig, tokenizer: Tokenizer, only: str | None = None
     ) -> "Split":
-        return Split(name, data, tokenizer, only, self.opened, self)
+        """`data` may differ from the settings that the run began with, even in its files."""
+        return Split(self, name, data, tokenizer, only)
 
-    def holds_pairs(self, split: str, data: DataConfig | None = None) -> bool:
-        """`data` has the settings of a phase, whose files may be of another kind."""
-        data = data or self.data
-        corpora = corpora_of(data, split, self.rules).values()
+    def holds_pairs(self, split: str, data: DataConfig) -> bool:
+        corpora = corpora_of(data, split).values()
         if self.prepared:
             return self.prepared.holds_pairs([corpus.key for corpus in corpora])
         if (key := (split, repr(data.train))) not in self._holds_pairs:
@@ -61,15 +60,17 @@ class RunData:
         return self._holds_pairs[key]
 
     def _detect_pairs(self, corpora: Collection[CorpusFiles]) -> bool:
-        samples = [sampled_files(corpus.input_files()) for corpus in corpora]
+        # Every launch looks at the files, so a few evenly spaced ones stand for each corpus.
+        groups = [corpus.input_files() for corpus in corpora]
+        samples = [files[:: -(-len(files) // FILES_SAMPLED)] for files in groups]
         if any(holds_pairs(file) for files in samples for file in files):
             return True
         for files in samples:
             if doubt := next(filter(None, map(doubt_about_plain_text, files)), None):
-                self.warn_once(doubt)
+                self._warn_once(doubt)
         return False
 
-    def warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         """Both splits may read the same files."""
         if message not in self._warnings:
             self._warnings.add(message)
@@ -85,23 +86,19 @@ class RunData:
         """`model_folder` has the weights whose ids the tokenizer must keep, if there are any.
 
         `as_pairs` says whether the objective reads pairs. If it is None, the files decide.
-        `model_lowercases` says that the model lowercases a text before its own tokenizer reads it.
+        `model_lowercases` says that the model lowercases a text before its tokenizer reads it.
         """
         cache = cache_dir(self.data)
         key = "tokenizer.train" if config.train else "tokenizer.source"
         if self.prepared:
             tokenizer = self._prepared_tokenizer(self.prepared, config)
         elif config.train:
-            corpora = self._tokenizer_corpora(as_pairs)
-            tokenizer = train_on_corpora(config, corpora, cache, self.rules)
-            if model_folder and needs_first_vocabulary(tokenizer, model_folder, cache):
-                first = train_on_corpora(config, corpora, cache, FIRST_RULES)
-                tokenizer = Tokenizer(first.folder, self.rules)
+            tokenizer = train_on_corpora(config, self._tokenizer_corpora(as_pairs), cache)
         elif config.source:
-            tokenizer = load_tokenizer(config, config.source, key, cache, self.rules)
+            tokenizer = load_tokenizer(config, config.source, key, cache)
         else:
-            source, model_folder = str(model_folder), None  # Its own tokenizer needs no check.
-            tokenizer = load_tokenizer(config, source, "model.init_from", cache, self.rules)
+            source, model_folder = str(model_folder), None  # This one needs no check.
+            tokenizer = load_tokenizer(config, source, "model.init_from", cache)
             if model_lowercases:
                 tokenizer = with_lowercasing(tokenizer, cache)
         if config.adds_words and not self.prepared:
@@ -118,15 +115,15 @@ class RunData:
             source = load_tokenizer(config, config.source, "tokenizer.source", cache_dir(self.data))
             if not config.adds_words:
                 prepared.check_tokenizer(source)
-        tokenizer = prepared.tokenizer(config, self.rules)
+        tokenizer = prepared.tokenizer(config)
         if extension := Extension.of(tokenizer):
             check_prepared_words(extension, config, source)
         return tokenizer
 
-    def _tokenizer_corpora(self, as_pairs: bool | None) -> list[tuple[list[InputFile], float]]:
+    def _tokenizer_corpora(self, as_pairs: bool | None) -> WeightedFiles:
         """Each training corpus and its fraction of the weight. Held-out documents are excluded."""
-        as_pairs = self.holds_pairs("train") if as_pairs is None else as_pairs
-        corpora = corpora_of(self.data, "train", self.rules).values()
+        as_pairs = self.holds_pairs("train", self.data) if as_pairs is None else as_pairs
+        corpora = corpora_of(self.data, "train").values()
         groups = [
             [replace(f, is_pairs=as_pairs and f.has_fields) for f in corpus.recognized_files()]
             for corpus in corpora
@@ -135,38 +132,11 @@ class RunData:
             return [(g, (c.weight or 0) / total) for g, c in zip(groups, corpora, strict=True)]
         return [([file for group in groups for file in group], 1.0)]
 
-
-@dataclass(frozen=True)
-class Split:
-    name: str  # This is "train" or "eval".
-    data: DataConfig
-    tokenizer: Tokenizer
-    only: str | None = None  # If it is set, only the corpus of this name is used.
-    # This maps the key of each corpus opened so far to its reading settings and its shards.
-    opened: dict[str, tuple[dict[str, Any], list[Shard]]] = field(default_factory=dict)
-    shared: RunData | None = None  # The splits of one run share this.
-
-    @cached_property
-    def _run_data(self) -> RunData:
-        return self.shared or RunData(self.data, self.tokenizer.rules)
-
-    def holds_pairs(self) -> bool:
-        return self._run_data.holds_pairs(self.name, self.data)
-
-    def corpus(self, as_pairs: bool = False, rows_span_lines: bool = False) -> Corpus:
-        """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs."""
-        rules = (self._run_data.prepared or self._run_data).rules
-        groups = [
-            self._shards(corpus, as_pairs, rows_span_lines)
-            for name, corpus in corpora_of(self.data, self.name, rules).items()
-            if self.only in (None, name)
-        ]
-        shards = [shard for group in groups for shard in group]
-        if not any(shard.length for shard in shards):
-            raise _no_documents(str(self.data.eval), f"data.{self.name}")
-        return Corpus(shards, list(map(len, groups)))
-
-    def _shards(self, corpus: CorpusFiles, as_pairs: bool, rows_span_lines: bool) -> list[Shard]:
+    def shards(
+        self, corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
+    ) -> list[Shard]:
+        """Open a corpus, unless it is open already with the same settings."""
+        # A prepared folder stores these, so their names are part of its format.
         settings = {
             "files": list(map(portable_path, corpus.patterns)),
             **corpus.options.model_dump(mode="json"),
@@ -175,18 +145,16 @@ class Split:
             "a row a line": not rows_span_lines,
         }
         if corpus.key not in self.opened or self.opened[corpus.key][0] != settings:
-            if prepared := self._run_data.prepared:
-                prepared.check_tokenizer(self.tokenizer)
-                shards = prepared.shards(corpus.key, settings)
-                prepared.warn_if_changed(corpus)
+            if self.prepared:
+                self.prepared.check_tokenizer(tokenizer)
+                shards = self.prepared.shards(corpus.key, settings)
+                self.prepared.warn_if_changed(corpus)
             else:
-                shards = self._tokenize(corpus, as_pairs, rows_span_lines)
+                shards = _tokenize(corpus, tokenizer, as_pairs, rows_span_lines)
             for shard in shards:
                 shard.corpus_key = corpus.key
-            check_sample([shard.arrays for shard in shards])
             _check_has_text(corpus, shards)
-            if self._run_data.rules != FIRST_RULES:  # A stored run must be able to go on.
-                _check_has_known_tokens(corpus, shards)
+            _check_has_known_tokens(corpus, shards)
             self._warn_about_fields(shards)
             self.opened[corpus.key] = settings, shards
         return self.opened[corpus.key][1]
@@ -197,19 +165,33 @@ class Split:
             for warning in shard.field_roles.warnings() if shard.field_roles else ():
                 first_files.setdefault(warning, shard.file_name)
         for warning, file_name in first_files.items():
-            self._run_data.warn_once(f"{file_name} {warning}")
+            self._warn_once(f"{file_name} {warning}")
 
-    def _tokenize(self, corpus: CorpusFiles, as_pairs: bool, rows_span_lines: bool) -> list[Shard]:
-        files = [
-            replace(file, is_pairs=as_pairs, joins_lines=not rows_span_lines)
-            for file in corpus.recognized_files()
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the held-out data, from which an objective makes its examples."""
+
+    _run_data: RunData
+    name: str  # This is "train" or "eval".
+    data: DataConfig
+    tokenizer: Tokenizer
+    only: str | None  # If it is set, only the corpus of this name is used.
+
+    def holds_pairs(self) -> bool:
+        return self._run_data.holds_pairs(self.name, self.data)
+
+    def corpus(self, as_pairs: bool = False, rows_span_lines: bool = False) -> Corpus:
+        """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs."""
+        groups = [
+            self._run_data.shards(corpus, self.tokenizer, as_pairs, rows_span_lines)
+            for name, corpus in corpora_of(self.data, self.name).items()
+            if self.only in (None, name)
         ]
-        if as_pairs and (plain := next((f for f in files if not f.has_fields), None)):
-            raise SettingError(corpus.key, f"{plain.path} is plain text, not pairs. Leave it out.")
-        if any(file.keeps_newlines for file in files):
-            _check_encodes_newlines(self.tokenizer)
-        corpus.report_contents()
-        return shards_of(files, self.tokenizer, cache_dir(self.data), rows_span_lines)
+        shards = [shard for group in groups for shard in group]
+        if not any(shard.length for shard in shards):
+            raise _no_documents(str(self.data.eval), f"data.{self.name}")
+        return Corpus(shards, list(map(len, groups)))
 
     def examples(self, sentence_task: str | None = None) -> Examples | PackedExamples:
         """Build the examples that the `data` section describes. Held-out ones are not shortened."""
@@ -227,6 +209,21 @@ class Split:
                 "next-sentence prediction needs several documents. Put blank lines between them.",
             )
         return SegmentPairs(*layout, sentence_task)
+
+
+def _tokenize(
+    corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
+) -> list[Shard]:
+    files = [
+        replace(file, is_pairs=as_pairs, joins_lines=not rows_span_lines)
+        for file in corpus.recognized_files()
+    ]
+    if as_pairs and (plain := next((f for f in files if not f.has_fields), None)):
+        raise SettingError(corpus.key, f"{plain.path} is plain text, not pairs. Leave it out.")
+    if any(file.keeps_newlines for file in files):
+        _check_encodes_newlines(tokenizer)
+    corpus.report_contents()
+    return shards_of(files, tokenizer, corpus.cache, rows_span_lines)
 
 
 def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:

@@ -16,9 +16,9 @@ from torch import Tensor
 from pretrain.checkpoint.state import DamagedCheckpointError
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints, Weights
 from pretrain.errors import InputError, first_line
+from pretrain.files import file_digest
 from pretrain.models.config_file import read_config
 from pretrain.models.growth import repeated_positions
-from pretrain.storage import file_digest
 
 log = logging.getLogger(__name__)
 

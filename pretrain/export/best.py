@@ -22,8 +22,8 @@ from pretrain.checkpoint.state import (
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints
 from pretrain.config.schema import Mode
 from pretrain.errors import InputError, SettingError
+from pretrain.files import atomic_folder, file_digest, remove_folder
 from pretrain.monitoring.metrics import read_rows
-from pretrain.storage import atomic_folder, file_digest, remove_folder
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from pretrain.cores import usable_core_count
 from pretrain.errors import InputError, PretrainError
+from pretrain.files import build_once, file_digest, remove_folder, user_cache_dir, value_digest
 from pretrain.install import toolchain
 from pretrain.install.pip_runner import ensure_pip, run_pip
 from pretrain.install.source_patches import PATCHES, apply_patches
-from pretrain.storage import build_once, file_digest, remove_folder, user_cache_dir, value_digest
 
 log = logging.getLogger(__name__)
 

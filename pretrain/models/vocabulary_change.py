@@ -9,7 +9,7 @@ from pretrain.config.schema import ModelConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import Extension
 from pretrain.data.tokenizer.loading import tokenizer_of_model
-from pretrain.data.tokenizer.origins import origins_after_growth, origins_in_other_vocabulary
+from pretrain.data.tokenizer.spelling import origins_after_growth, origins_in_other_vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures.base import SPECIAL_IDS
 from pretrain.models.architectures.registry import architecture_of
@@ -20,8 +20,8 @@ from pretrain.models.new_rows import NewRowsSource, with_fields
 log = logging.getLogger(__name__)
 
 
-def require_own_tokenizer(folder: Path, cache: Path, rules: int = 2) -> Tokenizer:
-    if own := tokenizer_of_model(folder, cache, rules):
+def require_own_tokenizer(folder: Path, cache: Path) -> Tokenizer:
+    if own := tokenizer_of_model(folder, cache):
         return own
     raise SettingError(
         "model.new_vocabulary",
@@ -38,7 +38,7 @@ def source_for_tokenizer(
     size, row_count = tokenizer.vocabulary.size, source.config.vocab_size
     extension = Extension.of(tokenizer)
     if model.new_vocabulary:
-        own = require_own_tokenizer(source.folder, cache, tokenizer.rules)
+        own = require_own_tokenizer(source.folder, cache)
         origins = origins_in_other_vocabulary(tokenizer, own, row_count)
         ids = {
             name: getattr(tokenizer.vocabulary, role)
@@ -47,7 +47,7 @@ def source_for_tokenizer(
         }
     elif extension or size > row_count:
         # Some tables have spare rows after their tokenizer's last id, which were never trained.
-        if trained := tokenizer_of_model(source.folder, cache, tokenizer.rules):
+        if trained := tokenizer_of_model(source.folder, cache):
             trained_count = min(row_count, trained.vocabulary.size)
         else:
             trained_count = min(row_count, extension.first_new_id if extension else size)

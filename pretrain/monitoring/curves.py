@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrain.files import atomic_file
 from pretrain.monitoring.metrics import Row
-from pretrain.storage import atomic_file
 
 AXES = {"steps": "step", "tokens": "tokens", "time": "seconds"}  # The logged name of each axis.
 CREATOR = "horovod-pretrain curves"  # A PNG file has this in its metadata.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pretrain.config.values import final_value
 from pretrain.data.examples.base import Rows
-from pretrain.data.examples.order import training_draws
+from pretrain.data.sampler.order import training_draws
 from pretrain.data.split import Split
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.tokenizer.base import UNKNOWN_WORD_TOKENS, Vocabulary

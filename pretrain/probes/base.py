@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 # The texts of this role are embedded as mean-pooled states. The objective embeds the other roles.
 MEAN_POOLED = "mean-pooled"

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.config.probes import RetrievalProbe
+from pretrain.data.readers.fields import ANCHORS, POSITIVES
 from pretrain.data.readers.labelled import (
     Column,
     ProbeFiles,
@@ -15,7 +16,6 @@ from pretrain.data.readers.labelled import (
     as_text,
     as_text_or_nothing,
 )
-from pretrain.data.readers.pair_fields import ANCHORS, POSITIVES
 from pretrain.errors import SettingError
 from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
 

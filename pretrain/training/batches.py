@@ -13,10 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from pretrain.config.schema import ExecutionConfig
-from pretrain.data.examples.base import ExampleSet, Rows, with_scheduled
-from pretrain.data.examples.order import Draws
-from pretrain.data.examples.padding import pad_rows
-from pretrain.data.examples.pairs import PairRows
+from pretrain.data.examples.base import Draws, ExampleSet, PairRows, Rows, pad_rows, with_scheduled
 from pretrain.data.sampler.assignment import Assignment
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, Objective

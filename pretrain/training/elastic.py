@@ -15,7 +15,7 @@ from pretrain.config.loader import ConfigSource
 from pretrain.config.schema import Config
 from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.errors import PretrainError, SettingError
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 from pretrain.training.saving import take_snapshot
 from pretrain.training.trainer import Trainer
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pretrain.config.schema import Config
 from pretrain.config.values import final_value
-from pretrain.data.examples.base import ExampleSet
-from pretrain.data.examples.order import Draws, evaluation_draws
+from pretrain.data.examples.base import Draws, ExampleSet
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome, ratio
 from pretrain.randomness import torch_seed

@@ -14,13 +14,13 @@ import transformers
 from pretrain.checkpoint.snapshot import load_unexported
 from pretrain.checkpoint.store import Checkpoint, Weights
 from pretrain.config.schema import Config, DataConfig
-from pretrain.data.examples.base import Examples, ExampleSet
-from pretrain.data.examples.order import Draws, evaluation_draws
+from pretrain.data.examples.base import Draws, Examples, ExampleSet
 from pretrain.data.readers.discovery import cache_dir, corpora_of
-from pretrain.data.sampler.mixing import MixComponent
+from pretrain.data.sampler.order import MixComponent, evaluation_draws
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
+from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
 from pretrain.models import configuration, source_warnings
 from pretrain.models.architectures.registry import type_name
@@ -31,7 +31,6 @@ from pretrain.models.vocabulary_change import require_own_tokenizer, source_for_
 from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
-from pretrain.storage import file_digest, value_digest
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pretrain.data.examples.padding import pad_rows
+from pretrain.data.examples.base import pad_rows
 from pretrain.training.batches import MicroBatch
 from pretrain.training.hardware import is_out_of_memory
 from pretrain.training.stage import StepPlan

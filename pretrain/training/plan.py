@@ -11,12 +11,12 @@ from pretrain.checkpoint.store import Checkpoint
 from pretrain.config.schema import Config
 from pretrain.data.examples.base import ExampleSet
 from pretrain.errors import SettingError
+from pretrain.files import value_digest
 from pretrain.models.configuration import change_for_phase
 from pretrain.objectives.registry import find_objective
 from pretrain.optim.schedules import rate_factor
 from pretrain.probes.base import Probe
 from pretrain.probes.registry import check_probes_fit, read_probes
-from pretrain.storage import value_digest
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
 from pretrain.training.stage import MOST_STEPS, StepPlan
 from pretrain.training.timeline import Timeline

@@ -13,8 +13,8 @@ from pretrain import __version__
 from pretrain.checkpoint.resume import settings_of
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError
+from pretrain.files import value_digest
 from pretrain.models.export import weights_digest
-from pretrain.storage import value_digest
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.trainer import Trainer
 

@@ -14,12 +14,10 @@ import numpy as np
 
 from pretrain.config.schema import Config
 from pretrain.config.values import Ramp
-from pretrain.data.examples.base import ExampleSet, with_scheduled
-from pretrain.data.examples.order import Draws
+from pretrain.data.examples.base import Draws, ExampleSet, with_scheduled
 from pretrain.data.sampler.assignment import Sampler
-from pretrain.data.sampler.continuation import DataPeriod
-from pretrain.data.sampler.mixing import DataOrder, streams_of
-from pretrain.data.sampler.single_corpus import EqualBatches, SingleCorpusOrder
+from pretrain.data.sampler.continuation import OrderedExamples
+from pretrain.data.sampler.order import DataOrder, EqualBatches, SingleCorpusOrder, streams_of
 from pretrain.randomness import torch_seed
 from pretrain.training.inputs import TrainingData
 
@@ -90,7 +88,7 @@ class Stage:
     first_step: int
     config: Config  # The settings that hold in these steps.
     data: TrainingData
-    period: DataPeriod
+    period: OrderedExamples
     first_row: int  # The rows that the run has drawn or skipped before `first_step`.
     batch_sizes: BatchSizes
     # Each scheduled option of the objective, with the step in which its setting took effect.
@@ -119,9 +117,9 @@ class Stage:
         return replace(self, period=replace(self.period, order=order))
 
 
-def fresh_period(config: Config, data: TrainingData, first_row: int) -> DataPeriod:
+def fresh_period(config: Config, data: TrainingData, first_row: int) -> OrderedExamples:
     streams = streams_of(len(data.examples), data.mix)
-    return DataPeriod(data.examples, DataOrder(config.seed, streams, first_row))
+    return OrderedExamples(data.examples, DataOrder(config.seed, streams, first_row))
 
 
 @dataclass(frozen=True)

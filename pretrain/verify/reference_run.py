@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from pretrain.data.examples.pairs import PairRows
+from pretrain.data.examples.base import PairRows
 from pretrain.objectives.base import CoupledObjective
 from pretrain.optim.registry import build_optimizer
 from pretrain.training.trainer import Trainer

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from pretrain import storage
+from pretrain import files
 from pretrain.checkpoint.state import Criterion
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.export.best import read_record, restore_best
@@ -87,7 +87,7 @@ def test_a_probe_chooses_the_best_model_and_ends_a_run_without_held_out_text(wor
 def test_a_kill_at_any_moment_leaves_a_whole_model_that_a_resume_puts_right(
     workspace, plain, monkeypatch
 ):
-    out, left_by_kills, flush = workspace.root / "out", {}, storage.flush_to_disk
+    out, left_by_kills, flush = workspace.root / "out", {}, files.flush_to_disk
 
     def copy_and_flush(path):
         state = (str(read_record(out / "best")), *sorted(out.glob("checkpoints/[!.]*")))
@@ -96,7 +96,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_model_that_a_resume_puts_right(
         flush(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "flush_to_disk", copy_and_flush)
+        patch.setattr(files, "flush_to_disk", copy_and_flush)
         workspace.train("out", *settings(workspace, "execution.keep_last_checkpoints=1"))
     assert [pinned.step for pinned in Checkpoints(out).pinned()] == [8]
     assert len(left_by_kills) >= 6

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pretrain.data.store.shard import Shard
 from pretrain.randomness import torch_seed
 from support.launching import TESTS
-from support.workspace import VOCABULARY, assert_logs_as_stored, read_metrics, run_command
+from support.workspace import assert_logs_as_stored, read_metrics, run_command
 
 FORMAT_1 = TESTS / "fixtures" / "format-1"
 
@@ -36,18 +35,6 @@ def test_a_stored_runs_export_is_corrected_once_and_the_users_files_are_kept(tmp
         path.write_text(edited)
     assert run_command("train", "run.yaml").status == 0
     assert settings.read_text() == own.read_text() == edited
-
-
-def test_stored_shard_reads_whole():
-    shard = Shard(FORMAT_1 / "shard")
-    lines = [[VOCABULARY[token] for token in shard.tokens(*bounds)] for bounds in shard.lines]
-    text = (FORMAT_1 / "train.txt").read_text()
-    assert [" ".join(line).replace(" ##", "") for line in lines] == list(
-        filter(None, text.split("\n"))
-    )
-    assert shard.document_ends.tolist() == [4, 9]
-    is_start = [not VOCABULARY[token].startswith("##") for token in shard.tokens(0, shard.length)]
-    assert shard.word_starts(0, shard.length).tolist() == is_start
 
 
 def test_stored_prepared_folder_gives_the_mix_and_the_split_that_it_gave(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`tokenizer.add_tokens` and `learn_tokens`, as stock transformers loads their export."""
+"""`tokenizer.add_tokens` and `learn_tokens`, as transformers loads their export."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from pretrain.config.schema import DataConfig, TokenizerConfig
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.export import ExportedTokenizer
-from pretrain.data.tokenizer.word_lists import read_words
+from pretrain.data.tokenizer.extension import read_words
 from pretrain.errors import InputError
 from pretrain.training.inputs import load_inputs
 from support.vocabularies import TOKENIZERS, known_lines
@@ -34,12 +34,12 @@ def extended(folder, text, **settings):
 
 @pytest.fixture(scope="module", params=TOKENIZERS)
 def versions(request, tmp_path_factory):
-    """The stock tokenizer before the words were added, the run's, and the stock one after."""
+    """The tokenizer before the words were added, the run's, and the exported one."""
     folder, before = tmp_path_factory.mktemp("words"), TOKENIZERS[request.param]()
     before.save_pretrained(folder / "base")
-    own = extended(folder, "my iban", add_tokens=WORDS)
-    ExportedTokenizer(own.stock, 64, 1, 1).save_pretrained(folder / "export")
-    return before, own, AutoTokenizer.from_pretrained(folder / "export")
+    in_run = extended(folder, "my iban", add_tokens=WORDS)
+    ExportedTokenizer(in_run.transformers, 64, 1, 1).save_pretrained(folder / "export")
+    return before, in_run, AutoTokenizer.from_pretrained(folder / "export")
 
 
 def ids_of(tokenizer, text):
@@ -47,13 +47,13 @@ def ids_of(tokenizer, text):
 
 
 def test_a_new_word_is_one_ordinary_token_wherever_it_stands(versions):
-    _, own, after = versions
+    _, in_run, after = versions
     for word, text in ((word, place.format(word)) for word in WORDS for place in PLACES):
         encoded = after(text, add_special_tokens=False, return_offsets_mapping=True)
         covered = [text[start:end].strip() for start, end in encoded.offset_mapping]
         assert covered.count(word) == text.count(word), (text, covered)
-        assert set(encoded.input_ids) <= set(own.vocabulary.ordinary_ids)
-        assert own.encode_batch([text])[0].ids == encoded.input_ids
+        assert set(encoded.input_ids) <= set(in_run.vocabulary.ordinary_ids)
+        assert in_run.encode_batch([text])[0].ids == encoded.input_ids
         assert after.convert_tokens_to_ids(after.tokenize(text)) == encoded.input_ids
 
 
@@ -103,7 +103,7 @@ def test_the_words_that_save_the_most_tokens_are_learned(tmp_path, family):
     before.save_pretrained(tmp_path / "base")
     # Each letter is a token. So "xyzxyzxyz" saves more than "qq", which is more frequent.
     text = "a bank " * 50 + "(xyzxyzxyz), " * 3 + "qq " * 4 + "jjj " * 9 + "12345 " * 9 + "z" * 35
-    after = extended(tmp_path, text, learn_tokens=2).stock
+    after = extended(tmp_path, text, learn_tokens=2).transformers
     lengths = {word: len(ids_of(after, f" {word}")) for word in ("xyzxyzxyz", "jjj")}
     assert lengths == {"xyzxyzxyz": 1, "jjj": 1}
     for other in ("a qq", "a 12345", "z" * 35):
@@ -121,7 +121,9 @@ def test_learning_is_repeatable_and_never_sees_held_out_text(workspace):
     )
     assert first.tokenizer.token_ids == second.tokenizer.token_ids
     corpus = first.examples("eval").corpus
-    held_out = set(first.tokenizer.stock.decode(corpus.read(0, corpus.length).tokens).split())
+    held_out = set(
+        first.tokenizer.transformers.decode(corpus.read(0, corpus.length).tokens).split()
+    )
     assert held_out & set(words)
     assert set(words) & first.tokenizer.token_ids.keys() == set(words) - held_out
 
@@ -167,9 +169,12 @@ def test_empty_rows_are_skipped_and_names_keep_their_commas(workspace):
         (b"'iban','overdraft'\n", r"words.txt:1: .* several words or columns"),
         (b'"iban";12\n', r"words.txt:1: .* several words or columns"),
         (b"iban\n401,\n", r"words.txt:2: .* several words or columns"),
-        (b"a\n##ing\n", r"words.txt:2: .* piece"),
+        (b"a\n##ing\n", r"words.txt:2: .* subword"),
         ("ib\u200ban".encode(), r"words.txt:1: .* invisible"),
-        (b"iban\n\xfcber\n", r"words.txt:2: .* Save this list"),
+        (
+            b"iban\n\xfcber\n",
+            r"words.txt:2: byte 0xfc is not UTF-8\. Save the file as UTF-8 text\.$",
+        ),
         (b"\n\n", "holds no word"),
     ],
 )

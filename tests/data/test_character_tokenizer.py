@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.training.inputs import load_inputs
 from support.workspace import MASK, SPECIALS, UNK
 
@@ -21,7 +21,7 @@ def tokens_of_rows(inputs):
     examples = inputs.examples("train")
     rows = examples.rows(evaluation_draws(0, len(examples), None))
     real = (ids[mask == 1] for ids, mask in zip(rows.input_ids, rows.attention_mask, strict=True))
-    return [inputs.tokenizer.stock.convert_ids_to_tokens(ids[1:-1].tolist()) for ids in real]
+    return [inputs.tokenizer.transformers.convert_ids_to_tokens(ids[1:-1].tolist()) for ids in real]
 
 
 def test_each_character_of_prose_is_one_token(workspace):
@@ -50,7 +50,7 @@ def test_a_space_separates_lines_that_have_none_and_is_never_drawn(workspace):
     inputs = inputs_for(workspace, "CCO\nCc1\n", "data.layout=blocks")
     assert tokens_of_rows(inputs) == [list("CCO Cc1")]
     drawn = inputs.tokenizer.vocabulary.ordinary_ids.tolist()
-    assert inputs.tokenizer.stock.convert_ids_to_tokens(drawn) == list("1COc")
+    assert inputs.tokenizer.transformers.convert_ids_to_tokens(drawn) == list("1COc")
 
 
 def test_word_masking_takes_whole_words_of_prose(workspace):

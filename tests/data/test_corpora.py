@@ -14,8 +14,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from pretrain.data.sampler.mixing import MixComponent, mixed_draws
-from pretrain.data.store import cache
+from pretrain.data.sampler.order import DataOrder, MixComponent, streams_of
+from pretrain.data.store import cache, writer
 from pretrain.training.inputs import load_inputs
 from support.corpora import saved_as
 from support.launching import run_process
@@ -105,11 +105,12 @@ def test_any_mix_keeps_its_proportions_and_draws_whole_epochs(seed):
         for n in range(rng.randint(1, 5))
     ]
     firsts, batch_size = np.cumsum([0, *(part.example_count for part in mix)]), rng.randint(1, 50)
-    steps = [mixed_draws(seed, step, batch_size, firsts[-1], mix) for step in range(1, 101)]
-    at_once = mixed_draws(seed, 1, 100 * batch_size, firsts[-1], mix)
+    order = DataOrder(seed, streams_of(firsts[-1], mix))
+    steps = [order.draws(step * batch_size, batch_size) for step in range(100)]
+    at_once = order.draws(0, 100 * batch_size)
     assert np.array_equal(np.concatenate([draws.indices for draws in steps]), at_once.indices)
     assert len(set(at_once.keys)) == len(at_once)
-    for draws in (at_once, mixed_draws(seed, 10**12, 500, firsts[-1], mix)):
+    for draws in (at_once, order.draws(500 * 10**12, 500)):
         corpora = np.searchsorted(firsts, draws.indices, "right") - 1
         for number, part in enumerate(mix):
             expected = (
@@ -117,13 +118,15 @@ def test_any_mix_keeps_its_proportions_and_draws_whole_epochs(seed):
             )
             assert np.abs(np.cumsum(corpora == number) - expected).max() <= number + 1
     for first, (_, size, _) in zip(firsts, mix, strict=False):
-        own = at_once.indices[(first <= at_once.indices) & (at_once.indices < first + size)] - first
-        epochs = own[: len(own) // size * size].reshape(-1, size)
+        drawn = (
+            at_once.indices[(first <= at_once.indices) & (at_once.indices < first + size)] - first
+        )
+        epochs = drawn[: len(drawn) // size * size].reshape(-1, size)
         assert (np.sort(epochs) == np.arange(size)).all()
 
 
 @pytest.mark.parametrize("layout", ["blocks", "lines", "documents"])
-def test_corpora_with_their_own_fields_mix_by_weight_and_never_share_a_row(workspace, layout):
+def test_corpora_with_different_fields_mix_by_weight_and_never_share_a_row(workspace, layout):
     plain = workspace.write("a.txt", "ba ba ba\n" * 50)
     records = workspace.write("b.jsonl", '{"text": "bi", "body": "be be"}\n' * 3)
     mix = named(
@@ -156,8 +159,8 @@ def test_named_eval_sets_get_the_same_metrics_as_when_evaluated_alone(workspace)
     last = read_metrics(workspace.train("out", both))[-1]
     for name, path in sets.items():
         alone = json.loads(workspace.run("evaluate", f"data.eval={path}").stdout)
-        for figure in ("loss", "masked_accuracy", "examples"):
-            assert last[f"eval/{name}/{figure}"] == alone[f"eval/{figure}"]
+        for metric in ("loss", "masked_accuracy", "examples"):
+            assert last[f"eval/{name}/{metric}"] == alone[f"eval/{metric}"]
     losses, counts = ([last[f"eval/{n}/{f}"] for n in sets] for f in ("loss", "count/mlm"))
     assert last["eval/loss"] == pytest.approx(np.average(losses, weights=counts))
 
@@ -246,10 +249,10 @@ def test_a_killed_preparation_is_redone_and_keeps_the_files_it_finished(workspac
 def test_progress_is_shown_and_a_file_that_changes_meanwhile_is_refused(workspace, monkeypatch):
     path = workspace.write("a.txt", "ba be bi\n" * 20_000)
     monkeypatch.setattr(cache, "SECONDS_BETWEEN_PROGRESS_LINES", 0)
-    monkeypatch.setattr(cache, "BATCH_CHARACTERS", 100_000)
-    assert "%  0 of 1 files done" in workspace.run("prepare", f"data.train={path}").stdout
+    monkeypatch.setattr(writer, "BATCH_CHARACTERS", 100_000)
+    assert "180k/180k" in workspace.run("prepare", f"data.train={path}").stdout
     path.write_text("bo")
-    monkeypatch.setattr(cache._Progress, "show", lambda *_: path.write_text("bo bu"))
+    monkeypatch.setattr(cache._Progress, "update", lambda *_: path.write_text("bo bu"))
     assert_refused(workspace.run("prepare", f"data.train={path}"), "changed while it was read")
 
 
@@ -268,17 +271,17 @@ def test_limits_refuse_within_a_memory_cap(workspace):
     }
     script = """
 import resource, sys
-from collections import Counter
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (800 << 20, 800 << 20))
 from pretrain.config.loader import load_config
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
 from pretrain.errors import InputError
 for name in sys.argv[1:]:
     try:
-        context = ReadContext(InputFile(Path(name)), Counter())
-        load_config(name) if "yaml" in name else list(read_pieces(context))
+        reader = Reader(as_input_file(Path(name)))
+        load_config(name) if "yaml" in name else list(read_fragments(reader))
     except InputError as error:
         print(error)
 """

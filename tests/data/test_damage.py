@@ -1,4 +1,4 @@
-"""Damaged data never reaches a step: a cache is built again, and a prepared folder is refused."""
+"""Damaged data never reaches a step: a launch rebuilds a cache, and refuses a prepared folder."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from pretrain.config.loader import load_config
-from pretrain.data.examples.order import Draws
+from pretrain.data.examples.base import Draws
 from pretrain.data.store import arrays
 from pretrain.data.store.shard import Shard
 from pretrain.distributed.group import SingleWorker
@@ -20,6 +20,7 @@ from pretrain.errors import InputError, PretrainError
 from pretrain.training.batches import StepBatches
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
+from support.corpora import lines_and_document_ends
 from support.damage import (
     DAMAGES,
     edit_header,
@@ -35,6 +36,7 @@ from support.workspace import (
     WORDS,
     assert_logs_as_stored,
     assert_refused,
+    read_metrics,
     run_command,
 )
 
@@ -109,7 +111,7 @@ def test_any_damaged_file_of_the_cache_is_named_and_built_again(workspace, damag
         result = workspace.run("prepare")
         assert result.status == 0, result.stderr
         holds_data = path.parts[len(cache.parts)] in ("shards", "tokenizers")
-        if holds_data and (damage, path.name) != ("deleted", ".digests.json"):
+        if holds_data:
             assert path.name in result.stderr
             assert path.read_bytes() == contents[path]
         if not holds_data:
@@ -129,15 +131,43 @@ def test_a_cache_that_lacks_any_of_its_files_is_completed(workspace, seed):
 
 
 @pytest.mark.parametrize("damage", [*DAMAGES, "no cache"])
-def test_damage_after_the_start_is_repaired_when_it_is_read(workspace, damage):
+def test_damage_after_the_start_stops_the_run_and_the_next_launch_repairs_it(workspace, damage):
     expected = write_lines(workspace, 600)
     examples = open_examples(workspace)
     if damage == "no cache":
         shutil.rmtree(workspace.root / "cache")
-        arrays.open_file.cache_clear()
+    arrays.open_file.cache_clear()  # An open file would outlive its deletion.
     for path in files_under(workspace.root / "cache/shards"):
         DAMAGES[damage](path)
-    assert texts_of(examples) == expected
+    with pytest.raises(InputError, match=r"spans\.bin .* Run the same command again"):
+        texts_of(examples)
+    assert texts_of(open_examples(workspace)) == expected
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "lines-of-46.2/spans.bin"])
+def test_a_restart_repairs_a_block_that_its_sample_would_miss(workspace, monkeypatch, name):
+    monkeypatch.setattr(arrays, "BYTES_SAMPLED", 1)
+    monkeypatch.setattr(arrays, "BLOCKS_SAMPLED", 2)
+    write_lines(workspace, 700)
+    options = ["train={steps: 1, batch_size: 700}", "execution.micro_batch_size=350"]
+    expected = read_metrics(workspace.train("intact", *options))
+    flip_bit(path := next(workspace.root.glob(f"cache/shards/*/{name}")))
+    assert_refused(workspace.run("train", *options), path, "Run the same command again")
+    again = workspace.run("train", *options)
+    assert f"{path} is damaged" in again.stderr
+    assert read_metrics(workspace.root / "out") == expected
+    assert not list(workspace.root.glob("cache/**/.damaged"))
+
+
+def test_a_file_that_is_intact_again_is_not_rebuilt(workspace):
+    expected = write_lines(workspace, 50)
+    examples = open_examples(workspace)
+    flip_bit(tokens := examples.corpus.shards[0].folder / "tokens.bin")
+    with pytest.raises(InputError, match=r"tokens\.bin is damaged"):
+        texts_of(examples)
+    flip_bit(tokens)
+    assert "Tokenizing" not in workspace.run("prepare").stdout
+    assert texts_of(open_examples(workspace)) == expected
 
 
 def test_a_joined_index_is_checked_too(workspace):
@@ -151,7 +181,7 @@ def test_a_joined_index_is_checked_too(workspace):
 
 
 @pytest.mark.parametrize("process_count", [0, 2])
-def test_prefetching_repairs_a_cache_and_refuses_a_prepared_folder(workspace, process_count):
+def test_prefetching_stops_at_damage_with_the_right_remedy(workspace, process_count):
     write_lines(workspace, 600)
     options = ["data={layout: documents, segments: 2}", "objective.sentence_task=nsp"]
     folder = prepare(workspace, *options)
@@ -173,13 +203,15 @@ def test_prefetching_repairs_a_cache_and_refuses_a_prepared_folder(workspace, pr
         return [tensor.tolist() for m in micro_batches for tensor in m.batch.inputs.values()]
 
     expected = inputs_of_steps([])
-    assert inputs_of_steps(list(workspace.root.glob("cache/shards/**/*.bin"))) == expected
+    with pytest.raises(PretrainError, match=r"lines\.bin is damaged.*Run the same command again"):
+        inputs_of_steps(list(workspace.root.glob("cache/shards/*/lines.bin")))
+    assert inputs_of_steps([]) == expected
     with pytest.raises(PretrainError, match=r"lines\.bin is damaged.*Copy the folder again"):
         inputs_of_steps(list(folder.glob("shards/*/lines.bin")), f"data.prepared={folder}")
 
 
 def test_a_start_reads_no_more_of_a_larger_corpus_and_prepare_reads_all(workspace, monkeypatch):
-    monkeypatch.setattr(arrays, "BYTES_SAMPLED", 0)
+    monkeypatch.setattr(arrays, "BYTES_SAMPLED", 1)
     monkeypatch.setattr(arrays, "BLOCKS_SAMPLED", 2)
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda f, size, at: sizes.append(size) or pread(f, size, at))
@@ -213,15 +245,6 @@ def test_searches_across_blocks_find_the_lines_and_documents(workspace):
         assert inside.tolist() == line_starts[first + 1 : last]
 
 
-def test_a_shard_is_not_rebuilt_from_text_that_has_changed(workspace):
-    write_lines(workspace, 50)
-    examples = open_examples(workspace)
-    flip_bit(examples.corpus.shards[0].folder / "tokens.bin")
-    write_lines(workspace, 50, seed=1)
-    with pytest.raises(InputError, match=r"train\.txt has changed or is gone"):
-        texts_of(examples)
-
-
 def test_a_read_only_cache_serves_after_a_chmod_and_names_its_damage(workspace, monkeypatch):
     expected, cache = write_lines(workspace, 50), workspace.root / "cache"
     open_examples(workspace)
@@ -236,20 +259,6 @@ def test_a_read_only_cache_serves_after_a_chmod_and_names_its_damage(workspace, 
     assert_refused(workspace.run("prepare"), tokens, "read-only")
 
 
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_a_run_of_release_0_2_0_resumes_on_its_cache(tmp_path, monkeypatch, is_damaged):
-    """`cache-1` has the shard that that release cached for the stored run."""
-    monkeypatch.chdir(root := shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
-    shutil.copytree(FIXTURES / "cache-1", root / "cache")
-    (tokens,) = root.glob("cache/shards/*/tokens.bin")
-    if is_damaged:
-        flip_bit(tokens)
-    result = run_command("train", "run.yaml", "data.cache_dir=cache")
-    assert "Resuming from" in result.stdout
-    assert ("Tokenizing" in result.stdout) == (str(tokens.parent) in result.stderr) == is_damaged
-    assert_logs_as_stored(root / "out", FIXTURES / "format-1/out")
-
-
 def test_a_prepared_folder_of_format_1_is_checked_and_can_be_upgraded(tmp_path, monkeypatch):
     monkeypatch.chdir(root := shutil.copytree(FIXTURES / "prepared-1", tmp_path / "copy"))
     options = ["run.yaml", "data.prepared=prepared", "data.cache_dir=cache"]
@@ -261,20 +270,27 @@ def test_a_prepared_folder_of_format_1_is_checked_and_can_be_upgraded(tmp_path, 
         assert run_command("prepare", *options).status == 0
     assert run_command("prepare", *options, "--out", "upgraded").status == 0
     assert json.loads((root / "upgraded/prepared.json").read_text())["format_version"] == 2
+    stored = FIXTURES / "prepared-1/prepared/prepared.json"
+    assert (root / "prepared/prepared.json").read_bytes() == stored.read_bytes()
     assert run_command("train", "run.yaml", "data.prepared=upgraded").status == 0
     assert_logs_as_stored(root / "out", root)
 
 
-def test_stored_format_2_reads_whole_and_has_the_documented_checksums(tmp_path, monkeypatch):
-    """Never regenerate these fixtures."""
-    shard = Shard(FIXTURES / "shard-2")
-    assert (
-        shard.digest == json.loads((FIXTURES / "format-1/shard/shard.json").read_text())["digest"]
-    )
-    lines = [" ".join(VOCABULARY[t] for t in shard.tokens(*bounds)) for bounds in shard.lines]
-    text = (FIXTURES / "format-1/train.txt").read_text()
+@pytest.mark.parametrize("name", ["format-1/shard", "shard-2"])
+def test_a_stored_shard_reads_whole(name):
+    """Never regenerate these fixtures. Both hold the same text."""
+    shard, original = Shard(FIXTURES / name), FIXTURES / "format-1"
+    assert shard.digest == json.loads((original / "shard/shard.json").read_text())["digest"]
+    bounds, document_ends = lines_and_document_ends(shard)
+    lines = [" ".join(VOCABULARY[t] for t in shard.tokens(*each)) for each in bounds]
+    text = (original / "train.txt").read_text()
     assert [line.replace(" ##", "") for line in lines] == list(filter(None, text.split("\n")))
+    assert document_ends == [4, 9]
+    is_start = [not VOCABULARY[token].startswith("##") for token in shard.tokens(0, shard.length)]
+    assert shard.word_starts(0, shard.length).tolist() == is_start
 
+
+def test_stored_format_2_reads_whole_and_has_the_documented_checksums(tmp_path, monkeypatch):
     monkeypatch.chdir(root := shutil.copytree(FIXTURES / "prepared-2", tmp_path / "copy"))
     before = files_under(root)
     examples = load_inputs(load_config("run.yaml", ["data.prepared=prepared"])).examples("train")

@@ -1,19 +1,21 @@
 import os
 import random
 import tracemalloc
-from collections import Counter
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from pretrain.data.examples.order import Draws, shuffle, training_draws
-from pretrain.data.readers import text
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
-from pretrain.data.store import cache
+from pretrain.data.examples.base import Draws, with_scheduled
+from pretrain.data.readers import input_file
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
+from pretrain.data.sampler.order import shuffle, training_draws
+from pretrain.data.store import writer
 from pretrain.randomness import derive, stream
 from pretrain.training.inputs import load_inputs
+from support.corpora import lines_and_document_ends
 from support.workspace import CLS, MASK, SEP, VOCABULARY, WORDS, assert_refused
 
 CLEAN = "ba bes\nbi\n\nbo bu da\n"
@@ -38,8 +40,7 @@ def test_shard_keeps_lines_documents_and_word_starts(workspace):
     (shard,) = prepare(workspace, CLEAN).corpus.shards
     assert shard.tokens(0, shard.length).tolist() == ids("ba be ##s bi [SEP] bo bu da [SEP]")
     assert shard.word_starts(1, 9).tolist() == [1, 0, 1, 1, 1, 1, 1, 1]
-    assert shard.lines.tolist() == [[0, 3], [3, 4], [5, 8]]
-    assert shard.document_ends.tolist() == [2, 3]
+    assert lines_and_document_ends(shard) == ([[0, 3], [3, 4], [5, 8]], [2, 3])
 
 
 def test_blocks_are_full_and_separate_documents_and_files(workspace):
@@ -55,6 +56,13 @@ def test_blocks_are_full_and_separate_documents_and_files(workspace):
     ]
 
 
+def test_rows_get_the_scheduled_values_of_their_step(workspace):
+    rows = prepare(workspace, CLEAN).rows(training_draws(0, 1, 2, 3))
+    scheduled = with_scheduled(rows, {"mask_prob": 0.3, "share": 0.1})
+    assert (rows.mask_prob, scheduled.mask_prob, scheduled.scheduled["share"]) == (None, 0.3, 0.1)
+    assert with_scheduled("custom rows", {"share": 0.1}) == "custom rows"
+
+
 def test_long_line_is_split_and_counted(workspace):
     examples = prepare(workspace, "ba\nbe bi bo bu da de di\ndo du fa\n", "data.max_length=5")
     texts = ["ba", "be bi bo", "bu da de", "di", "do du fa"]
@@ -65,8 +73,8 @@ def test_long_line_is_split_and_counted(workspace):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_token_is_lost_at_any_buffer_boundary(workspace, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", rng.randint(5, 20))
-    monkeypatch.setattr(cache, "BATCH_CHARACTERS", rng.randint(40, 300))
+    monkeypatch.setattr(input_file, "CHUNK_CHARACTERS", rng.randint(5, 20))
+    monkeypatch.setattr(writer, "BATCH_CHARACTERS", rng.randint(40, 300))
     lines = [
         [rng.choice(WORDS) + rng.choice(["", "s"]) for _ in range(rng.randint(1, 25))]
         for _ in range(60)
@@ -128,14 +136,14 @@ def test_special_tokens_in_the_corpus_stay_text(workspace):
 
 def test_20_megabyte_line_is_read_in_bounded_memory(workspace):
     path = workspace.write("long.txt", "bas bo " * 2_900_000 + "x" * 1_000_000)
-    counts = Counter()
+    reader = Reader(as_input_file(path))
     tracemalloc.start()
-    length = sum(len(piece.text) for piece in read_pieces(ReadContext(InputFile(path), counts)))
+    length = sum(len(fragment.text) for fragment in read_fragments(reader))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert length == path.stat().st_size
     assert peak_bytes < 1_000_000
-    assert 55 <= counts["cuts_inside_words"] <= 62
+    assert 55 <= reader.counts["cuts_inside_words"] <= 62
 
 
 def test_prepare_reports_what_it_kept_split_and_skipped(workspace):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pretrain.data.examples.base import Rows
-from pretrain.data.examples.order import training_draws
+from pretrain.data.sampler.order import training_draws
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.objectives.masking import choose_positions, masked_batch
 from pretrain.objectives.options import MaskingOptions
@@ -52,9 +52,9 @@ def test_any_mask_has_the_right_count_spares_special_tokens_and_depends_only_on_
             assert (count > 0) == (ordinary > 0)
             assert count <= quota or (chosen[row] & starts[row]).sum() == 1
             assert (chosen[row, 1:] == chosen[row, :-1])[~starts[row, 1:]].all()
-        own = (slice(row, row + 1), slice(length))
-        alone = Rows(ids[own], rows.attention_mask[own], starts[own], rows.keys[own[0]])
-        assert np.array_equal(choose_positions(alone, VOCABULARY, options), chosen[own])
+        cells = (slice(row, row + 1), slice(length))
+        alone = Rows(ids[cells], rows.attention_mask[cells], starts[cells], rows.keys[cells[0]])
+        assert np.array_equal(choose_positions(alone, VOCABULARY, options), chosen[cells])
 
     inputs = masked_batch(rows, chosen, VOCABULARY, 0.8, 0.1).inputs
     shown, labels = inputs["input_ids"].numpy(), inputs["labels"].numpy()

@@ -1,15 +1,17 @@
-"""Choosing a file's encoding. The expected text is the one that the test encoded."""
+"""A byte-order mark, else the declared encoding, else UTF-8."""
 
 import tracemalloc
-from collections import Counter
+from itertools import product
 
 import pytest
 
 from pretrain.config.corpora import ReadingOptions
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
 from pretrain.errors import InputError
 from support.corpora import PACKERS, read_back
+from support.workspace import assert_refused
 
 GERMAN = "Die Größe der Bäume überrascht, sagt Jürgen."
 RUSSIAN = "Это файл, который был сохранён много лет спустя."
@@ -24,18 +26,30 @@ def lines_of(workspace, content, **options):
     return [line for document in documents for line in document]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "latin-1"])
+def assert_refused_as_utf8(workspace, content, declared):
+    """Skipping bad records must not turn the refusal into garbled text."""
+    with pytest.raises(InputError, match=r"a\.txt seems to be UTF-8.* Convert the files"):
+        lines_of(workspace, content, encoding=declared, bad_records="skip")
+
+
 @pytest.mark.parametrize(
-    "lines",
+    ("lines", "encoding"),
     [
-        ["Spaß»"],
-        ["Viel Spaß»"] * 50,
-        ["«Das macht", "Spaß»", "Gruß» und Fuß»"],
-        ["plain text"] * 500 + ["Das macht Spaß» sagte er"] + ["more text"] * 99,
-        ["« un café\xa0»", "voilà\xa0»", "ÉTÉ»"],
+        *product(
+            [
+                ["Spaß»"],
+                ["Viel Spaß»"] * 50,
+                ["«Das macht", "Spaß»", "Gruß» und Fuß»"],
+                ["plain text"] * 500 + ["Das macht Spaß» sagte er"] + ["more text"] * 99,
+                ["« un café\xa0»", "voilà\xa0»", "ÉTÉ»"],
+            ],
+            ["cp1252", "latin-1"],
+        ),
+        (["It costs 9元."], "gbk"),
+        (["学校 图片 说 谢谢 你好"], "gbk"),
     ],
 )
-def test_western_text_is_read_even_where_its_bytes_are_valid_utf8(workspace, encoding, lines):
+def test_the_declared_encoding_holds_even_where_bytes_are_valid_utf8(workspace, lines, encoding):
     assert lines_of(workspace, "\n".join(lines).encode(encoding), encoding=encoding) == lines
 
 
@@ -55,51 +69,67 @@ def test_western_text_is_read_even_where_its_bytes_are_valid_utf8(workspace, enc
     ],
 )
 @pytest.mark.parametrize("count", [1, 3000])
-def test_a_folder_may_mix_the_declared_encoding_with_utf_files(workspace, line, declared, count):
+def test_a_mark_overrides_the_declared_encoding_and_utf8_without_one_is_refused(
+    workspace, line, declared, count
+):
     text = f"{line}\n" * count
-    for encoding in (declared, "utf-8", "utf-8-sig", "utf-16", "utf-32"):
+    for encoding in (declared, "utf-8-sig", "utf-16", "utf-32"):
         assert lines_of(workspace, text.encode(encoding), encoding=declared) == [line] * count
-    assert lines_of(workspace, b"only ASCII", encoding=declared) == ["only ASCII"]
+    assert_refused_as_utf8(workspace, text.encode(), declared)
+    if declared in WIDE_ENCODINGS:
+        assert_refused_as_utf8(workspace, b"only ASCII", declared)
+    else:
+        assert lines_of(workspace, b"only ASCII", encoding=declared) == ["only ASCII"]
+
+
+@pytest.mark.parametrize("declared", ["cp1252", "latin-1", "gbk", "shift_jis"])
+@pytest.mark.parametrize("line", ["ÉTÉ €20", "Erdős", "5 μm", "it’s", "ok 😀", "שלום", "字"])
+def test_a_little_utf8_is_enough_for_a_refusal(workspace, line, declared):
+    assert_refused_as_utf8(workspace, f"plain text\n{line}\n".encode(), declared)
+
+
+def test_a_folder_of_two_encodings_is_refused_and_its_remedy_works(workspace):
+    old = workspace.write("both/old.txt", GERMAN.encode("cp1252"))
+    new = workspace.write("both/new.txt", "Käse für 3 €")
+    options = ["tokenizer.train.algorithm=character", "objective.mask_prob=0", "--rows", 11]
+    result = workspace.run("inspect", f"data={{train: {old.parent}, encoding: cp1252}}", *options)
+    assert_refused(result, new, "name each corpus")
+    corpora = f"data.train={{old: {{files: {old}, encoding: cp1252}}, new: {new}}}"
+    shown = workspace.run("inspect", corpora, *options).stdout.replace(" ", "")
+    assert ("DieGrößederBäume" in shown, "Käsefür3€" in shown) == (True, True)
 
 
 @pytest.mark.parametrize("declared", [None, "cp1252", "utf-16"])
 def test_tiny_and_empty_files_are_read(workspace, declared):
+    assert lines_of(workspace, b"", encoding=declared) == []
     for text in ("", "a", "ab", "😀", "a😀"):
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        for encoding in ["utf-8-sig", "utf-16", "utf-32"] + ["utf-8"] * (not declared):
             assert "".join(lines_of(workspace, text.encode(encoding), encoding=declared)) == text
 
 
 @pytest.mark.parametrize("encoding", WIDE_ENCODINGS)
-def test_the_byte_order_is_found_without_a_mark(workspace, encoding):
-    assert lines_of(workspace, GERMAN.encode(encoding), encoding=encoding[:6]) == [GERMAN]
+def test_a_file_without_a_mark_needs_its_byte_order(workspace, encoding):
+    with pytest.raises(InputError, match=rf"a\.txt:1: .*data.encoding={encoding[:6]}-le"):
+        lines_of(workspace, GERMAN.encode(encoding), encoding=encoding[:6])
 
 
-def test_an_unknown_byte_order_is_an_input_error(workspace):
-    with pytest.raises(InputError, match=r"a\.txt:1: .*data.encoding=utf-16-le"):
-        lines_of(workspace, b"\xd8\xd8\xd8\xd8\xd8\xd8", encoding="utf-16")
+@pytest.mark.parametrize("offset", range(-2, 2))
+def test_a_lone_character_is_found_at_the_edge_of_a_block(workspace, offset):
+    line = "a" * ((1 << 16) + offset) + "é" + " b" * 9000
+    assert lines_of(workspace, line.encode("cp1252"), encoding="cp1252") == [line]
+    assert_refused_as_utf8(workspace, line.encode(), "cp1252")
 
 
-@pytest.mark.parametrize("offset", range(4))
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_the_sample_never_cuts_a_character(workspace, encoding, offset):
-    line = "a" * offset + "字😀é" * 9000
-    assert lines_of(workspace, line.encode(encoding), encoding="latin-1") == [line]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("offset", range(-2, 7))
-def test_a_lone_character_is_found_at_the_edge_of_a_block(workspace, encoding, offset):
-    line = "a" * ((1 << 14) + offset) + "é" + " b" * 9000
-    assert lines_of(workspace, line.encode(encoding), encoding="cp1252") == [line]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("compress", [bytes, PACKERS["gz"]], ids=["plain", "gzip"])
-def test_a_late_non_ascii_character_is_found_in_bounded_memory(workspace, encoding, compress):
-    content = (b"word " * 2000 + b"\n") * 2000 + GERMAN.encode(encoding)
-    file = InputFile(workspace.write("a.txt", compress(content)), ReadingOptions(encoding="cp1252"))
+def test_a_late_non_ascii_character_is_found_in_bounded_memory(workspace, compress):
+    start = (b"word " * 2000 + b"\n") * 2000
+    assert_refused_as_utf8(workspace, compress(start + GERMAN.encode()), "cp1252")
+    content = start + GERMAN.encode("cp1252")
+    file = as_input_file(
+        workspace.write("a.txt", compress(content)), ReadingOptions(encoding="cp1252")
+    )
     tracemalloc.start()
-    texts = {piece.text for piece in read_pieces(ReadContext(file, Counter()))}
+    texts = {fragment.text for fragment in read_fragments(Reader(file))}
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert texts == {"word " * 2000, GERMAN}
@@ -120,7 +150,7 @@ def test_a_compressed_file_is_rewound_after_sampling(workspace, compression):
 def test_one_bad_byte_costs_only_its_line(workspace, line, declared, encoding, before):
     is_utf8 = encoding == "utf-8"
     bad = b"\xe9" if is_utf8 else "\udc01".encode(encoding, "surrogatepass")
-    head = "\ufeff" * (not is_utf8) + f"{line}\n" * before + "a caf"
+    head = "\ufeff" * bool(declared or not is_utf8) + f"{line}\n" * before + "a caf"
     content = head.encode(encoding) + bad + ("\n" + f"{line}\n" * (6 - before)).encode(encoding)
     with pytest.raises(InputError, match=rf"a\.txt:{before + 1}: byte 0x.. is not UTF-"):
         lines_of(workspace, content, encoding=declared)
@@ -132,7 +162,7 @@ def test_one_bad_byte_costs_only_its_line(workspace, line, declared, encoding, b
 def test_one_bad_byte_does_not_switch_a_utf8_file_to_the_declared_encoding(workspace, line, bad):
     valid = f"{line}\n".encode() * 6
     content = valid + b"a " + bad + b" b\n" + valid
-    assert lines_of(workspace, content, encoding="latin-1", bad_records="skip") == [line] * 12
+    assert_refused_as_utf8(workspace, content, "latin-1")
 
 
 def test_a_bad_byte_in_the_declared_encoding_costs_only_its_line(workspace):
@@ -144,4 +174,4 @@ def test_a_bad_byte_in_the_declared_encoding_costs_only_its_line(workspace):
 
 def test_a_bad_byte_at_the_end_of_a_short_utf8_file_is_reported(workspace):
     with pytest.raises(InputError, match=r"a\.txt:7: byte 0xe9"):
-        lines_of(workspace, "ä ö ü\n".encode() * 6 + b"\xe9", encoding="cp1252")
+        lines_of(workspace, "ä ö ü\n".encode() * 6 + b"\xe9")

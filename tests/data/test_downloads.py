@@ -4,15 +4,14 @@ import gzip
 import io
 import json
 import tarfile
+from itertools import product
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from pretrain.data.readers.discovery import corpora_of
-from pretrain.data.split import RunData, Split
 from pretrain.errors import InputError
-from pretrain.rules import FIRST_RULES
 from pretrain.training.inputs import load_inputs
 from support.corpora import PACKERS, as_parquet, read_back
 from support.workspace import CONTRASTIVE, assert_refused
@@ -27,14 +26,12 @@ configs:
 """
 
 
-def corpus_files(workspace, pattern, **options):
-    return corpora_of(
-        workspace.config(f"data.train={json.dumps(pattern)}").data, "train", **options
-    )[""]
+def corpus_files(workspace, pattern):
+    return corpora_of(workspace.config(f"data.train={json.dumps(pattern)}").data, "train")[""]
 
 
 @pytest.mark.parametrize(
-    ("own", "others"),
+    ("wanted", "others"),
     [
         (
             ["data/train-00000-of-00002.txt"],
@@ -50,16 +47,16 @@ def corpus_files(workspace, pattern, **options):
     ],
     ids=lambda names: names[0] if names else "none",
 )
-def test_files_of_other_splits_are_named(workspace, monkeypatch, own, others):
+def test_files_of_other_splits_are_named(workspace, monkeypatch, wanted, others):
     monkeypatch.setattr(
         "logging.Logger.warning", lambda _, text, *values: warnings.append(text % values)
     )
     warnings, folder = [], workspace.root / "dev [1]/test"
-    for name in own + others:
+    for name in wanted + others:
         workspace.write(folder / name, "ba")
     workspace.write(folder / "README.md", CARD)
     corpus_files(workspace, str(folder)).report_contents()
-    assert [name for name in own + others if f"{folder}/{name}" in "".join(warnings)] == others
+    assert [name for name in wanted + others if f"{folder}/{name}" in "".join(warnings)] == others
 
 
 def test_other_splits_draw_a_warning_unless_they_are_asked_for_by_name(workspace):
@@ -79,7 +76,7 @@ def test_other_splits_draw_a_warning_unless_they_are_asked_for_by_name(workspace
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "txt"])
-def test_a_table_writers_files_are_left_out_of_new_runs(workspace, suffix):
+def test_a_table_writers_files_are_left_out(workspace, suffix):
     data = [f"_day=1/part-0.{suffix}", f"_posts/a.{suffix}", f"metadata/b.{suffix}"]
     bookkeeping = [
         *("_SUCCESS", "_started_77", "_committed_77", "_committed_vacuum9", "_day=1_$folder$"),
@@ -93,8 +90,6 @@ def test_a_table_writers_files_are_left_out_of_new_runs(workspace, suffix):
     for pattern in (table, table / "*", table / f"**/*.{suffix}"):
         files = corpus_files(workspace, str(pattern)).input_files()
         assert [str(file.path.relative_to(table)) for file in files] == data
-    old_files = corpus_files(workspace, str(table), rules=FIRST_RULES).input_files()
-    assert table / "_committed_77" in [file.path for file in old_files]
 
 
 @pytest.mark.parametrize(
@@ -129,11 +124,7 @@ def test_wikiextractors_articles_are_documents_without_tags(workspace, layout):
     assert (
         digest(workspace.write("wiki.bz2", PACKERS["bz2"](ARTICLES.encode("utf-16")))) == expected
     )
-    as_text = digest(tagged, "data.format=text")
-    config = workspace.config(f"data.train={tagged}", f"data.layout={layout}")
-    tokenizer, old_run = load_inputs(config).tokenizer, RunData(config.data, FIRST_RULES)
-    old = Split("train", config.data, tokenizer, shared=old_run).examples()
-    assert old.corpus.digest == as_text != expected
+    assert digest(tagged, "data.format=text") != expected
 
 
 def test_a_trained_tokenizer_never_sees_wikiextractors_tags(workspace):
@@ -168,7 +159,7 @@ def test_a_broken_article_is_named_or_skipped(workspace, content, message):
 def test_text_in_a_binary_column_is_read(workspace, name, kind):
     column = pyarrow.array(["café".encode(), None, b"a b c", b"caf\xe9!"], kind)
     pyarrow.parquet.write_table(pyarrow.table({name: column}), path := workspace.root / "a.parquet")
-    with pytest.raises(InputError, match=f"row 4: '{name}' holds bytes that are not text"):
+    with pytest.raises(InputError, match=f"record 4: '{name}' holds bytes that are not text"):
         read_back(path, text_field=name)
     assert read_back(path, bad_records="skip")[0] == [["café"], ["a b c"]]
 
@@ -194,19 +185,12 @@ def test_a_tar_archive_is_called_one_under_any_name(workspace, tar_format):
         read_back(workspace.write("a.gz", gzip.compress(b"PK\x03\x04")))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 @pytest.mark.parametrize(
-    "first_line",
+    ("name", "first_line"),
     [
-        "{",
-        "[",
-        '[{"text": "x"',
-        '{"text": "x",',
-        '{"text": "x',
-        '["x',
-        "[INFO] go",
-        "\0\0\0",
-        'x"}',
+        *product(["a.jsonl", "a.json"], ['{"text": "x', "\0\0\0", 'x"}']),
+        ("a.jsonl", '{"text": "x",'),
+        ("a.jsonl", "[INFO] go"),
     ],
 )
 def test_a_broken_first_line_of_jsonl_is_skipped(workspace, name, first_line):
@@ -217,6 +201,13 @@ def test_a_broken_first_line_of_jsonl_is_skipped(workspace, name, first_line):
             read_back(path)
         expected = [[text] for text in texts], {"bad_records": 1}
         assert read_back(path, bad_records="skip") == expected
+
+
+@pytest.mark.parametrize("first_line", ["{", "[", '[{"text": "x"', '["x'])
+def test_a_first_line_that_opens_a_longer_value_cannot_be_skipped(workspace, first_line):
+    path = workspace.write("a.jsonl", first_line + '\n{"text": "a"}' * 2)
+    with pytest.raises(InputError, match=r"a\.jsonl:\d: not JSON .* Fix the syntax"):
+        read_back(path, bad_records="skip")
 
 
 @pytest.mark.parametrize("content", ['[\n{"text": "a"}\n]', '[\n{"text": "a"}]', '{\n"text": "a"}'])

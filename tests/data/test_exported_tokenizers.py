@@ -1,19 +1,18 @@
-"""The tokenizer in an export, as stock transformers loads it."""
+"""The tokenizer in an export, as transformers loads it."""
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 from transformers import AutoModel, AutoTokenizer, pipeline
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.training.inputs import load_inputs
+from support.custom_tokenizers import CUSTOM_TOKENIZERS, LINES, tokenizer_setting
 from support.launching import TESTS
-from support.own_tokenizers import LINES, OWN_TOKENIZERS, tokenizer_setting
 from support.workspace import ELECTRA, MODERNBERT, run_command
 
-KINDS = ["wordpiece", "bpe", "unigram", "vocab.txt", *OWN_TOKENIZERS]
+KINDS = ["wordpiece", "bpe", "unigram", "vocab.txt", *CUSTOM_TOKENIZERS]
 ROBERTA = "model.architecture=roberta"
 
 
@@ -34,7 +33,10 @@ def inputs_of(rows):
 @pytest.mark.parametrize("kind", KINDS)
 def test_exported_tokenizer_returns_the_inputs_that_training_used(workspace, kind, segments):
     workspace.write("train.txt", "\n".join(LINES))
-    document = ["ba kilo des fu", "mi nos <phone> ta" if kind == "own tokens" else "mi nos ta"]
+    document = [
+        "ba kilo des fu",
+        "mi nos <phone> ta" if kind == "added special tokens" else "mi nos ta",
+    ]
     workspace.write("eval.txt", "\n".join(document))
     options = [tokenizer_setting(workspace, kind), f"data.segments={segments}", "train.steps=1"]
     export = workspace.train("out", *options) / "export"
@@ -79,7 +81,7 @@ def test_a_typed_mask_replaces_a_word_as_it_does_in_training(workspace, kind):
 
 
 @pytest.mark.slow
-def test_stock_fill_mask_gets_every_memorized_word(workspace):
+def test_the_fill_mask_gets_every_memorized_word(workspace):
     lines = ["old owls hunt mice.", "two cats chase birds.", "some bees visit flowers."]
     workspace.write("train.txt", "\n".join(lines * 8))
     options = [
@@ -122,13 +124,13 @@ def test_the_length_limit_grows_with_the_positions(workspace):
     assert [settings_of(f)["model_max_length"] for f in (first, second / "export")] == [50, 90]
 
 
-def test_roberta_keeps_its_own_pair_format_unless_training_had_pairs(workspace):
+def test_roberta_keeps_its_pair_format_unless_training_had_pairs(workspace):
     export = workspace.train("out", tokenizer_setting(workspace, "roberta")) / "export"
     exported = AutoTokenizer.from_pretrained(export, add_prefix_space=True)
     assert exported.decode(exported("ba", "de")["input_ids"]) == "<s> ba</s></s> de</s>"
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unlike training", "own tokens"])
+@pytest.mark.parametrize("kind", ["bpe", "unlike training", "added special tokens"])
 def test_a_resume_from_the_exported_tokenizer_tokenizes_nothing_again(workspace, kind):
     setting = tokenizer_setting(workspace, kind)
     workspace.train("out", setting)
@@ -137,18 +139,7 @@ def test_a_resume_from_the_exported_tokenizer_tokenizes_nothing_again(workspace,
     assert "Tokenizing" not in result.stdout
 
 
-def test_a_run_of_the_first_release_keeps_finding_its_shards(workspace, monkeypatch):
-    setting = tokenizer_setting(workspace, "bpe")
-    with monkeypatch.context() as patch:
-        patch.setattr("pretrain.training.plan.load_inputs", partial(load_inputs, rules=1))
-        export = workspace.train("out", setting) / "export"
-    result = workspace.run("train", setting, "train.steps=3")
-    assert "Resuming from" in result.stdout
-    assert "Tokenizing" not in result.stdout
-    assert settings_of(export)["model_max_length"] == 256
-
-
-def test_a_run_of_the_first_release_gets_a_current_tokenizer(tmp_path, monkeypatch):
+def test_the_export_of_a_stored_run_of_format_1_states_its_length_limit(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(TESTS / "fixtures/format-1", tmp_path / "copy"))
     assert run_command("export", "out", "exported").status == 0
     assert run_command("train", "run.yaml").status == 0

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 from pretrain.config.corpora import ReadingOptions
-from pretrain.data.examples.order import evaluation_draws
 from pretrain.data.readers.discovery import corpora_of
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import HoldOut, InputFile, ReadContext
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import HoldOut, Reader
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.training.inputs import load_inputs
 from support.published_tokenizers import ESM_TOKENS, save_esm
 from support.workspace import assert_refused, read_weights
@@ -39,11 +40,12 @@ def fasta(sequences, width=60, end=""):
 
 
 def documents(path, counts=None, hold_out=None, **options):
-    file = InputFile(path, ReadingOptions(format="fasta", **options), hold_out)
-    pieces = read_pieces(ReadContext(file, Counter() if counts is None else counts))
-    return [
-        "".join(p.text for p in some) for _, some in groupby(pieces, lambda p: p.document_number)
-    ]
+    reader = Reader(
+        as_input_file(path, ReadingOptions(format="fasta", **options), hold_out=hold_out)
+    )
+    reader.counts = Counter() if counts is None else counts
+    by_document = groupby(read_fragments(reader), lambda fragment: fragment.document_number)
+    return ["".join(fragment.text for fragment in some) for _, some in by_document]
 
 
 PROTEINS = random_sequences([130, 1, 60, 12, 45, 200])
@@ -83,11 +85,11 @@ def test_gaps_and_inner_stops_stay_and_what_is_dropped_is_counted(workspace):
 @pytest.mark.parametrize("width", [70, 10**7])
 def test_a_chromosome_is_read_in_bounded_memory(workspace, width):
     path = workspace.write("a.fa", fasta(["ACGTN" * 600_000], width))
-    context = ReadContext(InputFile(path, ReadingOptions(format="fasta")), Counter())
-    next(read_pieces(context))  # The first use imports the tables of the encodings.
+    reader = Reader(as_input_file(path, ReadingOptions(format="fasta")))
+    next(read_fragments(reader))  # The first use imports the tables of the encodings.
     tracemalloc.start()
     try:
-        sizes = [len(piece.text) for piece in read_pieces(context)]
+        sizes = [len(fragment.text) for fragment in read_fragments(reader)]
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -140,14 +142,9 @@ def test_a_bad_record_can_be_skipped_but_fastq_cannot(workspace):
         ("persian.fa", "این یک جمله است.\n", "text"),
     ],
 )
-def test_fasta_is_recognized_except_in_a_run_of_the_first_release(
-    workspace, name, content, expected
-):
+def test_fasta_is_recognized_by_its_suffix_or_its_start(workspace, name, content, expected):
     data = workspace.config(f"data.train={workspace.write(name, content)}").data
-    formats = [
-        corpora_of(data, "train", rules)[""].recognized_files()[0].format for rules in (1, 2)
-    ]
-    assert formats == ["text", expected]
+    assert corpora_of(data, "train")[""].recognized_files()[0].format == expected
 
 
 def test_indexes_and_notes_beside_fasta_are_left_out_and_other_text_is_named(workspace):
@@ -165,11 +162,13 @@ def texts_of_rows(workspace, *options, split="train"):
     examples = inputs.examples(split)
     rows = examples.rows(evaluation_draws(0, len(examples), None))
     real = (ids[mask == 1] for ids, mask in zip(rows.input_ids, rows.attention_mask, strict=True))
-    return ["".join(inputs.tokenizer.stock.convert_ids_to_tokens(ids.tolist())) for ids in real]
+    return [
+        "".join(inputs.tokenizer.transformers.convert_ids_to_tokens(ids.tolist())) for ids in real
+    ]
 
 
 @pytest.mark.parametrize("layout", ["lines", "documents", "packed", "blocks"])
-def test_every_layout_has_the_sequences_between_esms_own_tokens(workspace, layout):
+def test_every_layout_has_the_sequences_between_esms_special_tokens(workspace, layout):
     save_esm(workspace.root / "esm")
     path = workspace.write("a.faa", fasta(PROTEINS, 7, "*").lower())
     options = [f"tokenizer.source={workspace.root}/esm", "data.max_length=256"]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pretrain.data.readers import input_file, text
+from pretrain.data.readers import input_file
 from pretrain.data.readers import json as json_records
 from pretrain.errors import InputError
 from support.corpora import PACKERS, as_parquet, as_table, read_back, saved_as
@@ -29,7 +29,7 @@ def test_every_format_compressed_or_not_gives_the_same_documents(workspace, suff
 def test_every_encoding_and_line_ending_gives_the_same_documents(workspace, suffix):
     clean = FILES[suffix].decode().replace("\r\n", "\n")
     encodings = [(name, None) for name in ("utf-8-sig", "utf-16", "utf-32")]
-    encodings += [("cp1252", "windows-1252"), ("utf-16-be", "utf-16-be"), ("utf-8", "cp1252")]
+    encodings += [("cp1252", "windows-1252"), ("utf-16-be", "utf-16-be"), ("utf-8-sig", "cp1252")]
     for ending in ("\n", "\r\n", "\r"):
         for content in (clean.rstrip("\n"), f"\n{clean}\n\n"):
             for encoding, setting in encodings:
@@ -52,7 +52,7 @@ def test_files_joined_with_cat_lose_and_gain_nothing(workspace, suffix, encoding
 @pytest.mark.parametrize("seed", range(25))
 def test_any_text_survives_any_format_at_any_buffer_size(workspace, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", rng.randint(40, 90))
+    monkeypatch.setattr(input_file, "CHUNK_CHARACTERS", rng.randint(40, 90))
     monkeypatch.setattr(json_records, "READ_AHEAD_CHARACTERS", rng.randint(1, 60))
     letters = "ab é字😀  \"',;\t|\\{}[]:#\u2028\u2029\x85\x0b\x0c\x1c"
 
@@ -107,8 +107,8 @@ def test_a_mangled_file_is_read_or_refused_and_never_crashes(workspace, seed):
         ("a.tsv", "Title\nid\ttext\n1\ta", {}, ["a"], {"title_lines": 1}),
         ("a.csv", "My export\ntext\na", {}, ["a"], {"title_lines": 1}),
         ("a.csv", "text,n\na,1\nN,Text\n2,b", {}, ["a", "b"], {"repeated_headers": 1}),
-        ("a.txt", "\ufffd é \ufffd", {"encoding": "cp1252"}, ["\ufffd é \ufffd"], {}),
-        ("a.txt", "a b".encode("utf-16-be"), {"encoding": "utf-16"}, ["a b"], {}),
+        ("a.txt", "\ufffd é \ufffd", {}, ["\ufffd é \ufffd"], {}),
+        ("a.txt.gz", "a b", {}, ["a b"], {}),
         ("a.tsv", 'text\tn\n"a\t1\nb" c\t2\n"d" e\t3', {}, ['"a', 'b" c', '"d" e'], {}),
         ("a.tsv", 'text\n"a\nb"', {"format": "tsv-unquoted"}, ['"a', 'b"'], {}),
         (
@@ -166,7 +166,8 @@ def test_what_is_read_and_what_is_counted(workspace, name, content, options, exp
         ("a.jsonl", '{"text":"a"}\n{"text":["x"]}\n{"text":"b"}', ":2: 'text' holds a list"),
         ("a.jsonl", '{"text":"a"}\n{"text":"\\ud83d"}\n{"text":"b"}', ":2: .* half a surrogate"),
         ("a.jsonl", '{"text":"a"}\n' + "[" * 9999 + '\n{"text":"b"}', ":2: .*nested too deep"),
-        ("a.json", '[{"text":"a"},\n{"text":5},\n{"text":"b"}]', r"a.json:2 \(record 2\): 'text'"),
+        ("a.json", '[{"text":"a"},\n{"text":5},\n{"text":"b"}]', "a.json:2: 'text'"),
+        ("a.json", '[{"text":"a"},{"text":5},{"text":"b"}]', "a.json, record 2: 'text'"),
         ("a.csv", "n,text\n1,a\n2,x, y\n3,b", "a.csv:3: 3 cells for 2 columns"),
         ("a.csv", 'n,text\n1,a\n2,"x" y\n3,b', "a.csv:3: .*double its quotes"),
     ],

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pretrain.errors import InputError
-from pretrain.storage import atomic_folder, build_once
+from pretrain.files import atomic_folder, build_once
 
 
 def fail_with(number):
@@ -39,7 +39,8 @@ def test_of_two_builders_that_no_lock_separates_the_first_to_finish_wins(
 
     def slow_build(folder):
         with (folder / "a").open("w") as file:
-            build_once(target, writing("fast"))
+            with ThreadPoolExecutor(1) as other:
+                other.submit(build_once, target, writing("fast")).result()
             inodes.append((target / "a").stat().st_ino)
             file.write("slow")
         assert (folder / "a").read_text() == "slow"
@@ -75,27 +76,50 @@ def test_builders_on_one_host_take_turns_and_ignore_an_old_marker(tmp_path, monk
     assert len(builds) == 1
 
 
+def run_until_killed(script, target):
+    imports = "import os, pathlib, sys; from pretrain.files import *"
+    script = f"{imports}\ntarget = pathlib.Path(sys.argv[1])\n{script}"
+    assert subprocess.run([sys.executable, "-c", script, target]).returncode == -9
+
+
 def test_a_killed_builders_scratch_goes_at_once_and_another_hosts_after_a_day(tmp_path):
-    script = (
-        "import os, pathlib, sys; from pretrain.storage import build_once; "
-        "build_once(pathlib.Path(sys.argv[1]), lambda folder: os.kill(os.getpid(), 9))"
-    )
-    assert subprocess.run([sys.executable, "-c", script, tmp_path / "a"]).returncode == -9
+    run_until_killed("build_once(target, lambda _: os.kill(os.getpid(), 9))", tmp_path / "a")
     assert len(list(tmp_path.glob(".a.*.partial"))) == 1
     hours_since_write = {
         ".a.00000000-7-00000001.partial": 23,
         ".a.00000000-7-00000002.partial": 25,
-        ".b.partial": 25,
-        ".b.removed": 25,
-        ".mine": 25,
+        ".mine.partial": 25,
     }
     for name, hours in hours_since_write.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "file").touch()
-        os.utime(tmp_path / name / "file", (0, time.time() - 3600 * hours))
+        (folder := tmp_path / name / "content").mkdir(parents=True)
+        os.utime(folder, (0, time.time() - 3600 * hours))
         os.utime(tmp_path / name, (0, 0))
     build_once(tmp_path / "a", writing("done"))
-    assert sorted(os.listdir(tmp_path)) == [".a.00000000-7-00000001.partial", ".mine", "a"]
+    assert sorted(os.listdir(tmp_path)) == [".a.00000000-7-00000001.partial", ".mine.partial", "a"]
+
+
+@pytest.mark.parametrize(("renames_done", "left"), [(0, "old"), (1, None), (2, "new")])
+def test_a_kill_while_a_folder_is_replaced_leaves_a_whole_folder_or_none(
+    tmp_path, renames_done, left
+):
+    target = tmp_path / "target"
+    build_once(target, writing("old"))
+    script = f"""
+done, rename = [], os.rename
+def rename_until_killed(*paths):
+    if len(done) < {renames_done}:
+        done.append(rename(*paths))
+    if len(done) == {renames_done}:
+        os.kill(os.getpid(), 9)
+os.rename = rename_until_killed
+with atomic_folder(target) as folder:
+    (folder / "a").write_text("new")
+"""
+    run_until_killed(script, target)
+    assert ((target / "a").read_text() if target.exists() else None) == left
+    with atomic_folder(target) as folder:
+        writing("later")(folder)
+    assert (os.listdir(tmp_path), (target / "a").read_text()) == (["target"], "later")
 
 
 def test_a_finished_folder_is_replaced_only_on_request(tmp_path):

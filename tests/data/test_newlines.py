@@ -1,4 +1,4 @@
-"""With `data.keep_newlines`, a document has the ids that the stock tokenizer gives its text."""
+"""With `data.keep_newlines`, a document has the ids that transformers gives its text."""
 
 import json
 import random
@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from pretrain.data.examples.order import Draws
-from pretrain.data.readers import text
-from pretrain.data.store import cache
+from pretrain.data.examples.base import Draws
+from pretrain.data.readers import input_file
+from pretrain.data.store import writer
 from pretrain.training.inputs import load_inputs
 from support.corpora import saved_as
 from support.workspace import CLS, SEP, SPECIALS, assert_refused
@@ -35,16 +35,18 @@ def tokenizer_folder(request, tmp_path_factory):
     tokenizer = tokenizers.ByteLevelBPETokenizer(add_prefix_space=request.param, trim_offsets=True)
     tokenizer.train_from_iterator(SOURCES, 330, special_tokens=SPECIALS, show_progress=False)
     roles = dict(zip(("pad", "unk", "cls", "sep", "mask"), SPECIALS, strict=True))
-    stock = PreTrainedTokenizerFast(
+    reference = PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.to_str()),
         **{f"{role}_token": token for role, token in roles.items()},
     )
-    assert "ĊĠĠĠ" in stock.get_vocab()  # A token spans a line break and the indentation after it.
-    stock.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+    assert (
+        "ĊĠĠĠ" in reference.get_vocab()
+    )  # A token spans a line break and the indentation after it.
+    reference.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     return folder
 
 
-def stock_ids(folder, texts):
+def transformers_ids(folder, texts):
     return AutoTokenizer.from_pretrained(folder)(texts, add_special_tokens=False)["input_ids"]
 
 
@@ -62,16 +64,18 @@ def rows_of(examples):
 
 
 @pytest.mark.parametrize("layout", ["blocks", "lines", "documents"])
-def test_every_format_gives_the_stock_ids(workspace, monkeypatch, tokenizer_folder, layout):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 25)
-    monkeypatch.setattr(cache, "BATCH_CHARACTERS", 300)
+def test_every_format_gives_the_ids_of_transformers(
+    workspace, monkeypatch, tokenizer_folder, layout
+):
+    monkeypatch.setattr(input_file, "CHUNK_CHARACTERS", 25)
+    monkeypatch.setattr(writer, "BATCH_CHARACTERS", 300)
     files = saved_as([{"text": code} for code in SOURCES])
     paths = [
         workspace.write(f"a.{suffix}", files[suffix]) for suffix in ("jsonl", "csv", "parquet")
     ]
     for number, code in enumerate(SOURCES):
         workspace.write(f"code/{number}.py", code.replace("\n", "\r\n" if number % 2 else "\n"))
-    expected = stock_ids(tokenizer_folder, SOURCES)
+    expected = transformers_ids(tokenizer_folder, SOURCES)
     for path in paths + [workspace.root / "code"] * (layout != "lines"):
         examples = open_examples(workspace, tokenizer_folder, path, f"data.layout={layout}")
         stream = examples.corpus.read(0, examples.corpus.length).tokens.tolist()
@@ -87,13 +91,13 @@ def test_every_format_gives_the_stock_ids(workspace, monkeypatch, tokenizer_fold
 def test_rows_end_at_line_breaks(workspace, tokenizer_folder):
     lines = ["if x\n", "x = (1, 2):\n", "if größe\n", "x = x"]
     path = workspace.write("a.py", "".join(lines))
-    stock = AutoTokenizer.from_pretrained(tokenizer_folder)
-    longest = max(map(len, stock_ids(tokenizer_folder, lines)))
+    reference = AutoTokenizer.from_pretrained(tokenizer_folder)
+    longest = max(map(len, transformers_ids(tokenizer_folder, lines)))
     options = ["data.layout=documents", f"data.max_length={longest + 3}"]
     examples = open_examples(workspace, tokenizer_folder, path, *options)
     assert examples.corpus.counts["lines"] == 4
     assert (
-        [stock.decode(row)[-1] for row in rows_of(examples)[:-1]]
+        [reference.decode(row)[-1] for row in rows_of(examples)[:-1]]
         == ["\n"] * (len(examples) - 1)
         != []
     )
@@ -114,7 +118,7 @@ def test_other_rules_keep_each_lines_break(workspace, tokenizer_folder, options,
         paths.append(workspace.write("a.json", json.dumps(["if x", "    x\n", "", "y"])))
     for path in paths:
         examples = open_examples(workspace, tokenizer_folder, path, f"data={options}")
-        assert rows_of(examples) == stock_ids(tokenizer_folder, texts)
+        assert rows_of(examples) == transformers_ids(tokenizer_folder, texts)
 
 
 def test_a_trained_tokenizer_learns_line_breaks_and_a_corpus_can_opt_out(workspace):
@@ -123,9 +127,9 @@ def test_a_trained_tokenizer_learns_line_breaks_and_a_corpus_can_opt_out(workspa
     options = ["tokenizer.train={algorithm: bpe, vocab_size: 330}", "data.keep_newlines=true"]
     inputs = load_inputs(workspace.config(*options, f"data.train={corpora}"))
     code, prose = (inputs.examples("train", name).corpus for name in ("code", "prose"))
-    expected = stock_ids(inputs.tokenizer.folder, SOURCES)
+    expected = transformers_ids(inputs.tokenizer.folder, SOURCES)
     assert code.read(0, code.length).tokens.tolist() == [t for ids in expected for t in (*ids, SEP)]
-    assert "\n" not in inputs.tokenizer.stock.decode(prose.read(0, prose.length).tokens)
+    assert "\n" not in inputs.tokenizer.transformers.decode(prose.read(0, prose.length).tokens)
     assert any(token.startswith("Ċ") and len(token) > 1 for token in inputs.tokenizer.token_ids)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from pretrain.config.loader import load_config
 from pretrain.data.examples import layouts, packing
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.data.store.corpus import Corpus
 from pretrain.distributed.group import SimulatedGroup
 from pretrain.errors import InputError
@@ -143,7 +143,7 @@ def test_documents_of_many_small_files_share_rows(workspace):
     assert all_rows(examples).attention_mask.mean() > 0.95
 
 
-def test_named_corpora_have_rows_of_their_own_and_mix_by_weight(workspace):
+def test_named_corpora_have_separate_rows_and_mix_by_weight(workspace):
     for name, count in (("ba", 60), ("bo", 25)):
         workspace.write(f"{name}.txt", "\n\n".join(f"{name} " * (1 + n % 9) for n in range(count)))
     corpora = [
@@ -191,7 +191,7 @@ def test_only_the_unseen_text_is_packed_again(workspace, monkeypatch, max_length
     assert examples.with_unseen("some", lambda: 1 / 0)[1] == unseen
 
 
-def test_a_worker_reads_only_its_own_rows_and_a_start_packs_nothing(workspace, monkeypatch):
+def test_a_worker_reads_only_its_rows_and_a_start_packs_nothing(workspace, monkeypatch):
     settings = [PACKED, "data.document=line", "execution.micro_batch_size=4"]
     plan_run(workspace.config(*settings))
     monkeypatch.setattr(packing, "best_fit", None)
@@ -229,7 +229,7 @@ def test_a_read_only_prepared_folder_serves_any_length(workspace, monkeypatch):
     before = sorted(prepared.rglob("*"))
     # Root may write anywhere, so permissions would not do.
     monkeypatch.setattr(
-        "pretrain.data.store.rebuilding.is_writable", lambda path: not path.is_relative_to(prepared)
+        "pretrain.data.store.arrays.is_writable", lambda path: not path.is_relative_to(prepared)
     )
     setting = f"data.prepared={prepared}"
     assert [

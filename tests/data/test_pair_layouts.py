@@ -9,12 +9,12 @@ import pyarrow
 import pyarrow.feather
 import pytest
 
-from pretrain.data.examples.order import training_draws
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
-from pretrain.data.readers.pair_detection import holds_pairs
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
+from pretrain.data.readers.pairs import holds_pairs
+from pretrain.data.sampler.order import training_draws
 from pretrain.errors import InputError
-from pretrain.rules import FIRST_RULES
 from pretrain.training.inputs import load_inputs
 from support.corpora import as_table, read_back, saved_as
 from support.workspace import CONTRASTIVE, WORDS, assert_refused
@@ -68,11 +68,11 @@ def in_every_format(rows):
 
 def records_in(path):
     records = {}
-    for piece in read_pieces(ReadContext(InputFile(path, is_pairs=True), Counter())):
-        if record := records.get(piece.document_number):
-            record[1 if piece.is_positive else 2].append(piece.text)
+    for fragment in read_fragments(Reader(as_input_file(path, is_pairs=True))):
+        if record := records.get(fragment.document_number):
+            record[1 if fragment.is_positive else 2].append(fragment.text)
         else:
-            records[piece.document_number] = (piece.text, [], [])
+            records[fragment.document_number] = (fragment.text, [], [])
     return list(records.values())
 
 
@@ -89,7 +89,7 @@ def test_a_known_layout_needs_no_setting_in_any_format(workspace, layout):
     expected, make_row = LAYOUTS[layout]
     for suffix, content in in_every_format([make_row(*record) for record in expected]).items():
         path = workspace.write(f"a.{suffix}", content)
-        assert holds_pairs(InputFile(path)), suffix
+        assert holds_pairs(as_input_file(path)), suffix
         assert records_in(path) == expected, suffix
 
 
@@ -106,10 +106,12 @@ def test_json_arrays_are_an_anchor_a_positive_and_negatives(workspace):
     }
     for suffix, content in files.items():
         path = workspace.write(f"a.{suffix}", content)
-        assert holds_pairs(InputFile(path)), suffix
+        assert holds_pairs(as_input_file(path)), suffix
         assert records_in(path) == NUMBERED, suffix
     assert records_in(workspace.write("one.jsonl", '["ba", "be"]')) == [("ba", ["be"], [])]
-    assert not holds_pairs(InputFile(workspace.write("texts.json", json.dumps(WORDS))))
+    assert records_in(workspace.write("one.json", json.dumps(rows[:1]))) == NUMBERED[:1]
+    for name in ("texts.json", "texts.jsonl"):
+        assert not holds_pairs(as_input_file(workspace.write(name, json.dumps(WORDS))))
     path = workspace.write("b.jsonl", '["ba", "b\n["da", "de"]\n["fa"]\n')
     assert read_back(path, True, bad_records="skip") == ([["da", "de"]], {"bad_records": 2})
     assert read_back(path, True, bad_records="skip", text_field=[1, 0])[0] == [["de", "da"]]
@@ -197,10 +199,10 @@ def test_unused_labels_and_negatives_are_named_at_every_launch(workspace, suffix
         assert "anchor from 's1', positive from 's2', negatives from 'neg_1';" in result.stdout
 
 
-def texts_by_epoch(workspace, *options, epochs=1, **arguments):
+def texts_by_epoch(workspace, *options, epochs=1):
     """For each epoch, the candidates of each anchor."""
-    inputs = load_inputs(workspace.config(*CONTRASTIVE, *options), **arguments)
-    examples, decode = inputs.examples("train"), inputs.tokenizer.stock.batch_decode
+    inputs = load_inputs(workspace.config(*CONTRASTIVE, *options))
+    examples, decode = inputs.examples("train"), inputs.tokenizer.transformers.batch_decode
     for step in range(1, epochs + 1):
         rows = examples.rows(training_draws(0, step, len(examples), len(examples)))
         anchors, candidates = (
@@ -244,12 +246,10 @@ def test_the_digest_tells_a_second_positive_from_a_negative(workspace):
     assert triplet != digest({"query": "ba", "pos": ["be", "bi"]})
 
 
-def test_the_first_rules_read_as_they_did_and_share_no_cached_tokens(workspace):
-    row = {"anchor": "ba", "positive": "be", "negative_passages": [{"text": "bi"}]}
-    option = f"data.train={workspace.write('a.jsonl', json.dumps(row))}"
-    for _ in range(2):
-        assert next(texts_by_epoch(workspace, option, rules=FIRST_RULES)) == {"ba": ["be"]}
-        assert next(texts_by_epoch(workspace, option)) == {"ba": ["be", "bi"]}
-    option = f"data.train={workspace.write('b.jsonl', as_jsonl([['ba', 'be'], ['da', 'de']]))}"
-    spans = next(texts_by_epoch(workspace, option, rules=FIRST_RULES))
-    assert spans == {word: [word] for word in ("ba", "be", "da", "de")}
+def test_the_items_of_a_list_are_named_by_their_index(workspace):
+    rows = [{"id": 1, "set": ["ba", "be", "bi"]}, {"id": 2, "set": ["da", "de"]}]
+    for suffix in ("jsonl", "json", "parquet"):
+        path = workspace.write(f"a.{suffix}", saved_as(rows)[suffix])
+        pairs, _ = read_back(path, True, text_field=["set.1", "set.0", "set.2"])
+        assert pairs == [["be", "ba", "bi"], ["de", "da"]]
+        assert read_back(path, text_field="set.1")[0] == [["be"], ["de"]]

@@ -14,7 +14,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from pretrain.data.examples.base import Examples
-from pretrain.data.readers import text
+from pretrain.data.readers import input_file
 from support.corpora import saved_as
 from support.launching import TESTS
 from support.workspace import CONTRASTIVE, SPECIALS, Workspace, run_command
@@ -160,7 +160,7 @@ def test_a_sequence_is_found_by_its_header(workspace, options):
 @pytest.mark.parametrize("layout", ["lines", "documents"])
 @pytest.mark.parametrize("suffix", ["txt", "jsonl"])
 def test_text_that_keeps_its_line_breaks_has_its_lines(workspace, monkeypatch, layout, suffix):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 40)
+    monkeypatch.setattr(input_file, "CHUNK_CHARACTERS", 40)
     vocabulary = {token: number for number, token in enumerate([*SPECIALS, "\n", " ", *WORDS])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\s"), "isolated")
@@ -197,17 +197,6 @@ def test_a_prepared_folder_of_format_1_says_that_it_has_no_places(tmp_path, monk
     monkeypatch.chdir(shutil.copytree(TESTS / "fixtures/prepared-1", tmp_path / "copy"))
     shown = run_command("inspect", "run.yaml", "data.prepared=prepared").stdout
     assert re.search(r"from data\.train\.\w+: the file and the line are not known", shown)
-
-
-def test_a_cached_shard_of_format_1_names_its_file_and_how_to_get_the_lines(tmp_path, monkeypatch):
-    monkeypatch.chdir(root := shutil.copytree(TESTS / "fixtures/format-1", tmp_path / "copy"))
-    shutil.copytree(TESTS / "fixtures/cache-1", root / "cache")
-    before = run_command("inspect", "run.yaml", "data.cache_dir=cache").stdout
-    assert "train.txt; the line is not known" in before
-    shutil.rmtree(root / "cache/shards" / re.search(r"its shard (\w+)", before)[1])
-    after = run_command("inspect", "run.yaml", "data.cache_dir=cache").stdout
-    assert re.search(r"train\.txt:\d", after)
-    assert re.findall(r"\[CLS\].*", after) == re.findall(r"\[CLS\].*", before)
 
 
 def test_examples_that_cannot_be_traced_are_still_shown(workspace, monkeypatch):

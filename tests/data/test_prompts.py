@@ -5,10 +5,10 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.export.model import tokenizer_for_export
 from pretrain.training.inputs import load_inputs
-from support.own_tokenizers import tokenizer_setting
+from support.custom_tokenizers import tokenizer_setting
 from support.published_tokenizers import PUBLISHED
 from support.workspace import CONTRASTIVE
 
@@ -52,25 +52,27 @@ def rows_and_tokenizer(workspace, *options):
 )
 def test_rows_have_the_tokens_of_prompt_plus_text(workspace, kind):
     if kind in PUBLISHED:
-        PUBLISHED[kind](workspace.root / "own")
-        source = f"tokenizer.source={workspace.root}/own"
+        PUBLISHED[kind](workspace.root / "custom")
+        source = f"tokenizer.source={workspace.root}/custom"
     else:
         source = tokenizer_setting(workspace, kind)
     records = (json.dumps({"anchor": text, "positive": text}) + "\n" for text in TEXTS)
-    workspace.write("own.jsonl", "".join(records))
+    workspace.write("texts.jsonl", "".join(records))
     for anchor, candidate in zip(PROMPTS[::2], PROMPTS[1::2], strict=True):
         prompts = json.dumps({"anchor": anchor, "candidate": candidate})
         options = [source, f"objective={{prompts: {prompts}, anchor_max_length: 15}}"]
-        *views, stock = rows_and_tokenizer(workspace, workspace.data("own.jsonl"), *options)
+        *views, reference = rows_and_tokenizer(workspace, workspace.data("texts.jsonl"), *options)
         for rows, prompt, length in zip(views, (anchor, candidate), (15, 24), strict=True):
             joined = [prompt + text for text in TEXTS]
-            assert rows == stock(joined, truncation=True, max_length=length).input_ids
+            assert rows == reference(joined, truncation=True, max_length=length).input_ids
 
 
 def test_span_from_inside_a_document_follows_its_prompt_after_one_space(workspace):
     options = [tokenizer_setting(workspace, "roberta"), workspace.data("documents.txt")]
-    anchors, _, stock = rows_and_tokenizer(workspace, *options, "objective.prompts.anchor='ba: '")
-    for text in stock.batch_decode(anchors, skip_special_tokens=True):
+    anchors, _, reference = rows_and_tokenizer(
+        workspace, *options, "objective.prompts.anchor='ba: '"
+    )
+    for text in reference.batch_decode(anchors, skip_special_tokens=True):
         assert text.startswith("ba: ")
         assert "  " not in text
 
@@ -78,12 +80,12 @@ def test_span_from_inside_a_document_follows_its_prompt_after_one_space(workspac
 def test_count_of_cut_texts_considers_prompts_and_the_anchors_limit(workspace):
     texts = ["ba " * count for count in range(1, 25)]
     records = ({"anchor": text, "positive": text, "negatives": [text]} for text in texts)
-    workspace.write("own.jsonl", "".join(json.dumps(record) + "\n" for record in records))
-    options = [tokenizer_setting(workspace, "vocab.txt"), workspace.data("own.jsonl")]
+    workspace.write("texts.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+    options = [tokenizer_setting(workspace, "vocab.txt"), workspace.data("texts.jsonl")]
     options += ["objective={prompts: {anchor: 'de ', candidate: 'de fu '}, anchor_max_length: 15}"]
-    *_, stock = rows_and_tokenizer(workspace, *options)
-    cut_anchors = sum(len(stock("de " + text).input_ids) > 15 for text in texts)
-    cut_candidates = 2 * sum(len(stock("de fu " + text).input_ids) > 24 for text in texts)
+    *_, reference = rows_and_tokenizer(workspace, *options)
+    cut_anchors = sum(len(reference("de " + text).input_ids) > 15 for text in texts)
+    cut_candidates = 2 * sum(len(reference("de fu " + text).input_ids) > 24 for text in texts)
     inputs = load_inputs(workspace.config(*CONTRASTIVE, "data.max_length=24", *options))
     notes = inputs.examples("train").notes
     assert notes["texts cut to fit their rows"] == cut_anchors + cut_candidates

@@ -1,4 +1,4 @@
-"""The tokenizers of published encoders give the ids that stock transformers gives."""
+"""The tokenizers of published encoders give the ids that transformers gives."""
 
 import random
 import shutil
@@ -10,7 +10,7 @@ from pretrain.config.schema import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer
-from support.own_tokenizers import edit_json
+from support.custom_tokenizers import edit_json
 from support.published_tokenizers import ESM_TOKENS, PUBLISHED, TEXTS, save_esm
 from support.workspace import assert_refused, read_weights
 
@@ -31,7 +31,9 @@ def test_training_and_the_export_give_the_ids_of_the_original(tmp_path, name):
     expected = original(TEXTS)["input_ids"]
     assert rows_of(tokenizer, TEXTS) == expected
 
-    ExportedTokenizer(tokenizer.stock, 64, 1, 1).save_pretrained(export := tmp_path / "export")
+    ExportedTokenizer(tokenizer.transformers, 64, 1, 1).save_pretrained(
+        export := tmp_path / "export"
+    )
     shutil.copy(folder / "config.json", export)
     exported = AutoTokenizer.from_pretrained(export)
     assert exported(TEXTS)["input_ids"] == expected
@@ -53,11 +55,11 @@ def test_esm_tokenizer_agrees_with_the_python_one_on_random_text(tmp_path, name)
 
 def test_esm_keeps_its_class_in_the_export_unless_rows_have_token_types(tmp_path):
     save_esm(folder := tmp_path / "model")
-    stock = load(folder).stock
-    ExportedTokenizer(stock, 64, 1, segments=1).save_pretrained(tmp_path / "one")
+    reference = load(folder).transformers
+    ExportedTokenizer(reference, 64, 1, segments=1).save_pretrained(tmp_path / "one")
     assert type(AutoTokenizer.from_pretrained(tmp_path / "one")) is EsmTokenizer
     assert (tmp_path / "one/vocab.txt").read_text().split() == ESM_TOKENS
-    ExportedTokenizer(stock, 64, 2, segments=2).save_pretrained(tmp_path / "two")
+    ExportedTokenizer(reference, 64, 2, segments=2).save_pretrained(tmp_path / "two")
     pair = AutoTokenizer.from_pretrained(tmp_path / "two")("LA", "G")
     assert (pair["input_ids"], pair["token_type_ids"]) == ([0, 4, 5, 2, 6, 2], [0, 0, 0, 0, 1, 1])
 

@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from pretrain.data.examples.order import evaluation_draws, training_draws
-from pretrain.data.split import RunData, Split
+from pretrain.data.sampler.order import evaluation_draws, training_draws
+from pretrain.data.split import RunData
 from pretrain.objectives.masking import choose_positions
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.inputs import load_inputs
@@ -202,11 +202,14 @@ def write_lines(workspace, script, separator, algorithm):
     return lines, options
 
 
-def chosen_tokens(workspace, options, masking, rules=2):
+def chosen_tokens(workspace, options, masking):
     """The tokenizer, the rows of all lines, and which of their tokens are chosen."""
     config = workspace.config(*options, f"objective.masking={masking}")
-    tokenizer = RunData(config.data, rules).choose_tokenizer(config.tokenizer, None, False)
-    examples = MaskedLanguageModel.examples(config.objective, Split("eval", config.data, tokenizer))
+    run_data = RunData(config.data)
+    tokenizer = run_data.choose_tokenizer(config.tokenizer, None, False)
+    examples = MaskedLanguageModel.examples(
+        config.objective, run_data.split("eval", config.data, tokenizer)
+    )
     rows = examples.rows(evaluation_draws(0, len(examples), None))
     return tokenizer, rows, choose_positions(rows, tokenizer.vocabulary, config.objective)
 
@@ -228,7 +231,7 @@ def test_a_word_that_spaces_mark_is_masked_whole_in_any_script(workspace, script
     lines, options = write_lines(workspace, script, " ", algorithm)
     tokenizer, rows, chosen = chosen_tokens(workspace, options, "word")
     for line, row in zip(lines, chosen, strict=True):
-        words = [tokenizer.stock.tokenize(word) for word in line.split()]
+        words = [tokenizer.transformers.tokenize(word) for word in line.split()]
         ends = 1 + np.cumsum([len(word) for word in words])
         assert all(len(set(part)) == 1 for part in np.split(row, [1, *ends])[1:-1])
     assert len(words) < ends[-1] - 1
@@ -257,7 +260,7 @@ def test_words_of_mixed_text(workspace, algorithm, text, expected):
     ]
     tokenizer, rows, _ = chosen_tokens(workspace, options, "word")
     words = np.split(rows.input_ids[0], np.flatnonzero(rows.word_starts[0]))[2:-1]
-    assert "|".join(tokenizer.stock.decode(w).replace(" ", "") for w in words) == expected
+    assert "|".join(tokenizer.transformers.decode(w).replace(" ", "") for w in words) == expected
 
 
 @pytest.mark.parametrize("objective", [[], ELECTRA])
@@ -302,10 +305,3 @@ def test_a_warning_says_if_whole_words_miss_the_masked_fraction(workspace, line,
     workspace.write("train.txt", f"{line}\n" * 5)
     stderr = workspace.run("prepare", "objective.masking=word", "data.max_length=64").stderr
     assert f"it chooses {percent}% of the tokens" in stderr if percent else stderr == ""
-
-
-def test_a_run_of_the_first_release_keeps_its_words(workspace):
-    _, options = write_lines(workspace, "chinese", "", "unigram")
-    chosen_tokens(workspace, options, "word")  # A new run's shards in the cache must not be used.
-    _, rows, chosen = chosen_tokens(workspace, options, "word", rules=1)
-    assert np.array_equal(chosen, rows.input_ids >= len(SPECIALS))

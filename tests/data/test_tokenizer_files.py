@@ -1,4 +1,4 @@
-"""Tokenizer files as they are published, when they are damaged, and from strangers."""
+"""Tokenizer files as they are published, when they are damaged, and when they are untrusted."""
 
 import json
 import shutil
@@ -12,10 +12,10 @@ from pretrain.config.schema import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.errors import InputError
-from pretrain.storage import file_digest, value_digest
-from support.own_tokenizers import (
+from pretrain.files import file_digest, value_digest
+from support.custom_tokenizers import (
     edit_json,
-    save_with_own_tokens,
+    save_with_added_special_tokens,
     save_without_template,
     sentencepiece_model,
 )
@@ -25,25 +25,24 @@ CASED = [*SPECIALS, "Oslo", "oslo", "Ås", "as"]
 BERT_CONFIG = '{"model_type": "bert"}'
 
 
-def load(workspace, source, rules=2, **options):
+def load(workspace, source, **options):
     cache = workspace.root / "cache"
-    return load_tokenizer(TokenizerConfig(**options), str(source), "tokenizer.source", cache, rules)
+    return load_tokenizer(TokenizerConfig(**options), str(source), "tokenizer.source", cache)
 
 
 def tokens(tokenizer, text):
-    return tokenizer.stock.convert_ids_to_tokens(tokenizer.encode_batch([text])[0].ids)
+    return tokenizer.transformers.convert_ids_to_tokens(tokenizer.encode_batch([text])[0].ids)
 
 
 @pytest.mark.parametrize("settings", [None, '{"model_max_length": 512}'])
 @pytest.mark.parametrize("name", ["vocab.txt", "tokenizer.json"])
 def test_a_cased_model_that_does_not_say_so_keeps_its_capitals(workspace, name, settings):
     folder = workspace.write("model/config.json", BERT_CONFIG).parent
-    stock = BertTokenizer({token: n for n, token in enumerate(CASED)}, do_lower_case=False)
-    content = "\n".join(CASED) if name == "vocab.txt" else stock.backend_tokenizer.to_str()
+    reference = BertTokenizer({token: n for n, token in enumerate(CASED)}, do_lower_case=False)
+    content = "\n".join(CASED) if name == "vocab.txt" else reference.backend_tokenizer.to_str()
     workspace.write(f"model/{name}", content)
     if settings:
         workspace.write("model/tokenizer_config.json", settings)
-    assert tokens(load(workspace, folder, rules=1), "Oslo Ås") == ["oslo", "as"]
     assert tokens(load(workspace, folder), "Oslo Ås") == ["Oslo", "Ås"]
     assert tokens(load(workspace, folder, lowercase=True), "Oslo") == ["oslo"]
 
@@ -64,11 +63,10 @@ def test_a_folder_that_says_to_lowercase_capitals_is_obeyed_with_a_warning(works
     assert_refused(workspace.run("prepare", source, "tokenizer.lowercase=false"), "its own setting")
 
 
-def test_only_the_users_own_special_tokens_are_read_from_a_corpus(workspace):
-    save_with_own_tokens(folder := workspace.root / "own")
+def test_only_added_special_tokens_are_read_from_a_corpus(workspace):
+    save_with_added_special_tokens(folder := workspace.root / "custom")
     expected = ["ba", "<phone>", "[", "mask", "]", "[", "sep", "]"]
     assert tokens(load(workspace, folder), "ba <phone> [MASK] [SEP]") == expected
-    assert "<phone>" not in tokens(load(workspace, folder, rules=1), "ba <phone>")
 
 
 @pytest.mark.parametrize("names_the_file", [False, True])
@@ -81,13 +79,13 @@ def test_only_the_users_own_special_tokens_are_read_from_a_corpus(workspace):
         ("tokenizer.model", "AlbertTokenizer"),
     ],
 )
-def test_a_sentencepiece_model_loads_as_in_stock_transformers(
+def test_a_sentencepiece_model_loads_as_in_transformers(
     workspace, name, class_name, names_the_file
 ):
     ids = {} if "XLM" in class_name else {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
     model = sentencepiece_model(control_symbols=["[CLS]", "[SEP]", "[MASK]"], **ids)
-    path = workspace.write(f"own/{name}", model)
-    workspace.write("own/tokenizer_config.json", json.dumps({"tokenizer_class": class_name}))
+    path = workspace.write(f"custom/{name}", model)
+    workspace.write("custom/tokenizer_config.json", json.dumps({"tokenizer_class": class_name}))
     expected = AutoTokenizer.from_pretrained(path.parent)("ba des Fu.", add_special_tokens=False)
     tokenizer = load(workspace, path if names_the_file else path.parent)
     assert tokenizer.encode_batch(["ba des Fu."])[0].ids == expected["input_ids"]
@@ -97,7 +95,7 @@ def test_a_sentencepiece_model_loads_as_in_stock_transformers(
 @pytest.mark.parametrize("model_type", ["unigram", "bpe"])
 def test_a_lone_sentencepiece_model_gives_the_ids_of_sentencepiece(workspace, model_type):
     model, text = sentencepiece_model(model_type=model_type), "ba  des fu. mi"
-    tokenizer = load(workspace, workspace.write("own/mine.model", model))
+    tokenizer = load(workspace, workspace.write("custom/mine.model", model))
     original = sentencepiece.SentencePieceProcessor(model_proto=model)
     assert tokenizer.encode_batch([text])[0].ids == original.encode(text)
     roles = tokenizer.vocabulary
@@ -127,13 +125,13 @@ def plant_code(folder, marker):
 
 
 @pytest.mark.parametrize("place", ["source", "model", "prepared", "checkpoint"])
-def test_a_strangers_code_is_not_run_offered_or_exported(workspace, monkeypatch, place):
+def test_untrusted_code_is_not_run_offered_or_exported(workspace, monkeypatch, place):
     root, questions = workspace.root, []
     monkeypatch.setattr("builtins.input", lambda question="": questions.append(question) or "y")
     if place == "prepared":
         assert workspace.run("prepare", "--out", root / "prepared").status == 0
         plant_code(root / "prepared/tokenizer", root / "ran")
-        # A stranger can make the manifest agree with the files, so this opens them directly.
+        # Its author can make the manifest agree with the files, so this opens them directly.
         assert Tokenizer(root / "prepared/tokenizer").token_ids["ba"] == VOCABULARY.index("ba")
         exports = []
     elif place == "checkpoint":
@@ -167,7 +165,7 @@ def test_a_strangers_code_is_not_run_offered_or_exported(workspace, monkeypatch,
 
 
 @pytest.mark.parametrize("entry", ["vocab", "init_inputs", "fast_tokenizer_files", "link"])
-def test_a_strangers_tokenizer_cannot_read_a_file_elsewhere(workspace, entry):
+def test_an_untrusted_tokenizer_cannot_read_a_file_elsewhere(workspace, entry):
     private = workspace.write("private/notes.txt", "[UNK]\nsecret\n")
     private_json = workspace.write("private/tokenizer.1.0.json", "")
     BertTokenizer({"[UNK]": 0, "secret": 1}).backend_tokenizer.save(str(private_json))
@@ -177,7 +175,7 @@ def test_a_strangers_tokenizer_cannot_read_a_file_elsewhere(workspace, entry):
         "fast_tokenizer_files": ["../private/tokenizer.1.0.json"],
     }
     settings = {"tokenizer_class": "BertTokenizer", entry: values.get(entry)}
-    folder = workspace.write("own/tokenizer_config.json", json.dumps(settings)).parent
+    folder = workspace.write("custom/tokenizer_config.json", json.dumps(settings)).parent
     if entry == "link":
         (folder / "vocab.txt").symlink_to(private)
         assert_refused(workspace.run("prepare", f"tokenizer.source={folder}"), "links to", private)
@@ -186,8 +184,8 @@ def test_a_strangers_tokenizer_cannot_read_a_file_elsewhere(workspace, entry):
     assert list(load(workspace, folder).token_ids.keys() ^ set(VOCABULARY)) == []
 
 
-def test_a_strangers_templates_and_paths_are_not_saved(workspace):
-    save_without_template(folder := workspace.root / "own")
+def test_untrusted_templates_and_paths_are_not_saved(workspace):
+    save_without_template(folder := workspace.root / "custom")
     templates = [{"name": "../../planted", "template": "planted"}]
     edit_json(folder / "tokenizer_config.json", chat_template=templates, gguf_file="planted")
     (folder / "chat_template.jinja").write_text("planted")
@@ -228,7 +226,7 @@ def with_bad_template(text):
     ],
 )
 def test_a_damaged_tokenizer_is_named(workspace, name, damage, fragment):
-    save_without_template(folder := workspace.root / "own")
+    save_without_template(folder := workspace.root / "custom")
     source = f"tokenizer.source={folder}"
     cached = load(workspace, folder).folder / name
     cached.write_text(damage(cached.read_text()))
@@ -242,15 +240,15 @@ def test_a_missing_file_and_a_damaged_sentencepiece_model_are_named(workspace):
     (cached / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"tokenizer\.json is missing"):
         Tokenizer(cached)
-    path = workspace.write("own/spiece.model", sentencepiece_model()[:100])
+    path = workspace.write("custom/spiece.model", sentencepiece_model()[:100])
     for settings in ("{}", '{"tokenizer_class": "AlbertTokenizer"}'):
-        workspace.write("own/tokenizer_config.json", settings)
+        workspace.write("custom/tokenizer_config.json", settings)
         result = workspace.run("prepare", f"tokenizer.source={path}")
         assert_refused(result, "spiece.model is not a SentencePiece model")
 
 
 def test_a_tokenizer_that_fails_on_the_text_is_named(workspace):
-    save_without_template(folder := workspace.root / "own")
+    save_without_template(folder := workspace.root / "custom")
     path = folder / "tokenizer.json"
     edit_json(path, model=json.loads(path.read_text())["model"] | {"unk_token": "absent"})
     workspace.write("train.txt", "ba xyz")

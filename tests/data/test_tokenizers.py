@@ -6,13 +6,15 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from transformers import AutoTokenizer, BertConfig, BertForMaskedLM, RobertaTokenizer
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoTokenizer, RobertaTokenizer
 
 from pretrain.config.schema import TokenizerConfig
-from pretrain.data.readers.input_file import InputFile
-from pretrain.data.tokenizer import loading
-from pretrain.data.tokenizer.text_sample import Sample
-from pretrain.data.tokenizer.wordpiece import train_vocabulary
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.tokenizer import training
+from pretrain.data.tokenizer.sample import Sample
+from pretrain.data.tokenizer.training import train_vocabulary
 from pretrain.training.inputs import load_inputs
 from support.workspace import SPECIALS, VOCABULARY, assert_refused, made_up_lines
 
@@ -25,7 +27,7 @@ def tokenizer_of(workspace, *overrides):
 
 def sample_text(path, budget_bytes):
     with closing(Sample()) as sample:
-        sample.add([InputFile(path)], budget_bytes)
+        sample.add([as_input_file(path)], budget_bytes)
         return list(sample)
 
 
@@ -68,7 +70,9 @@ def test_megabyte_word_does_not_stall_training(workspace):
 )
 def test_normalization_is_inferred_from_a_vocabulary_file(workspace, entries, expected):
     path = workspace.write("v.txt", "\n".join(SPECIALS + entries))
-    assert tokenizer_of(workspace, f"tokenizer.source={path}").stock.tokenize("Café") == [expected]
+    assert tokenizer_of(workspace, f"tokenizer.source={path}").transformers.tokenize("Café") == [
+        expected
+    ]
 
 
 def test_vocabulary_file_saved_on_windows_has_the_same_ids(workspace):
@@ -109,8 +113,8 @@ def test_ids_beyond_16_bits_are_stored_whole(workspace):
 
 def test_byte_level_words_do_not_fuse_across_a_line_break(workspace):
     entries = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
-    stock = RobertaTokenizer(vocab={token: i for i, token in enumerate(entries)}, merges=[])
-    stock.save_pretrained(workspace.root / "bpe")
+    reference = RobertaTokenizer(vocab={token: i for i, token in enumerate(entries)}, merges=[])
+    reference.save_pretrained(workspace.root / "bpe")
     corpus = workspace.write("a.txt", "a\nb\n\nb")
     options = [
         f"tokenizer.source={workspace.root}/bpe",
@@ -118,7 +122,7 @@ def test_byte_level_words_do_not_fuse_across_a_line_break(workspace):
         "data.layout=blocks",
     ]
     corpus = load_inputs(workspace.config(*options)).examples("train").corpus
-    assert stock.decode(corpus.read(0, corpus.length).tokens) == "a b</s>b</s>"
+    assert reference.decode(corpus.read(0, corpus.length).tokens) == "a b</s>b</s>"
 
 
 SCRIPTS = "Über Brücken. Привет, мир! 你好，世界。 नमस्ते दुनिया สวัสดีชาวโลก 안녕하세요 [MASK] [SEP]"
@@ -154,13 +158,16 @@ def test_bpe_and_unigram_are_repeatable_and_export_the_tokenizer_in_use(workspac
 def test_case_and_accents_are_separate_choices(
     workspace, algorithm, lowercase, strip_accents, expected
 ):
-    stock = tokenizer_of(
+    reference = tokenizer_of(
         workspace,
         f"data.train={workspace.write('de.txt', GERMAN)}",
         f"tokenizer={{lowercase: {lowercase}, strip_accents: {strip_accents}}}",
         f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 100_000}}",
-    ).stock
-    assert stock.decode(stock("Über")["input_ids"], skip_special_tokens=True).strip() == expected
+    ).transformers
+    assert (
+        reference.decode(reference("Über")["input_ids"], skip_special_tokens=True).strip()
+        == expected
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
@@ -196,7 +203,7 @@ def test_a_sample_gives_its_texts_back_without_holding_them(workspace):
     with closing(Sample(workspace.root)) as sample:
         tracemalloc.start()
         for path in files:
-            sample.add([InputFile(path)], 1e9)
+            sample.add([as_input_file(path)], 1e9)
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         assert list(sample) == list(sample) == lines
@@ -208,10 +215,10 @@ def test_text_that_is_larger_in_utf8_than_in_its_file_keeps_its_whole_sample(wor
     assert len(sample_text(path, path.stat().st_size)) == 200
 
 
-def trained_on(workspace, text, algorithm, rules=2):
+def trained_on(workspace, text, algorithm):
     config = TokenizerConfig(train={"algorithm": algorithm, "vocab_size": 400})
-    corpora = [([InputFile(workspace.write("a.txt", text))], 1.0)]
-    return loading.train_on_corpora(config, corpora, workspace.root / "cache", rules)
+    corpora = [([as_input_file(workspace.write("a.txt", text))], 1.0)]
+    return training.train_on_corpora(config, corpora, workspace.root / "cache")
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
@@ -227,37 +234,19 @@ def test_composed_and_decomposed_accents_get_equal_ids(workspace, algorithm, for
     assert [exported.decode(ids).strip() for ids in in_training] == [forms[0].lower()] * 2
 
 
-def test_the_config_that_trained_a_model_in_the_first_release_can_continue_it(workspace):
-    text = unicodedata.normalize("NFD", "kůň ăn phở ở rừng")
-    first = trained_on(workspace, text, "wordpiece", rules=1)
-    assert first.token_ids != trained_on(workspace, text, "wordpiece").token_ids
-    folder = workspace.root / "model"
-    first.stock.save_pretrained(folder)
-    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
-    BertForMaskedLM(BertConfig(vocab_size=400, **sizes)).save_pretrained(folder)
-    options = [
-        f"model={{init_from: {folder}, config: null}}",
-        "tokenizer.train={vocab_size: 400}",
-        f"data.train={workspace.root}/a.txt",
-    ]
-    assert tokenizer_of(workspace, *options).token_ids == first.token_ids
-    workspace.write("a.txt", "ở rừng zzz ăn")
-    assert_refused(workspace.run("prepare", *options), "tokenizer.train", "its ids are not those")
-
-
-def test_a_run_of_the_first_release_keeps_its_unknown_decomposed_accents(workspace):
-    for rules, expected in ((2, "kůň"), (1, "[UNK]")):
-        tokenizer = trained_on(workspace, "kůň", "wordpiece", rules)
-        ids = tokenizer.encode_batch([unicodedata.normalize("NFD", "kůň")])[0].ids
-        assert ids == [tokenizer.token_ids[expected]]
-
-
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
-def test_spaces_of_every_kind_give_the_ids_that_the_first_release_gave(workspace, algorithm):
+def test_spaces_of_every_kind_give_the_ids_of_the_librarys_usual_steps(workspace, algorithm):
     rng, parts = random.Random(0), ["die", "Käfer", ".", " ", " ", "\t", "\u3000", "▁", "[MASK]"]
     texts = ["".join(rng.choices(parts, k=6)) for _ in range(500)]
-    old, new = (trained_on(workspace, GERMAN, algorithm, n).encode_batch(texts) for n in (1, 2))
-    assert [encoding.ids for encoding in new] == [encoding.ids for encoding in old]
+    tokenizer = trained_on(workspace, GERMAN, algorithm)
+    usual = tokenizers.Tokenizer(tokenizer.encoder.model)
+    usual.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.NFC()])
+    words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    usual.pre_tokenizer = pre_tokenizers.Sequence([*words, pre_tokenizers.Split("[", "isolated")])
+    if algorithm == "bpe":
+        usual.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    expected = [encoding.ids for encoding in usual.encode_batch(texts)]
+    assert [encoding.ids for encoding in tokenizer.encode_batch(texts)] == expected
 
 
 @pytest.mark.parametrize("algorithm", ["wordpiece", "bpe", "unigram"])
@@ -277,25 +266,26 @@ def test_lowercasing_turkish_gets_a_warning_on_every_run(workspace, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "words", "rules", "expected"),
+    ("algorithm", "words", "expected"),
     [
-        ("bpe", "山高水长天地宽广人多", 2, 100),  # This has 30 bytes.
-        ("bpe", "ACGT" * 15, 2, 50),
-        ("wordpiece", "มานะมาหามานะมาหามานะ", 2, 150),  # This has 20 characters.
-        ("wordpiece", "山高水长天地宽广人多", 2, 1000),
-        ("bpe", "山高 水长 天地 宽广 人多", 2, 1000),
-        ("bpe", "ordinary words repeat", 2, 1000),
-        ("bpe", "山高水长天地宽广人多", 1, 1000),
+        ("bpe", "山高水长天地宽广人多", 100),  # This has 30 bytes.
+        ("bpe", "ACGT" * 15, 50),
+        ("wordpiece", "มานะมาหามานะมาหามานะ", 150),  # This has 20 characters.
+        ("wordpiece", "山高水长天地宽广人多", 1000),
+        ("bpe", "山高 水长 天地 宽广 人多", 1000),
+        ("bpe", "ordinary words repeat", 1000),
     ],
 )
 def test_a_trainer_gets_a_bounded_and_even_amount_of_text_without_spaces(
-    workspace, monkeypatch, algorithm, words, rules, expected
+    workspace, monkeypatch, algorithm, words, expected
 ):
-    seen, train = [], loading._TRAINERS[algorithm]
-    monkeypatch.setattr(loading, "UNSPACED_SYMBOLS", 3000)
+    seen, train = [], training._TRAINERS[algorithm]
+    monkeypatch.setattr(training, "UNSPACED_SYMBOLS", 3000)
     monkeypatch.setitem(
-        loading._TRAINERS, algorithm, lambda texts, *more: seen.extend(texts) or train(texts, *more)
+        training._TRAINERS,
+        algorithm,
+        lambda texts, *more: seen.extend(texts) or train(texts, *more),
     )
-    trained_on(workspace, "".join(f"{n:03d} {words}\n" for n in range(1000)), algorithm, rules)
+    trained_on(workspace, "".join(f"{n:03d} {words}\n" for n in range(1000)), algorithm)
     assert len(seen) == pytest.approx(expected, abs=1)
     assert sum(int(text[:3]) < 500 for text in seen) == pytest.approx(expected / 2, abs=1)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers.activations import GELUActivation
 from transformers.models.bert import modeling_bert
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.models.encoder import encoder_of
 from pretrain.models.kernels import fused, native
 from pretrain.models.kernels.dropout import draw_mask

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train

@@ -167,7 +167,7 @@ def test_every_model_type_computes_the_same_under_reordered_ids(shared_workspace
     for parameter in old.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     old.save_pretrained(folder)
-    start.tokenizer.stock.save_pretrained(folder)
+    start.tokenizer.transformers.save_pretrained(folder)
     changed = [f"model={{init_from: {folder}, config: null}}", NEW, f"tokenizer.source={new_file}"]
     objective = load_inputs(workspace.config(*changed)).build_objective().eval()
 

@@ -12,7 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Dropout, L
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.cli.launching import as_environment, take_from_environment
 from pretrain.config.loader import load_config, read_config
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.verify.report import render_table

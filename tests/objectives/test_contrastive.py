@@ -5,7 +5,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
@@ -87,7 +87,7 @@ def test_verify_catches_a_planted_fault(results, fault):
 def test_every_label_points_at_its_own_positive(workspace):
     options = [*settings(workspace), "train.batch_size=17", "data.max_length=128"]
     batch = saved_batch(workspace, *options)
-    decode = load_inputs(workspace.config()).tokenizer.stock.batch_decode
+    decode = load_inputs(workspace.config()).tokenizer.transformers.batch_decode
     anchors, candidates = (
         decode(batch[f"{v}_input_ids"], skip_special_tokens=True) for v in ("anchor", "candidate")
     )
@@ -157,7 +157,7 @@ def test_saved_activations_follow_the_micro_batch_and_not_the_batch(workspace):
 def test_spans_are_neighbours_in_one_document(workspace):
     options = [*CONTRASTIVE, workspace.data("documents.txt"), "data.max_length=20"]
     run_inputs = load_inputs(workspace.config(*options))
-    examples, decode = run_inputs.examples("train"), run_inputs.tokenizer.stock.batch_decode
+    examples, decode = run_inputs.examples("train"), run_inputs.tokenizer.transformers.batch_decode
     rows = examples.rows(evaluation_draws(0, len(examples), None))
     documents = [
         " ".join(d.split()) for d in (workspace.root / "documents.txt").read_text().split("\n\n")

@@ -7,7 +7,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train
@@ -227,7 +227,7 @@ def test_spans_keep_their_ends_together_under_prompts_and_a_short_anchor(workspa
     workspace.write("train.txt", (" ".join(words) + "\n\n") * 8)
     options = [*CONTRASTIVE, *ALL_OPTIONS, "data.max_length=14"]
     inputs = load_inputs(workspace.config(*options))
-    examples, decode = inputs.examples("train"), inputs.tokenizer.stock.batch_decode
+    examples, decode = inputs.examples("train"), inputs.tokenizer.transformers.batch_decode
     draws = evaluation_draws(0, len(examples), None)
     rows = examples.rows(draws)
     anchors, positives = (

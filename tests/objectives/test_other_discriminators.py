@@ -11,7 +11,7 @@ import transformers
 from benchmarks.disturbing import outcome
 from pretrain.config.loader import ConfigSource
 from pretrain.config.registry import ARCHITECTURES
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train

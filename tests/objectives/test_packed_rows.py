@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from benchmarks.step_counts import counting_graphs
-from pretrain.data.examples.order import evaluation_draws
+from pretrain.data.sampler.order import evaluation_draws
 from pretrain.models import encoder
 from pretrain.models.kernels import attention, native
 from pretrain.training.plan import plan_run

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from pretrain.storage import file_digest
+from pretrain.files import file_digest
 from support.workspace import (
     CONTRASTIVE,
     ELECTRA,

@@ -6,14 +6,14 @@ import gzip
 import io
 import json
 import lzma
-from collections import Counter
 
 import pyarrow
 import pyarrow.parquet
 
 from pretrain.config.corpora import ReadingOptions
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
 
 PACKERS = {
     "gz": gzip.compress,
@@ -52,10 +52,14 @@ def saved_as(rows):
 
 def read_back(path, is_pairs=False, **options):
     """Return each document's lines, and the counts of what was skipped or repaired."""
-    counts, documents = Counter(), {}
-    for piece in read_pieces(
-        ReadContext(InputFile(path, ReadingOptions(**options), None, is_pairs), counts)
-    ):
-        lines = documents.setdefault(piece.document_number, {})
-        lines[piece.line_number] = lines.get(piece.line_number, "") + piece.text
-    return [list(lines.values()) for lines in documents.values()], dict(+counts)
+    reader = Reader(as_input_file(path, ReadingOptions(**options), is_pairs=is_pairs))
+    documents = {}
+    for fragment in read_fragments(reader):
+        lines = documents.setdefault(fragment.document_number, {})
+        lines[fragment.line_number] = lines.get(fragment.line_number, "") + fragment.text
+    return [list(lines.values()) for lines in documents.values()], dict(+reader.counts)
+
+
+def lines_and_document_ends(shard):
+    lines = shard.lines_between(0, shard.counts["lines"])
+    return lines.tolist(), shard.document_array.read(0, shard.counts["documents"]).tolist()

@@ -1,4 +1,4 @@
-"""Damaging stored data, and forging the checksums of a prepared folder as a stranger could.
+"""Damaging stored data, and forging the checksums of a prepared folder as its author could.
 
 The forgery follows the formats' descriptions, and shares no code with the product.
 """

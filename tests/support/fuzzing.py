@@ -27,11 +27,12 @@ import pyarrow.ipc
 
 from pretrain.config.corpora import ReadingOptions
 from pretrain.config.loader import load_config
-from pretrain.data.examples.order import Draws
+from pretrain.data.examples.base import Draws
 from pretrain.data.readers.discovery import corpora_of
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
-from pretrain.data.readers.pair_detection import holds_pairs
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.formats import as_input_file
+from pretrain.data.readers.input_file import Reader
+from pretrain.data.readers.pairs import holds_pairs
 from pretrain.errors import InputError
 from pretrain.training.inputs import load_inputs
 from support.corpora import PACKERS, as_parquet, saved_as
@@ -147,13 +148,15 @@ class CorpusFuzzer:
         }
         path = self.workspace.write(f"a.{suffix}", content)
         is_pairs = options.get("format", suffix) not in ("text", "txt") and rng.random() < 0.25
-        file = InputFile(path, ReadingOptions(**options), None, is_pairs, rng.random() < 0.5)
+        file = as_input_file(
+            path, ReadingOptions(**options), is_pairs=is_pairs, joins_lines=rng.random() < 0.5
+        )
 
         def load():
             holds_pairs(file)
-            for piece in read_pieces(ReadContext(file, Counter(), is_quiet=True)):
+            for fragment in read_fragments(Reader(file, is_quiet=True)):
                 assert (
-                    piece.text.encode()
+                    fragment.text.encode()
                 )  # The tokenizer needs text without half a surrogate pair.
 
         return outcome_of(load, path)

@@ -5,7 +5,7 @@ import json
 
 from tokenizers import Regex, decoders, pre_tokenizers, processors
 
-from support.own_tokenizers import byte_level, sentencepiece_model
+from support.custom_tokenizers import byte_level, sentencepiece_model
 from support.workspace import VOCABULARY
 
 # This is the vocab.txt of every ESM-2 model.

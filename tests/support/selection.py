@@ -2,7 +2,7 @@
 
 import json
 
-from pretrain.storage import file_digest
+from pretrain.files import file_digest
 from support.workspace import read_metrics
 
 

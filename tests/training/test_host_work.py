@@ -14,9 +14,9 @@ import psutil
 import pytest
 import torch
 
-from pretrain.data.examples.padding import padded_length
-from pretrain.data.sampler import mixing
-from pretrain.data.sampler.mixing import MixComponent, mixed_draws
+from pretrain.data.examples.base import padded_length
+from pretrain.data.sampler import order
+from pretrain.data.sampler.order import MixComponent
 from pretrain.data.store import arrays
 from pretrain.distributed.group import SimulatedGroup
 from pretrain.errors import PretrainError
@@ -63,11 +63,8 @@ def test_a_share_of_a_huge_batch_draws_one_window_and_opens_few_files(
     corpora, monkeypatch, case, source
 ):
     batches = batches_of(recorded.plan_for(corpora, case, source), 3 * 100_000, 100_000)
-    drawn, draws_at = [], mixing.draws_at
-    for module in ("pretrain.data.sampler.mixing", "pretrain.data.examples.order"):
-        monkeypatch.setattr(
-            f"{module}.draws_at", lambda p, *a: drawn.append(len(p)) or draws_at(p, *a)
-        )
+    drawn, draws_at = [], order.draws_at
+    monkeypatch.setattr(order, "draws_at", lambda p, *a: drawn.append(len(p)) or draws_at(p, *a))
     arrays.open_file.cache_clear()
     assert [len(m.rows) for m in batches.for_step(9).micro_batches] == [3]
     assert drawn == [16 * 3]
@@ -100,8 +97,8 @@ def test_workers_get_equal_counts_and_similar_loads_from_a_large_batch(corpora):
 
 def test_part_of_a_mixed_batch_is_that_part_of_the_whole():
     mix = [MixComponent(f"c{n}", 1 + 37 * n, 0.001 + n % 7) for n in range(200)]
-    whole = mixed_draws(1, 10**7, 999, 0, mix)
-    part = mixed_draws(1, 10**7, 999, 0, mix, range(500, 564))
+    data_order = order.DataOrder(1, order.streams_of(0, mix))
+    whole, part = data_order.draws(10**10, 999), data_order.draws(10**10 + 500, 64)
     assert np.array_equal(part.indices, whole.indices[500:564])
     assert np.array_equal(part.keys, whole.keys[500:564])
 

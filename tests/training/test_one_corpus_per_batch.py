@@ -27,7 +27,7 @@ def batches_of(workspace, *options):
     """Each step's words, one for each row."""
     plan = plan_run(workspace.config(*options))
     steps = map(plan.step, range(1, plan.step_count + 1))
-    decode = plan.inputs.tokenizer.stock.convert_ids_to_tokens
+    decode = plan.inputs.tokenizer.transformers.convert_ids_to_tokens
     return [decode(step.rows(step.draws()).input_ids[:, 1].tolist()) for step in steps]
 
 
@@ -155,7 +155,7 @@ def test_a_longer_row_completes_each_corpus_without_repeats(workspace):
         "phases=[{start_step: 7, data: {max_length: 4}}]",
     ]
     plan = plan_run(workspace.config(*options))
-    decode = plan.inputs.tokenizer.stock.convert_ids_to_tokens
+    decode = plan.inputs.tokenizer.transformers.convert_ids_to_tokens
     batches = [
         decode(step.rows(step.draws()).input_ids.ravel().tolist(), skip_special_tokens=True)
         for step in map(plan.step, range(1, 11))

@@ -94,6 +94,6 @@ def test_a_prepared_folder_has_the_rows_of_every_phase(numbered, monkeypatch):
     assert len(load_file(from_text)["bert.embeddings.position_embeddings.weight"]) == 60
     assert numbered.run("prepare", *settings, "--out", numbered.root / "prepared").status == 0
     shutil.rmtree(numbered.root / "cache")
-    monkeypatch.setattr("pretrain.data.examples.packed.pack", None)
+    monkeypatch.setattr("pretrain.data.examples.packing.pack", None)
     moved = numbered.train("moved", *settings, f"data.prepared={numbered.root}/prepared")
     assert (moved / "export/model.safetensors").read_bytes() == from_text.read_bytes()

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from pretrain.checkpoint.migrate import upgrade_config
 from pretrain.checkpoint.resume import first_difference
 from pretrain.config.schema import Config
-from pretrain.storage import write_atomically
+from pretrain.files import write_atomically
 
 Ending = Literal["finished", "stopped", "failed"]
 DEFAULT_PROJECT = "horovod-pretrain"

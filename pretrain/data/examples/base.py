@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,13 +12,26 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.data.examples.joined_index import open_layout
-from pretrain.data.examples.layouts import LAYOUTS, Indices
-from pretrain.data.examples.order import Draws
-from pretrain.data.examples.unseen import WithUnseenSpans
+from pretrain.data.examples.layouts import Indices, WithUnseenSpans, open_layout
 from pretrain.data.store.corpus import Bounds, Corpus
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.randomness import Keys, below, branch, uniform
+
+LENGTH_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The indices of examples, each with the key from which all its randomness derives."""
+
+    indices: NDArray[np.int64]
+    keys: Keys
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, rows: NDArray[np.int64] | slice) -> Draws:
+        return Draws(self.indices[rows], self.keys[rows])
 
 
 @dataclass(frozen=True)
@@ -32,10 +46,12 @@ class Rows:
     sentence_labels: NDArray[np.int64] | None = None
     # Only packed rows have these: 1, 2 and so on for the pieces of a row, and 0 for its padding.
     document_ids: NDArray[np.int64] | None = None
-    scheduled: Mapping[str, Any] = field(default_factory=dict)
+    # This has the step's values of the objective's scheduled keys.
+    scheduled: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def mask_prob(self) -> float | None:
+        """The mask rate of these rows, if it is not the config's."""
         return self.scheduled.get("mask_prob")
 
     def sequence_starts(self) -> NDArray[np.int64]:
@@ -47,6 +63,15 @@ class Rows:
     def sequence_lengths(self) -> NDArray[np.int64]:
         """The real tokens in each row, or in each piece if the rows are packed."""
         return np.add.reduceat(self.attention_mask.ravel(), self.sequence_starts())
+
+
+@dataclass(frozen=True)
+class PairRows:
+    anchors: Rows
+    candidates: Rows  # Each example has its positive and then its negatives here.
+    positive_rows: Indices  # This is the row of each anchor's positive in `candidates`.
+    # On request: every positive of the records, drawn or not, and the row of each one's anchor.
+    all_positives: tuple[Rows, Indices] | None = None
 
 
 class ExampleSet(Protocol):
@@ -74,12 +99,12 @@ class TraceableExamples(ExampleSet, Protocol):
     """Examples for which `pretrain inspect` can show the file and the line."""
 
     def segments(self, draws: Draws) -> list[list[Bounds]]:
-        """For each example, where in the corpus each piece of its text starts and ends."""
+        """For each example, where in the corpus each stretch of its text starts and ends."""
 
 
 @runtime_checkable
 class RecuttableExamples(ExampleSet, Protocol):
-    """Examples with which an epoch can be completed after a phase has changed the row length."""
+    """Examples with which an epoch can be completed after the row length has changed."""
 
     cut: str  # Two sets have the same examples of a corpus if this is the same.
 
@@ -94,9 +119,43 @@ class RecuttableExamples(ExampleSet, Protocol):
         """
 
 
-def with_scheduled(rows: Any, values: Mapping[str, Any]) -> Any:
-    """Rows of any other type than `Rows` are returned unchanged."""
-    return replace(rows, scheduled=values) if isinstance(rows, Rows) else rows
+def with_scheduled(rows: Any, values: Mapping[str, float]) -> Any:
+    """Rows of a custom objective's type are returned unchanged."""
+    if isinstance(rows, PairRows):
+        anchors, candidates = (with_scheduled(v, values) for v in (rows.anchors, rows.candidates))
+        return replace(rows, anchors=anchors, candidates=candidates)
+    return replace(rows, scheduled=dict(values)) if isinstance(rows, Rows) else rows
+
+
+def padded_length(longest: int, max_length: int) -> int:
+    """With a `max_length` of 512, the lengths are 16, 32, 48, 64, 96, 128, then steps of 64."""
+    by_length = (1 << longest.bit_length()) // 4
+    by_max_length = 1 << (math.ceil(max_length / 8) - 1).bit_length()
+    step = max(LENGTH_MULTIPLE, min(by_length, by_max_length))
+    return max(longest, min(max_length, math.ceil(longest / step) * step))
+
+
+def pad_rows(rows: Any, max_length: int, pad_id: int, to_max_length: bool = False) -> Any:
+    """Pad a micro-batch to one of a few lengths, so that the GPU sees few distinct shapes.
+
+    Rows of a custom objective's type are returned unchanged.
+    """
+    if type(rows) is PairRows:
+        views = (rows.anchors, rows.candidates)
+        anchors, candidates = (pad_rows(v, max_length, pad_id, to_max_length) for v in views)
+        return replace(rows, anchors=anchors, candidates=candidates)
+    if type(rows) is not Rows:
+        return rows
+    longest = rows.input_ids.shape[1]
+    length = padded_length(max(longest, max_length * to_max_length), max_length)
+    fillers = {"input_ids": pad_id, "word_starts": True}
+    fillers |= dict.fromkeys(("attention_mask", "token_type_ids", "document_ids"), 0)
+    padded: dict[str, Any] = {
+        name: np.pad(array, [(0, 0), (0, length - longest)], constant_values=filler)
+        for name, filler in fillers.items()
+        if length > longest and (array := getattr(rows, name)) is not None
+    }
+    return replace(rows, **padded)
 
 
 def assemble_rows(
@@ -134,7 +193,7 @@ def check_ids(
     input_ids: NDArray[np.int64],
     position_near: Callable[[int, int], int],
 ) -> None:
-    """`position_near` finds the place in the corpus that a row and a column were read from."""
+    """`position_near` finds the position in the corpus that a row and a column were read from."""
     if input_ids.max() >= vocabulary.size:
         shard = corpus.shard_at(position_near(*divmod(int(input_ids.argmax()), input_ids.shape[1])))
         raise shard.token_array.error("it, or a shard beside it, has an id beyond the vocabulary")
@@ -159,7 +218,7 @@ class Examples:
         self.vocabulary = vocabulary
         self.capacity = max_length - self.special_token_count
         self.short_prob = short_prob
-        self.layout = open_layout(LAYOUTS[layout], corpus, self.capacity)
+        self.layout = open_layout(layout, corpus, self.capacity)
         self.notes = {"long lines split": self.layout.split_line_count}
         has_whole_lines = layout == "lines" and not self.layout.split_line_count
         self.cut = "whole-lines" if has_whole_lines else f"{layout}-of-{self.capacity}"
@@ -185,7 +244,7 @@ class Examples:
         return ends - starts + self.special_token_count
 
     def segments(self, draws: Draws) -> list[list[Bounds]]:
-        return [[bounds] for bounds in as_pairs(*self.bounds(draws))]
+        return [[bounds] for bounds in as_bounds(*self.bounds(draws))]
 
     def rows(self, draws: Draws) -> Rows:
         return assemble_rows(self.corpus, self.vocabulary, self.segments(draws), draws.keys)
@@ -201,5 +260,5 @@ class Examples:
         return extended, layout.unseen
 
 
-def as_pairs(starts: Indices, ends: Indices) -> list[Bounds]:
+def as_bounds(starts: Indices, ends: Indices) -> list[Bounds]:
     return list(zip(starts.tolist(), ends.tolist(), strict=True))

@@ -1,28 +1,17 @@
-"""Examples for contrastive training: an anchor, its positive, and any hard negatives."""
+"""Examples of pairs: an anchor, its positive, and any hard negatives."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from pretrain.data.examples.base import Examples, Rows, as_pairs, assemble_rows
-from pretrain.data.examples.joined_index import open_layout
-from pretrain.data.examples.layouts import Documents, Indices, Records, count_long_texts
-from pretrain.data.examples.order import Draws
+from pretrain.data.examples.base import Draws, Examples, PairRows, Rows, as_bounds, assemble_rows
+from pretrain.data.examples.layouts import Indices, count_long_texts, open_layout
 from pretrain.data.examples.prompts import SPARE_TOKENS, RowFormat
 from pretrain.data.store.corpus import Bounds, Corpus
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.randomness import Keys, below, branch, derive, uniform
-
-
-@dataclass(frozen=True)
-class PairRows:
-    anchors: Rows
-    candidates: Rows  # Each example has its positive and then its negatives here.
-    positive_rows: Indices  # This is the row of each anchor's positive in `candidates`.
-    # On request: every positive of the records, drawn or not, and the row of each one's anchor.
-    all_positives: tuple[Rows, Indices] | None = None
 
 
 class Pairs(ABC):
@@ -45,7 +34,7 @@ class Pairs(ABC):
         """The bounds of each example's anchor, its positive, and then its negatives."""
 
     def use_formats(self, anchor: RowFormat, candidate: RowFormat) -> None:
-        """Give the rows prompts, or the anchors a length of their own."""
+        """Give the rows prompts, or the anchors a different length."""
         self.formats = anchor, candidate
 
     def segments(self, draws: Draws) -> list[list[Bounds]]:
@@ -94,7 +83,7 @@ class RecordPairs(Pairs):
         super().__init__(corpus, vocabulary)
         self.max_negatives = max_negatives
         self.capacity = max_length - 2
-        self.records = open_layout(Records, corpus, self.capacity)
+        self.records = open_layout("records", corpus, self.capacity)
         self.with_all_positives = with_all_positives and corpus.counts["other_positives"] > 0
 
     @cached_property
@@ -166,7 +155,7 @@ class SpanPairs(Pairs):
     def __init__(self, corpus: Corpus, vocabulary: Vocabulary, max_length: int) -> None:
         super().__init__(corpus, vocabulary)
         self.capacity = max_length - 2
-        self.windows = open_layout(Documents, corpus, 2 * self.capacity)
+        self.windows = open_layout("documents", corpus, 2 * self.capacity)
 
     def __len__(self) -> int:
         return self.windows.span_count
@@ -180,7 +169,7 @@ class SpanPairs(Pairs):
         swapped = uniform(branch(draws.keys, "is swapped")) < 0.5
         capacities = [each.capacity for each in self.formats or ()] or [self.capacity] * 2
         examples = []
-        for row, (start, end) in enumerate(as_pairs(*self.windows.bounds(draws.indices))):
+        for row, (start, end) in enumerate(as_bounds(*self.windows.bounds(draws.indices))):
             cuts = self.corpus.word_starts_inside(start, end)
             if not len(cuts):  # A single word cannot be split, so it is its own positive.
                 examples.append([(start, min(end, start + self.capacity))] * 2)
@@ -207,4 +196,4 @@ class DropoutPairs(Pairs):
         return 2 * self.examples.estimate_lengths(draws)
 
     def texts(self, draws: Draws) -> list[list[Bounds]]:
-        return [[bounds, bounds] for bounds in as_pairs(*self.examples.bounds(draws))]
+        return [[bounds, bounds] for bounds in as_bounds(*self.examples.bounds(draws))]

@@ -6,7 +6,6 @@ that ends "query: " belongs to the text's first token. So there, the first word 
 characters, and is encoded again together with the prompt.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,9 +13,8 @@ import numpy as np
 
 from pretrain.data.examples.base import Rows
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
-from pretrain.data.tokenizer.pieces import Pieces
+from pretrain.data.tokenizer.spelling import Speller
 from pretrain.errors import SettingError
-from pretrain.objectives.contrastive.options import ContrastiveOptions
 
 # A text is read this many tokens beyond a row's end, since its first word may lose some tokens.
 SPARE_TOKENS = 32
@@ -28,32 +26,32 @@ class Prompt:
         """`key` is the config key of the prompt, for errors."""
         self.text = text
         self._encoder, self._unknown_id = tokenizer.encoder, tokenizer.unknown_id
-        if self._encode(text) != tokenizer.stock.encode(text, add_special_tokens=False):
+        if self._encode(text) != tokenizer.transformers.encode(text, add_special_tokens=False):
             raise SettingError(
                 key,
                 "it holds a special token, which training would read as ordinary text. Remove "
                 "that token.",
             )
         self.ids = self._encode(text.rstrip(" "))
-        self._pieces: Pieces | None = None  # It is set if the first word must be encoded again.
-        pieces = Pieces(json.loads(self._encoder.to_str()))
+        self._speller: Speller | None = None  # It is set if the first word must be encoded again.
+        speller = Speller.of(tokenizer)
         is_separate = all(
             self._encode(text + sample) == self.ids + self._encode(sample)
             for sample in _SAMPLE_TEXTS
         )
-        if pieces.family == "wordpiece" and not is_separate:
+        if speller.family == "wordpiece" and not is_separate:
             raise SettingError(
                 key,
                 f"'{text}' would merge with the first word of each text. End it with a space, "
                 'inside quotes, as in "query: ".',
             )
-        if pieces.family == "byte-level" or not is_separate:
-            self._pieces = pieces
+        if speller.family == "byte-level" or not is_separate:
+            self._speller = speller
             self._adds_space = self._spell(self._encode("a")[0]).startswith(" ")
 
     def join(self, ids: list[int], is_excerpt: bool) -> list[int]:
         """An excerpt of a document loses the space that parted it from the text before it."""
-        if not self._pieces:
+        if not self._speller:
             return self.ids + ids
         word, count = self._first_word(ids)
         if is_excerpt or self._adds_space:
@@ -74,8 +72,8 @@ class Prompt:
         return word, len(ids)
 
     def _spell(self, id_: int) -> str:
-        assert self._pieces
-        spelling = self._pieces.spelling_of(str(self._encoder.id_to_token(id_)), id_)
+        assert self._speller
+        spelling = self._speller.spelling_of(str(self._encoder.id_to_token(id_)), id_)
         return " " * spelling.follows_space + spelling.text
 
     def _encode(self, text: str) -> list[int]:
@@ -98,8 +96,8 @@ class RowFormat:
         """Put the prompt before each row's text, and then truncate the row."""
         texts, starts = [], []
         for row, length in enumerate(rows.sequence_lengths().tolist()):
-            own = rows.input_ids[row, 1 : length - 1].tolist()
-            ids = self.prompt.join(own, are_excerpts) if self.prompt else own
+            text_ids = rows.input_ids[row, 1 : length - 1].tolist()
+            ids = self.prompt.join(text_ids, are_excerpts) if self.prompt else text_ids
             texts.append(ids[: self.max_length - 2])
             # The ends of the two texts line up, and each token of a prompt counts as a word.
             flags = [True] * len(ids) + rows.word_starts[row, 1 : length - 1].tolist()
@@ -114,22 +112,15 @@ class RowFormat:
         return replace(rows, input_ids=input_ids, attention_mask=mask, word_starts=word_starts)
 
 
-def row_formats(
-    options: ContrastiveOptions, tokenizer: Tokenizer, max_length: int
-) -> tuple[RowFormat, RowFormat]:
-    """The formats of the anchors and of the candidates."""
-
-    def format_of(view: str, length: int) -> RowFormat:
-        key, text = f"objective.prompts.{view}", options.prompt_of(view)
-        row_format = RowFormat(length, Prompt(text, tokenizer, key) if text else None)
-        if row_format.capacity < 1:
-            limit = "objective.anchor_max_length" if length < max_length else "data.max_length"
-            raise SettingError(
-                key,
-                f"it leaves no room for text in a row of {length} tokens. Raise {limit}, or "
-                "shorten the prompt.",
-            )
-        return row_format
-
-    anchor_length = min(max_length, options.anchor_max_length or max_length)
-    return format_of("anchor", anchor_length), format_of("candidate", max_length)
+def row_format(
+    tokenizer: Tokenizer, max_length: int, prompt: str | None, prompt_key: str, length_key: str
+) -> RowFormat:
+    """The keys are those of the config that set the prompt and the length, for errors."""
+    result = RowFormat(max_length, Prompt(prompt, tokenizer, prompt_key) if prompt else None)
+    if result.capacity < 1:
+        raise SettingError(
+            prompt_key,
+            f"it leaves no room for text in a row of {max_length} tokens. Raise {length_key}, or "
+            "shorten the prompt.",
+        )
+    return result

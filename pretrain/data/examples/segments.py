@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pretrain.data.examples.base import Examples, Rows, as_pairs, assemble_rows, row_length
+from pretrain.data.examples.base import Draws, Examples, Rows, as_bounds, assemble_rows, row_length
 from pretrain.data.examples.layouts import Indices
-from pretrain.data.examples.order import Draws
 from pretrain.data.store.corpus import Bounds, Corpus
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.randomness import Keys, below, branch, derive, uniform
@@ -49,7 +48,7 @@ class SegmentPairs(Examples):
         altered = uniform(branch(draws.keys, "is altered")) < 0.5
         random_spans = self._random_spans(draws.keys) if self.task == "nsp" else None
         chosen: list[tuple[list[Bounds], int]] = []
-        for row, (start, end) in enumerate(as_pairs(*self.bounds(draws))):
+        for row, (start, end) in enumerate(as_bounds(*self.bounds(draws))):
             # The cut falls between lines if there are several, and otherwise between words.
             line_starts = self.corpus.line_starts_inside(start, end)
             cuts = line_starts if len(line_starts) else self.corpus.word_starts_inside(start, end)
@@ -77,9 +76,9 @@ class SegmentPairs(Examples):
 
         def candidates(first: Bounds, others: Indices) -> Iterator[Bounds]:
             yield first
-            yield from as_pairs(*self.layout.bounds(others))
+            yield from as_bounds(*self.layout.bounds(others))
 
-        return list(map(candidates, as_pairs(*self.layout.bounds(indices[:, 0])), indices[:, 1:]))
+        return list(map(candidates, as_bounds(*self.layout.bounds(indices[:, 0])), indices[:, 1:]))
 
     def _random_segment(
         self, first: Bounds, second: Bounds, whole_lines: bool, candidates: Iterator[Bounds]

@@ -1,1 +1,7 @@
-"""Finding input files and reading their text. Each file format has a module here."""
+"""Reading input files in three steps, which corpora, pairs, probes and word lists share.
+
+1. Open: `discovery.py` finds the files, and `input_file.py` decompresses and decodes each one.
+2. Records: `formats.py` has the parser of each format.
+3. Select: `fields.py` names a record's fields. `documents.py`, `pairs.py` and `labelled.py` take
+   from them the text of a corpus, the texts of a pair, and the columns of a probe.
+"""

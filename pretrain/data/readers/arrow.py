@@ -5,37 +5,37 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pretrain.data.readers.compression import DECOMPRESSION_ERRORS, open_bytes
-from pretrain.data.readers.input_file import ReadContext, Record
-from pretrain.data.readers.pair_fields import LIKE_LABEL, may_hold_negatives
+from pretrain.data.readers.input_file import Place, Reader, Record
 from pretrain.errors import InputError, first_line
 
 ROWS_AT_A_TIME = 128
 # pyarrow raises these for a damaged length, name or value.
-_DAMAGE_ERRORS = (MemoryError, OverflowError, KeyError, ValueError)
+_DAMAGE_ERRORS = (MemoryError, OverflowError, KeyError, ValueError, OSError)
+_TEXT_TYPE = re.compile("string|binary|null")
+_NUMBER_TYPE = re.compile("u?int|float|double|decimal|bool")
 
 
-def read_arrow(context: ReadContext) -> Iterator[Record]:
+def read_arrow(reader: Reader) -> Iterator[Record]:
     import pyarrow
 
     number = 0
-    try:
-        with open_bytes(context) as file:
-            for batch in _batches(file, context):
-                batch = batch.select(_columns_to_read(batch.schema, context))
+    with reader.open_bytes() as file:
+        try:
+            for batch in _batches(file, reader):
+                batch = batch.select(_columns_to_read(batch.schema, reader))
                 batch.validate(full=True)  # Reading through a damaged offset would crash.
                 has_bytes = any("binary" in str(field.type) for field in batch.schema)
                 for start in range(0, len(batch), ROWS_AT_A_TIME):
                     for fields in batch.slice(start, ROWS_AT_A_TIME).to_pylist():
                         number += 1
                         if has_bytes:
-                            fields = _decoded(fields, context.options.encoding or "utf-8")
-                        yield Record(f"{context.path}, row {number:,}", fields)
-    except (pyarrow.ArrowException, *_DAMAGE_ERRORS, *DECOMPRESSION_ERRORS) as error:
-        raise InputError(
-            f"{context.path}: cannot be read as {context.file.format} after row {number:,} "
-            f"({first_line(error)}). Download or write it again."
-        ) from error
+                            fields = _decoded(fields, reader.options.encoding or "utf-8")
+                        yield Record(Place(reader.path, -number), fields)
+        except (pyarrow.ArrowException, *_DAMAGE_ERRORS) as error:
+            raise InputError(
+                f"{reader.path}: cannot be read as {reader.file.format} after record {number:,} "
+                f"({first_line(error)}). Download or write it again."
+            ) from error
 
 
 def _decoded(value: Any, encoding: str) -> Any:
@@ -50,14 +50,14 @@ def _decoded(value: Any, encoding: str) -> Any:
     return value
 
 
-def _batches(file: Any, context: ReadContext) -> Iterator[Any]:
+def _batches(file: Any, reader: Reader) -> Iterator[Any]:
     import pyarrow.ipc
     import pyarrow.parquet
 
-    if context.file.format == "parquet":
+    if reader.file.format == "parquet":
         # With a buffer, a column chunk is streamed and never held in memory as a whole.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        names = _columns_to_read(table.schema_arrow, context)
+        names = _columns_to_read(table.schema_arrow, reader)
         yield from table.iter_batches(ROWS_AT_A_TIME, columns=names, use_threads=False)
     elif file.peek(6).startswith(b"ARROW1"):
         stored = pyarrow.ipc.open_file(file)
@@ -66,22 +66,20 @@ def _batches(file: Any, context: ReadContext) -> Iterator[Any]:
         yield from pyarrow.ipc.open_stream(file)
 
 
-def _columns_to_read(schema: Any, context: ReadContext) -> list[str]:
-    """The columns with the wanted names, or else all that may hold text or a wanted label."""
-    asked = context.options.text_field or ([] if context.file.is_pairs else ["text"])
-    folded = {name.casefold() for name in asked}
-    found = [name for name in schema.names if name.casefold() in folded]
+def _columns_to_read(schema: Any, reader: Reader) -> list[str]:
+    """The columns with the wanted names, or else all that may hold text or a label."""
+    asked, is_pairs = reader.options.text_field, reader.file.is_pairs
+    wanted = {name.casefold() for name in asked or ["text"]}
+    found = [name for name in schema.names if name.casefold() in wanted]
     # The reader of pairs warns of the labels and the negatives that it does not use.
-    noted = [f.name for f in schema if context.file.knows_pair_layouts and _is_worth_noting(f)]
-    if found and len(found) >= len(folded):
-        return list(dict.fromkeys(found + noted))
-    types = "string|binary|null" + "|int|float|double|decimal|bool" * context.file.has_labels
-    textual = [
-        field.name for field in schema if re.search(types, str(field.type)) or field.name in noted
+    if len(found) >= len(wanted) and not is_pairs:
+        return found
+    outer_names = {name.partition(".")[0] for name in wanted}
+    useful = [
+        field.name
+        for field in schema
+        if field.name.casefold() in outer_names
+        or _TEXT_TYPE.search(str(field.type))
+        or ((asked or is_pairs) and _NUMBER_TYPE.match(str(field.type)))
     ]
-    return textual or schema.names  # Without a text column, the error will list all columns.
-
-
-def _is_worth_noting(field: Any) -> bool:
-    is_number = re.match("u?int|float|double|decimal|bool", str(field.type))
-    return bool(is_number or LIKE_LABEL.fullmatch(field.name) or may_hold_negatives(field.name))
+    return useful or schema.names  # Without a text column, the error will list all columns.

@@ -10,12 +10,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pretrain.data.readers import input_file
-from pretrain.data.readers.fields import is_text
-from pretrain.data.readers.input_file import ReadContext, Record
-from pretrain.data.readers.pair_fields import names_a_pair
-from pretrain.data.readers.text import chunks_of, whole_lines
+from pretrain.data.readers.fields import is_text, names_a_pair
+from pretrain.data.readers.input_file import Place, Reader, Record, too_long_error
 from pretrain.errors import InputError
-from pretrain.rules import FIRST_RULES
 
 log = logging.getLogger(__name__)
 
@@ -27,36 +24,36 @@ _Row = tuple[int, int, list[str] | csv.Error]  # The numbers are the row's first
 
 
 @dataclass(frozen=True)
-class Header:
+class _Header:
     delimiter: str
     line_number: int
     names: list[str]
 
 
-def read_table(context: ReadContext) -> Iterator[Record]:
+def read_table(reader: Reader) -> Iterator[Record]:
     csv.field_size_limit(input_file.MAX_RECORD_CHARACTERS)
-    if not (header := find_header(context)):
+    if not (header := _find_header(reader)):
         return
-    has_header = context.options.header is not False
-    context.counts["title_lines"] += max(0, header.line_number - 1)
+    has_header = reader.options.header is not False
+    reader.counts["title_lines"] += max(0, header.line_number - 1)
     width = len(header.names)
     names, folded = _unique_names(header.names), sorted(map(str.casefold, header.names))
-    for first, last, row in _rows(context, header, _has_quoting(context, header)):
-        place = f"{context.path}:{first}"
+    for first, last, row in _rows(reader, header, _has_quoting(reader, header)):
+        place = Place(reader.path, first)
         if isinstance(row, csv.Error) and "field limit" in str(row):
-            raise context.too_long_error(place)
+            raise too_long_error(place)
         if isinstance(row, csv.Error) or not _fits_width(row, width):
             cause = row if isinstance(row, csv.Error) else f"{len(row)} cells for {width} columns"
             problem = f"{cause}. Quote text that holds {header.delimiter!r}, and double its quotes."
             # An unclosed quote swallows the next rows, and skipping would lose them all.
             if last > first and (isinstance(row, csv.Error) or _contains_other_rows(row, header)):
                 raise InputError(f"{place}: a quote opens here, and on line {last}: {problem}")
-            context.reject(place, problem)
+            reader.reject(place, problem)
         elif not any(map(str.strip, row)):
             yield Record(place, "")
         elif has_header and len(row[0]) < 200 and _folded(row) == folded:
             names = _unique_names(list(map(str.strip, row)))  # Files were joined with `cat`.
-            context.counts["repeated_headers"] += 1
+            reader.counts["repeated_headers"] += 1
         else:
             yield Record(place, dict(zip(names, row, strict=False)))
 
@@ -69,7 +66,7 @@ def _unique_names(names: list[str]) -> list[str]:
     return [f"{name} ({n + 1})" if name in names[:n] else name for n, name in enumerate(names)]
 
 
-def _contains_other_rows(row: list[str], header: Header) -> bool:
+def _contains_other_rows(row: list[str], header: _Header) -> bool:
     inner_lines = [line for cell in row for line in cell.split("\n")[1:]]
     alike = sum(line.count(header.delimiter) >= len(header.names) - 1 for line in inner_lines)
     return 2 * alike > len(inner_lines)
@@ -79,15 +76,15 @@ def _fits_width(row: list[str], width: int) -> bool:
     return not any(map(str.strip, row[width:] if len(row) >= width else row))
 
 
-def _rows(context: ReadContext, header: Header, has_quoting: bool) -> Iterator[_Row]:
+def _rows(reader: Reader, header: _Header, has_quoting: bool) -> Iterator[_Row]:
     last = header.line_number
 
     def lines() -> Iterator[str]:
         nonlocal last
         header_line = ""
-        for number, line in whole_lines(context):
+        for number, line in reader.lines(keeps_marks=True):
             parts = line.split("\ufeff")
-            context.counts["byte_order_marks"] += len(parts) - 1
+            reader.counts["byte_order_marks"] += len(parts) - 1
             if number == header.line_number:
                 header_line = parts[-1]
             elif number > header.line_number:
@@ -95,10 +92,10 @@ def _rows(context: ReadContext, header: Header, has_quoting: bool) -> Iterator[_
                 # After `cat` of a file without a final newline, the next header ends this line.
                 if len(parts) > 1 and parts[-1] == header_line:
                     parts.pop()
-                    context.counts["repeated_headers"] += 1
+                    reader.counts["repeated_headers"] += 1
                 yield "".join(parts) + "\n"
 
-    reader = csv.reader(
+    parser = csv.reader(
         lines(),
         delimiter=header.delimiter,
         strict=True,
@@ -108,7 +105,7 @@ def _rows(context: ReadContext, header: Header, has_quoting: bool) -> Iterator[_
     while True:
         first = last + 1
         try:
-            row: list[str] | csv.Error = next(reader)
+            row: list[str] | csv.Error = next(parser)
         except StopIteration:
             return
         except csv.Error as error:
@@ -116,15 +113,15 @@ def _rows(context: ReadContext, header: Header, has_quoting: bool) -> Iterator[_
         yield first, last, row
 
 
-def _has_quoting(context: ReadContext, header: Header) -> bool:
+def _has_quoting(reader: Reader, header: _Header) -> bool:
     """Spreadsheets quote TSV cells, and most scripts do not. Choose whichever fits the rows."""
-    if context.file.format != "tsv":
-        return context.file.format == "csv"
+    if reader.file.format != "tsv":
+        return reader.file.format == "csv"
 
     def count_faults(has_quoting: bool) -> tuple[int, int | None]:
         """The number of faulty rows, and where the first row of several lines starts."""
         faults, multiline = 0, None
-        for first, last, row in _rows(ReadContext(context.file, Counter()), header, has_quoting):
+        for first, last, row in _rows(reader.look_ahead(), header, has_quoting):
             faults += isinstance(row, csv.Error) or not _fits_width(row, len(header.names))
             multiline = multiline or (first if last > first else None)
         return faults, multiline
@@ -134,47 +131,48 @@ def _has_quoting(context: ReadContext, header: Header) -> bool:
         return True
     faults_without, _ = count_faults(False)
     if multiline and faults == faults_without:
+        key = f"{reader.file.section}.format"
         raise InputError(
-            f"{context.path}:{multiline}: a quote here may open a cell of several lines. If it "
-            "does, set data.format=csv. If it is part of the text, set data.format=tsv-unquoted."
+            f"{reader.path}:{multiline}: a quote here may open a cell of several lines. If it "
+            f"does, set {key}=csv. If it is part of the text, set {key}=tsv-unquoted."
         )
     return faults <= faults_without
 
 
-def find_header(context: ReadContext) -> Header | None:
+def _find_header(reader: Reader) -> _Header | None:
     """Return None if the file is blank. Columns without a header are named by their numbers."""
     lines = [""]
-    for _, chunk, ends_line in islice(chunks_of(context), LINES_SAMPLED):
-        lines[-1] += chunk.replace("\ufeff", "") + "\n" * ends_line
+    for _, chunk, ends_line in islice(reader.chunks(), LINES_SAMPLED):
+        lines[-1] += chunk.replace("\ufeff", "")
         lines += [""] * ends_line
-    delimiters = ",;\t|" if context.file.format == "csv" else "\t,;|"
-    if hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0]):  # Excel writes this line.
+    delimiters = ",;\t|" if reader.file.format == "csv" else "\t,;|"
+    if hint := re.fullmatch(r'"?sep=(.)"?\n?', lines[0]):  # Excel writes this line.
         delimiters, lines[0] = hint[1], "\n"
     parses = {delimiter: _parse(lines, delimiter) for delimiter in delimiters}
     if not any(line.strip(f" \n{delimiters}") for line in lines):
         return None
     usual = max(parses, key=lambda delimiter: _regularity(parses[delimiter]))
-    is_titled_tsv = context.file.format != "csv" and len((parses[usual] or [(0, [])])[0][1]) < 2
+    is_titled_tsv = reader.file.format != "csv" and len((parses[usual] or [(0, [])])[0][1]) < 2
     if is_titled_tsv or not _regularity(parses[usual]):
         usual = delimiters[0]
-    if context.options.header is False:
+    if reader.options.header is False:
         # A TSV file of one column has no tab, and its texts may all have a comma.
-        is_one_column = context.file.format != "csv" and context.options.text_field in (None, ["0"])
-        has_tabs = context.file.format != "csv" and _regularity(parses[delimiters[0]])
+        is_one_column = reader.file.format != "csv" and reader.options.text_field in (None, ["0"])
+        has_tabs = reader.file.format != "csv" and _regularity(parses[delimiters[0]])
         delimiter = delimiters[0] if is_one_column or has_tabs else usual
-        return _number_columns(context, parses[delimiter], delimiter, 1 if hint else 0)
-    return _find_by_name(context, parses, usual) or _find_by_shape(context, parses[usual], usual)
+        return _number_columns(reader, parses[delimiter], delimiter, 1 if hint else 0)
+    return _find_by_name(reader, parses, usual) or _find_by_shape(reader, parses[usual], usual)
 
 
-def _number_columns(context: ReadContext, rows: _Sample, delimiter: str, hint_lines: int) -> Header:
+def _number_columns(reader: Reader, rows: _Sample, delimiter: str, hint_lines: int) -> _Header:
     first = rows[0][1] if rows else []
-    if not context.is_quiet and (names_a_pair(first) or "text" in first):
+    if not reader.is_quiet and (names_a_pair(first) or "text" in first):
         log.warning(
-            "%s starts with %s, which is read as data because data.header is false. If that is a "
-            "header, remove the key, and name the columns in data.text_field.",
-            *(context.path, first[:10]),
+            "%s starts with %s, which is read as data because %s.header is false. If that is a "
+            "header, remove the key, and give the columns by name.",
+            *(reader.path, first[:10], reader.file.section),
         )
-    return Header(delimiter, hint_lines, list(map(str, range(max(1, _usual_width(rows))))))
+    return _Header(delimiter, hint_lines, list(map(str, range(max(1, _usual_width(rows))))))
 
 
 def _usual_width(rows: _Sample) -> int:
@@ -187,23 +185,23 @@ def _regularity(rows: _Sample) -> float:
 
 
 def _parse(lines: Sequence[str], delimiter: str) -> _Sample:
-    rows, reader = [], csv.reader(lines, delimiter=delimiter)
+    rows, parser = [], csv.reader(lines, delimiter=delimiter)
     with suppress(csv.Error):
-        for row in reader:
+        for row in parser:
             if any(cells := [cell.strip() for cell in row]):
-                rows.append((reader.line_num, cells))
+                rows.append((parser.line_num, cells))
     return rows
 
 
-def _find_by_name(context: ReadContext, parses: dict[str, _Sample], usual: str) -> Header | None:
+def _find_by_name(reader: Reader, parses: dict[str, _Sample], usual: str) -> _Header | None:
     """Find a row with the text field's name. Below row 1, an unusual delimiter would split text."""
-    asked = context.options.text_field
-    wanted = (asked or ["anchor" if context.file.is_pairs else "text"])[0].casefold()
+    asked = reader.options.text_field
+    wanted = (asked or ["text"])[0].casefold()
 
     def is_header(names: list[str]) -> bool:
-        if context.file.knows_pair_layouts and not asked:
-            return names_a_pair(names) or "text" in _folded(names)
-        if wanted in ("0", "1") and context.file.rules != FIRST_RULES:
+        if reader.file.is_pairs and not asked and names_a_pair(names):
+            return True
+        if wanted in ("0", "1"):
             # In a table without a header, this would be a label beside a text.
             return wanted in names and all(re.fullmatch(_COLUMN_NAME, n) for n in names if n)
         return wanted in map(str.casefold, names)
@@ -224,13 +222,13 @@ def _find_by_name(context: ReadContext, parses: dict[str, _Sample], usual: str) 
     is_unclear = any(sum(map(bool, row)) >= len(names) for _, row in above)
     if is_unclear and not (asked or has_one_title):
         raise InputError(
-            f"{context.path}:{line_number}: this may be the header, with a title above it, or a "
-            f"row that holds {names[:10]}. Name the column in data.text_field."
+            f"{reader.path}:{line_number}: this may be the header, with a title above it, or a "
+            f"row that holds {names[:10]}. Name the column in {reader.file.section}.text_field."
         )
-    return Header(delimiter, line_number, names)
+    return _Header(delimiter, line_number, names)
 
 
-def _find_by_shape(context: ReadContext, rows: _Sample, delimiter: str) -> Header:
+def _find_by_shape(reader: Reader, rows: _Sample, delimiter: str) -> _Header:
     """Take the first filled row of the usual width. pandas leaves its first cell empty."""
     width = _usual_width(rows)
     line_number, names = next(
@@ -240,12 +238,12 @@ def _find_by_shape(context: ReadContext, rows: _Sample, delimiter: str) -> Heade
     # In a script without spaces, what looks like one word may be a whole sentence.
     name_pattern = r"[A-Za-z_][\w.-]{0,39}" if width == 1 else _COLUMN_NAME
     are_names = all(is_text(n) and re.fullmatch(name_pattern, n) for n in names if n)
-    asked = context.options.text_field or []
-    are_numbered = context.file.rules != FIRST_RULES and all(map(str.isdecimal, asked))
-    if not (are_names or (asked and not are_numbered)):
+    asked = reader.options.text_field or []
+    if not are_names and all(map(str.isdecimal, asked)):
+        section = reader.file.section
         raise InputError(
-            f"{context.path}:{line_number}: this looks like data, and not like a header. Set "
-            "data.header=false, and number the columns from 0 in data.text_field. If this is the "
-            "header, name a column there."
+            f"{reader.path}:{line_number}: this looks like data, and not like a header. Set "
+            f"{section}.header=false, and number the columns from 0 in {section}.text_field. If "
+            "this is the header, name a column there."
         )
-    return Header(delimiter, line_number, names)
+    return _Header(delimiter, line_number, names)

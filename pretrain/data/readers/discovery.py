@@ -1,5 +1,6 @@
-"""Finding the files that the config's patterns name, and the digests of their content."""
+"""Finding the files that the config's patterns name, and what else lies among them."""
 
+import functools
 import glob
 import json
 import logging
@@ -8,25 +9,20 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from fnmatch import fnmatch
 from pathlib import Path
+
+import yaml
 
 from pretrain.config.corpora import ReadingOptions
 from pretrain.config.schema import DataConfig
 from pretrain.config.values import BUILTIN_PREFIX
-from pretrain.data.readers.fasta import INDEX_SUFFIXES, has_fasta_suffix
-from pretrain.data.readers.folders import (
-    base_folder,
-    bookkeeping_files,
-    files_of_other_splits,
-    transaction_log,
-)
-from pretrain.data.readers.input_file import HoldOut, InputFile, format_of, inner_suffix
+from pretrain.data.readers import fasta
+from pretrain.data.readers.formats import as_input_file, format_of, inner_suffix, recognize_format
+from pretrain.data.readers.input_file import HoldOut, InputFile
 from pretrain.data.readers.python_docs import builtin_file
-from pretrain.data.readers.recognition import recognize_format
 from pretrain.errors import SettingError, did_you_mean
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
-from pretrain.storage import file_digest, user_cache_dir, value_digest
+from pretrain.files import file_digest, user_cache_dir, value_digest
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +34,20 @@ _NOT_DATA = re.compile(
     r"|_success|_\w*metadata",
     re.IGNORECASE,
 )
+# Spark, Hadoop, Hive, Impala, Databricks and Delta Lake write these beside a table's files.
+_BOOKKEEPING = re.compile(
+    r"_SUCCESS(\..*)?|_FAILED|_DONE|_(started|committed)_.*|_(common_|spark_)?metadata|_delta_log"
+    r"|_delta_index|_change_data|_temporary|_te?mp[._].*|_logs|_symlink_format_manifest|_manifest"
+    r"|_impala_insert_staging|deletion_vector_.*\.bin|.*_\$folder\$|.*\.crc",
+)
+_TRANSACTION_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "eval": "test[abs]?|testing|eval|evaluation|val|valid|validate|validation|dev|development"
+    "|devtest|held_?out|hold_?out",
+}
+_ESCAPED_WILDCARD = re.compile(r"\[([*?\[])\]")
+_WORD_BREAKS = re.compile(r"[^a-zA-Z]+|(?<=[a-z])(?=[A-Z])")
 
 
 def cache_dir(data: DataConfig) -> Path:
@@ -52,7 +62,6 @@ class CorpusFiles:
     weight: float | None
     hold_out: HoldOut | None
     cache: Path
-    rules: int = CURRENT_RULES
 
     def input_files(self) -> list[InputFile]:
         """The files come in the order of the patterns, and by name within a pattern."""
@@ -67,14 +76,13 @@ class CorpusFiles:
                 _check_readable(path, self.key)
                 found.setdefault(path.resolve(), path)
         return [
-            InputFile(path, self.options, self.hold_out, rules=self.rules)
-            for path in found.values()
+            as_input_file(path, self.options, hold_out=self.hold_out) for path in found.values()
         ]
 
     def recognized_files(self) -> list[InputFile]:
         """Like `input_files`, but it also recognizes WikiExtractor's files and FASTA."""
         files = self.input_files()
-        if self.options.format or self.rules == FIRST_RULES:
+        if self.options.format:
             return files
         files = [_recognized(file, self.cache) if file.format == "text" else file for file in files]
         kinds = {file.format == "fasta": file.path for file in files}
@@ -92,13 +100,14 @@ class CorpusFiles:
             paths, skipped = self._expand(pattern)
             if skipped:
                 log.info("Skipping non-data files: %s.", _some_of(skipped))
-            if table_log := transaction_log(base_folder(pattern)):
+            logs = (path for name in _TRANSACTION_LOGS for path in _base_folder(pattern).glob(name))
+            if table_log := next(logs, None):
                 log.warning(
                     "%s is a table's log, which is not applied. So any rows that it has deleted or "
                     "rewritten are read too. Export the table to avoid that.",
                     table_log,
                 )
-            if others := files_of_other_splits(paths, pattern, split):
+            if others := _files_of_other_splits(paths, pattern, split):
                 log.warning(
                     "%s includes files that seem to be for %s: %s. To leave them out, name only "
                     "the files of one split, with a pattern such as 'DIR/%s*'.",
@@ -109,9 +118,7 @@ class CorpusFiles:
     def _expand(self, pattern: str) -> tuple[list[Path], list[Path]]:
         """Return the files to read, and those that the data's writer has left beside them."""
         paths = _expand(pattern, self.key, self.cache)
-        skipped: set[Path] = set()
-        if self.rules != FIRST_RULES:
-            skipped = bookkeeping_files(paths, pattern) | _files_beside_fasta(paths)
+        skipped = _bookkeeping_files(paths, pattern) | _files_beside_fasta(paths)
         if len(skipped) == len(paths):
             raise SettingError(
                 self.key, f"'{pattern}' holds no data, only files such as {paths[0]}. Add the data."
@@ -127,7 +134,7 @@ def _some_of(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, shown)) + more
 
 
-def corpora_of(data: DataConfig, split: str, rules: int = CURRENT_RULES) -> dict[str, CorpusFiles]:
+def corpora_of(data: DataConfig, split: str) -> dict[str, CorpusFiles]:
     """The corpora of `data.train` or `data.eval` by name. An unnamed corpus has the name ""."""
     fraction = data.eval if isinstance(data.eval, float) else None
     hold_out = HoldOut(fraction, split == "eval") if fraction else None
@@ -135,14 +142,12 @@ def corpora_of(data: DataConfig, split: str, rules: int = CURRENT_RULES) -> dict
     key, cache = f"data.{split}", cache_dir(data)
     if isinstance(value, dict):
         return {
-            name: CorpusFiles(
-                f"{key}.{name}", c.files, c.reading(data), c.weight, hold_out, cache, rules
-            )
+            name: CorpusFiles(f"{key}.{name}", c.files, c.reading(data), c.weight, hold_out, cache)
             for name, c in value.items()
         }
     if not value:
         return {}
-    return {"": CorpusFiles(key, value, data.reading(), None, hold_out, cache, rules)}
+    return {"": CorpusFiles(key, value, data.reading(), None, hold_out, cache)}
 
 
 def find_files(data: DataConfig, split: str) -> list[Path]:
@@ -190,7 +195,7 @@ def _files_under(path: Path, key: str) -> list[Path]:
     return files
 
 
-@lru_cache
+@functools.lru_cache
 def _log_once(level: int, message: str, *arguments: object) -> None:
     log.log(level, message, *arguments)
 
@@ -213,47 +218,131 @@ def _check_readable(path: Path, key: str) -> None:
         )
 
 
-def content_digest(path: Path, cache: Path) -> str:
-    """The file's SHA-256, remembered so that a launch need not read the corpus again."""
-    return _remembered(path, cache / "digests", file_digest, "[0-9a-f]{64}")
+def _base_folder(pattern: str) -> Path:
+    """The part of a pattern that the user spelled out, before any wildcard."""
+    path = Path(pattern)
+    if os.path.exists(pattern):
+        return path
+    while glob.has_magic(_ESCAPED_WILDCARD.sub("_", str(path))):
+        path = path.parent
+    return Path(_ESCAPED_WILDCARD.sub(r"\1", str(path)))
 
 
-def _recognized(file: InputFile, cache: Path) -> InputFile:
-    """For a bz2 file this is remembered, since its first line takes a whole block to decompress."""
-    if file.path.suffix.lower() == ".bz2":
-        name = _remembered(
-            file.path, cache / "formats", recognize_format, "text|wikiextractor|fasta"
+def _parts_below(path: Path, base: Path) -> tuple[str, ...]:
+    return path.parts[len(base.parts) :]
+
+
+def _bookkeeping_files(paths: Sequence[Path], pattern: str) -> set[Path]:
+    """A file that the pattern names outright is never among them."""
+    base = _base_folder(pattern)
+    has_records = any(format_of(path) != "text" for path in paths)
+
+    def is_bookkeeping(path: Path) -> bool:
+        parts = _parts_below(path, base)
+        return (
+            bool(parts)
+            and (
+                any(map(_BOOKKEEPING.fullmatch, parts))
+                or (has_records and path.name.startswith("_") and not path.suffix)
+                # Iceberg's folder has an ordinary name, so its content decides.
+                or (parts[-2:-1] == ("metadata",) and any(path.parent.glob("*.metadata.json")))
+            )
         )
-    else:
-        name = recognize_format(file.path)
-    if name == "text":
-        return file
-    return replace(file, options=file.options.model_copy(update={"format": name}))
+
+    return set(filter(is_bookkeeping, paths))
 
 
 def _files_beside_fasta(paths: Sequence[Path]) -> set[Path]:
     """The indexes and notes that a folder or a glob brought in together with FASTA files."""
-    if not any(map(has_fasta_suffix, paths)):
+    if not any(inner_suffix(path) in fasta.SUFFIXES for path in paths):
         return set()
-    return {p for p in paths if p.suffix in INDEX_SUFFIXES or _NOT_DATA.fullmatch(p.name)}
+    return {p for p in paths if p.suffix in fasta.INDEX_SUFFIXES or _NOT_DATA.fullmatch(p.name)}
 
 
-_not_stored: dict[Path, str] = {}  # This holds what a read-only cache could not take.
+def _files_of_other_splits(paths: Sequence[Path], pattern: str, split: str) -> list[Path]:
+    """The files that a folder or a glob brought into `split`, though they belong to another."""
+    base = _base_folder(pattern)
+    other = "eval" if split == "train" else "train"
+    if _names_split(_words(_parts_below(Path(pattern), base)), other):
+        return []  # The user asked for them by name.
+    names = {path: _parts_below(path, base) for path in paths}
+    has_this_split = any(_names_split(_words(parts), split) for parts in names.values())
+    listed = _listed_in_card(base, other)
+
+    def is_other(parts: tuple[str, ...]) -> bool:
+        if any(fnmatch("/".join(parts), each) for each in listed):
+            return True
+        # Without files of this split, a name such as "test results.txt" is no sign of a split.
+        return _names_split(_words(parts), other) and (
+            has_this_split or any(_ends_with_split(part, other) for part in parts)
+        )
+
+    return [path for path, parts in names.items() if is_other(parts)]
 
 
-def _remembered(path: Path, folder: Path, compute: Callable[[Path], str], valid: str) -> str:
-    """`valid` is a pattern for the result, since a stored one may be damaged."""
+def _words(parts: Sequence[str]) -> str:
+    return "_".join(word.lower() for part in parts for word in _WORD_BREAKS.split(part) if word)
+
+
+def _names_split(words: str, split: str) -> bool:
+    return bool(re.search(f"(^|_)({_SPLIT_WORDS[split]})(set|data|split)?(_|$)", words))
+
+
+def _ends_with_split(name: str, split: str) -> bool:
+    """Whether only numbers, words such as "set", and suffixes follow the split's name."""
+    filler = "_?(set|data|split|of|part|shard|matched|mismatched)"
+    stems = [name.rsplit(".", count)[0] for count in range(4)]
+    pattern = f"(^|_)({_SPLIT_WORDS[split]})({filler})*$"
+    return any(re.search(pattern, _words([stem])) for stem in stems)
+
+
+def _listed_in_card(folder: Path, split: str) -> list[str]:
+    """The patterns that the `configs` of a Hugging Face dataset card give for such a split."""
+    patterns: list[str] = []
+    # A card is optional, and may hold anything.
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError, RecursionError):
+        with (folder / "README.md").open(encoding="utf-8-sig") as file:
+            before, front_matter, _ = re.split(r"(?m)^---$", file.read(1 << 20), maxsplit=2)
+        for config in [] if before.strip() else yaml.safe_load(front_matter)["configs"]:
+            with suppress(LookupError, TypeError):
+                for entry in config["data_files"]:
+                    if _names_split(_words([entry["split"]]), split):
+                        paths = (
+                            entry["path"] if isinstance(entry["path"], list) else [entry["path"]]
+                        )
+                        patterns += (path for path in paths if isinstance(path, str))
+    return patterns
+
+
+def content_digest(path: Path, cache: Path) -> str:
+    """The file's SHA-256, remembered so that a launch need not read the corpus again."""
+    return _remembered(file_digest, path, cache / "digests" / _stamp(path), "[0-9a-f]{64}")
+
+
+def _recognized(file: InputFile, cache: Path) -> InputFile:
+    """For a bz2 file this is remembered, since its first line takes a whole block to decompress."""
+    if file.path.suffix.lower() != ".bz2":
+        return replace(file, format=recognize_format(file.path))
+    note, valid = cache / "formats" / _stamp(file.path), "text|wikiextractor|fasta"
+    return replace(file, format=_remembered(recognize_format, file.path, note, valid))
+
+
+def _stamp(path: Path) -> str:
+    """Tools can set the modification time back, but not the change time."""
     status = path.stat()
-    # Tools can set the modification time back, but not the change time.
-    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    file = folder / value_digest(stamp)
+    return value_digest(
+        [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    )
+
+
+@functools.cache  # A read-only cache cannot take the note.
+def _remembered(compute: Callable[[Path], str], path: Path, note: Path, valid: str) -> str:
+    """Keep the result in the file `note`. `valid` is its pattern, since a note may be damaged."""
     with suppress(OSError, ValueError):
-        if re.fullmatch(valid, result := _not_stored.get(file) or file.read_text()):
+        if re.fullmatch(valid, result := note.read_text()):
             return result
     result = compute(path)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file.write_text(result)
-    except OSError:
-        _not_stored[file] = result
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(result)
     return result

@@ -1,23 +1,21 @@
 """Reading FASTA, in which each record is a `>` header and a sequence that is wrapped over lines.
 
-A record becomes one document of one line, in capitals. It is read in pieces, since a chromosome has
-hundreds of millions of letters. Biopython and its like hold a whole record in memory.
+A record becomes one document of one line, in capitals. It is read in fragments, since a chromosome
+has hundreds of millions of letters. Biopython and its like hold a whole record in memory.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-from pretrain.data.readers.held_out import select_split
-from pretrain.data.readers.input_file import HoldOut, ReadContext, inner_suffix
-from pretrain.data.readers.text import Piece, chunks_of, without_byte_order_marks
+from pretrain.data.readers.fragments import Fragment, select_split
+from pretrain.data.readers.input_file import HoldOut, Place, Reader
 from pretrain.errors import InputError
 
 SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mpfa")
 INDEX_SUFFIXES = (".fai", ".gzi", ".dict")  # samtools and Picard write these beside a FASTA file.
 _FASTQ_SUFFIXES = (".fastq", ".fq")
 # This is a multiple of every k up to 7, so that a tokenizer of k-mers keeps its reading frame.
-PIECE_LETTERS = 16_380
+FRAGMENT_LETTERS = 16_380
 
 _COMMENT_MARKS = (";", "#")
 _NOT_IN_A_SEQUENCE = re.compile(r"[^A-Za-z*.\-]")
@@ -38,48 +36,44 @@ _OTHER_FORMATS = {
 }
 
 
-def has_fasta_suffix(path: Path) -> bool:
-    return inner_suffix(path) in SUFFIXES
-
-
-def holds_sequences(path: Path, head: str) -> bool:
+def holds_sequences(suffix: str, head: str) -> bool:
     """Whether a file that starts with `head` goes to this reader, which also refuses FASTQ."""
     head = re.sub(r"\r\n?", "\n", head)
     if _FIRST_RECORDS.match(head) or _FIRST_FASTQ_RECORD.match(head):
         return True
     # Corpora name their Persian files .fa or .fas, too.
     is_prose = not re.search(r"(?m)^>", head) and 4 * len(re.findall("[^ -~\n]", head)) > len(head)
-    return inner_suffix(path) in (*SUFFIXES, *_FASTQ_SUFFIXES) and not is_prose
+    return suffix in (*SUFFIXES, *_FASTQ_SUFFIXES) and not is_prose
 
 
-def read_sequences(context: ReadContext) -> Iterator[Piece]:
-    pieces, hold_out = _pieces(context), context.file.hold_out
-    return _select_stretches(pieces, hold_out) if hold_out else pieces
+def read_sequences(reader: Reader) -> Iterator[Fragment]:
+    fragments, hold_out = _fragments(reader), reader.file.hold_out
+    return _select_fragments(fragments, hold_out) if hold_out else fragments
 
 
-def _pieces(context: ReadContext) -> Iterator[Piece]:
-    """Where the pieces are cut does not depend on how the file wraps its lines."""
+def _fragments(reader: Reader) -> Iterator[Fragment]:
+    """Where the fragments are cut does not depend on how the file wraps its lines."""
     record_number, letters = 0, ""  # `letters` is the part of the record that is not yielded yet.
     header_line, is_skipped = 0, False
 
-    def finish_record() -> Iterator[Piece]:
+    def finish_record() -> Iterator[Fragment]:
         if last := letters.rstrip("*"):
-            yield Piece(last, record_number, record_number, place=header_line)
-        context.counts["stop_marks"] += last != letters
-        context.counts["empty_records"] += bool(record_number) and not (letters or is_skipped)
+            yield Fragment(last, record_number, record_number, header_line)
+        reader.counts["stop_marks"] += last != letters
+        reader.counts["empty_records"] += bool(record_number) and not (letters or is_skipped)
 
-    for line_number, text, header in _sequence_lines(context):
+    for line_number, text, header in _sequence_lines(reader):
         if text and not is_skipped:
             if problem := _problem_with(text, has_header=record_number > 0):
-                context.reject(f"{context.path}:{line_number}", problem)
+                reader.reject(Place(reader.path, line_number), problem)
                 letters, is_skipped = "", True
             else:
                 letters += text.upper()
-            while len(letters) > PIECE_LETTERS:
-                yield Piece(
-                    letters[:PIECE_LETTERS], record_number, record_number, place=header_line
+            while len(letters) > FRAGMENT_LETTERS:
+                yield Fragment(
+                    letters[:FRAGMENT_LETTERS], record_number, record_number, header_line
                 )
-                letters = letters[PIECE_LETTERS:]
+                letters = letters[FRAGMENT_LETTERS:]
         if header:
             yield from finish_record()
             record_number, letters, is_skipped = record_number + 1, "", False
@@ -87,17 +81,17 @@ def _pieces(context: ReadContext) -> Iterator[Piece]:
     yield from finish_record()
 
 
-def _sequence_lines(context: ReadContext) -> Iterator[tuple[int, str, bool]]:
+def _sequence_lines(reader: Reader) -> Iterator[tuple[int, str, bool]]:
     """Yield a line's number, its text without whitespace, and whether a header follows that text.
 
     A header follows text on the same line after `cat` of a file without a final newline.
     """
     starts_line = is_first = True
     ignores_rest = False  # This is true inside a header or a comment, which may span chunks.
-    for line_number, chunk, ends_line in chunks_of(context):
-        chunk = without_byte_order_marks(chunk, context.counts)
+    for line_number, chunk, ends_line in reader.chunks():
+        chunk = reader.without_byte_order_marks(chunk)
         if is_first and chunk.strip():
-            _refuse_other_formats(chunk.lstrip(), f"{context.path}:{line_number}")
+            _refuse_other_formats(chunk.lstrip(), Place(reader.path, line_number))
             is_first = False
         if starts_line:
             ignores_rest = chunk.lstrip().startswith(_COMMENT_MARKS)
@@ -108,7 +102,7 @@ def _sequence_lines(context: ReadContext) -> Iterator[tuple[int, str, bool]]:
         starts_line = ends_line
 
 
-def _refuse_other_formats(first_line: str, place: str) -> None:
+def _refuse_other_formats(first_line: str, place: Place) -> None:
     """These are never skipped as bad records, since parts of them would pass for sequences."""
     for pattern, (name, converter) in _OTHER_FORMATS.items():
         if re.match(pattern, first_line):
@@ -132,14 +126,14 @@ def _problem_with(text: str, has_header: bool) -> str | None:
     return None
 
 
-def _select_stretches(pieces: Iterable[Piece], hold_out: HoldOut) -> Iterator[Piece]:
-    """Hold out pieces and not whole records, since a genome has only a few records.
+def _select_fragments(fragments: Iterable[Fragment], hold_out: HoldOut) -> Iterator[Fragment]:
+    """Hold out fragments and not whole records, since a genome has only a few records.
 
-    A document ends where a piece is left out, so that no row joins letters that were apart.
+    A document ends where a fragment is left out, so that no row joins letters that were apart.
     """
-    numbered = (piece._replace(document_number=n) for n, piece in enumerate(pieces))
+    numbered = (fragment._replace(document_number=n) for n, fragment in enumerate(fragments))
     number, expected = 0, None
-    for piece in select_split(numbered, hold_out):
-        number += (piece.line_number, piece.document_number) != expected
-        expected = piece.line_number, piece.document_number + 1
-        yield piece._replace(line_number=number, document_number=number)
+    for fragment in select_split(numbered, hold_out):
+        number += (fragment.line_number, fragment.document_number) != expected
+        expected = fragment.line_number, fragment.document_number + 1
+        yield fragment._replace(line_number=number, document_number=number)

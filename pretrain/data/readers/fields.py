@@ -1,19 +1,47 @@
-"""Choosing the field of a file's records that holds the text."""
+"""Naming the fields of a record, and taking the texts out of a field.
 
-import logging
+A field goes by its name in any letter case, by its position if it has no name, or by a path of
+those, such as `meta.title` or `answers.0`.
+"""
+
+import ast
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
+from typing import NamedTuple
 
-from pretrain.data.readers.input_file import ReadContext, Record
+from pretrain.config.values import describe
+from pretrain.data.readers.input_file import Record
 from pretrain.errors import InputError, did_you_mean
-
-log = logging.getLogger(__name__)
 
 RECORDS_SAMPLED = 100
 CHARACTERS_SAMPLED = 1 << 20
 MISSING = object()
+MAX_TEXT_CHARACTERS = 1 << 18  # Texts of pairs and probes are truncated here, beyond any row's end.
 _NOT_TEXT = re.compile(r"[\d\s.,:+\-/%eETZ]*|(?i:true|false|nan|null|n/?a)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_STARTS_PASSAGE = re.compile(r"""\[?\s*\{\s*["']""")
+# NumPy prints no comma between the items of an array.
+_LITERAL_OR_GAP = re.compile(rf"({_LITERAL.pattern})|(?<=\}})\s+(?=\{{)")
+
+
+class PairLayout(NamedTuple):
+    """Of several such fields in one file, the one that is listed first is read."""
+
+    anchors: Sequence[str]
+    positives: Sequence[str]
+    is_certain: bool = True  # If not, a file of plain text may have these fields too.
+
+
+ANCHORS = ("anchor", "query", "question")
+POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs")
+PAIR_LAYOUTS = (
+    PairLayout(ANCHORS, POSITIVES),
+    PairLayout(ANCHORS, ("answer", "passage", "document"), is_certain=False),
+)
 
 
 def is_text(value: object) -> bool:
@@ -22,8 +50,10 @@ def is_text(value: object) -> bool:
 
 
 def field_of(fields: object, name: str) -> object:
-    """Look a field up by exact name, in any letter case, or as `outer.inner`; else `MISSING`."""
-    if not isinstance(fields, Mapping):
+    """Return the value of a field, or `MISSING`."""
+    if isinstance(fields, list):
+        fields = {str(position): item for position, item in enumerate(fields)}
+    if not isinstance(fields, dict):
         return MISSING
     if name in fields:
         return fields[name]
@@ -34,13 +64,27 @@ def field_of(fields: object, name: str) -> object:
     return field_of(field_of(fields, outer), inner) if dot else MISSING
 
 
+def first_present(wanted: Iterable[str], names: Collection[str]) -> str | None:
+    """The first wanted name that is among `names`, as it is spelled there."""
+    by_name = {name: name for name in names}
+    return next((n for w in wanted if isinstance(n := field_of(by_name, w), str)), None)
+
+
+def names_a_pair(names: Collection[str]) -> bool:
+    """Whether a row of a table with these cells is the header of a file of pairs."""
+    return bool(first_present(["anchor"], names)) or any(
+        first_present(layout.anchors, names) and first_present(layout.positives, names)
+        for layout in PAIR_LAYOUTS
+    )
+
+
 def peek_records(records: Iterator[Record]) -> tuple[list[Record], Iterator[Record]]:
     """Return the first few records that have fields, and an iterator over all records."""
     head, sample, size = [], [], 0
     for record in records:
         head.append(record)
         values = [record.fields]
-        if isinstance(record.fields, Mapping):
+        if isinstance(record.fields, dict):
             sample.append(record)
             values = list(record.fields.values())
         size += 100 + sum(len(value) for value in values if isinstance(value, str))
@@ -53,10 +97,20 @@ def has_field(sample: Sequence[Record], name: str) -> bool:
     return any(field_of(record.fields, name) is not MISSING for record in sample)
 
 
+def columns_of(sample: Sequence[Record]) -> dict[str, list[object]]:
+    """For each field, its values in all records of the sample."""
+    columns: dict[str, list[object]] = {}
+    for _, fields in sample:
+        assert isinstance(fields, dict)
+        for name, value in fields.items():
+            columns.setdefault(name, []).append(value)
+    return columns
+
+
 def check_asked_fields(sample: Sequence[Record], asked: Sequence[str]) -> None:
     for name in asked if sample else ():
         if not has_field(sample, name):
-            names = list(_columns(sample))
+            names = list(columns_of(sample))
             remedy = did_you_mean(name, names) or " Name one of them."
             if name.isdecimal() and "0" not in names:
                 remedy += " To number the columns of a CSV or TSV file, set data.header=false."
@@ -66,58 +120,72 @@ def check_asked_fields(sample: Sequence[Record], asked: Sequence[str]) -> None:
             )
 
 
-def choose_fields(sample: Sequence[Record], context: ReadContext) -> Sequence[str]:
-    if asked := context.options.text_field:
-        check_asked_fields(sample, asked)
-        return asked
-    if not sample or has_field(sample, "text"):
-        return ["text"]
-    columns = _columns(sample)
-    candidates = [name for name, holds_text in columns.items() if holds_text]
-    if {"anchor", "positive"} <= {name.casefold() for name in candidates}:
-        raise InputError(
-            f"{sample[0].place}: these are pairs. Set objective.name=contrastive, or choose a "
-            "field with data.text_field."
+def required_field(fields: object, name: str, remedy: str = "Add it.") -> object:
+    """Like every check of a record, this raises `ValueError`, and the caller rejects it."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"expected a record with fields, got {describe(fields)}.")
+    if (value := field_of(fields, name)) is MISSING:
+        raise ValueError(f"no '{name}' among the fields {list(fields)[:30]}. {remedy}")
+    return value
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value is MISSING or value != value  # pandas writes NaN for no value.
+
+
+def checked_text(name: str, value: object) -> str:
+    """Return the text of the field `name`, which is empty if the field has no value."""
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise ValueError(f"'{name}' has half a surrogate pair, or a bad byte. Remove it.")
+        return value
+    if is_blank(value):
+        return ""
+    if isinstance(value, bytes):
+        raise ValueError(
+            f"'{name}' holds bytes that are not text. If it is text, name its encoding."
         )
-    # The text may be nested, or missing from the first records. A lone string is then an id.
-    unclear = [
-        name for name in columns if _may_hide_text([field_of(r.fields, name) for r in sample])
-    ]
-    if unclear:
-        raise InputError(
-            f"{sample[0].place}: no field is named 'text'. It may be in "
-            f"{(candidates + unclear)[:30]}. Name it in data.text_field, a nested field as "
-            f"outer.inner. If one field wraps all records, unwrap them: jq -c '.{unclear[0]}[]'"
-        )
-    if len(candidates) == 1:
-        if not context.is_quiet:
-            log.info("Reading the field '%s' of %s.", candidates[0], context.path)
-        return candidates
-    if candidates:
-        problem = f"several hold text: {candidates[:30]}. Choose one, such as "
-        problem += f"data.text_field={candidates[-1]}"
-    else:
-        problem = f"none holds text: {list(columns)[:30]}. Each record needs a field of text."
-    raise InputError(f"{sample[0].place}: no field is named 'text', and {problem}")
+    raise ValueError(f"'{name}' holds {describe(value)}, not text. Fix the record.")
 
 
-def _may_hide_text(values: Sequence[object]) -> bool:
-    def has_text(value: object, depth: int) -> bool:
-        if isinstance(value, (Mapping, list)) and depth < 8:
-            inner = value.values() if isinstance(value, Mapping) else value[:10]
-            return any(has_text(item, depth + 1) for item in inner)
-        return isinstance(value, bytes) or (depth > 0 and is_text(value))
-
-    if any(map(is_text, values)):  # In a column of text, bytes are only a bad record.
-        values = [value for value in values if not isinstance(value, bytes)]
-    return all(v in (None, MISSING) for v in values) or any(has_text(v, 0) for v in values)
+def items_of(value: object, is_table: bool) -> list[object]:
+    """The items of a field, with each passage as one text. An empty field has none."""
+    if isinstance(value, str) and is_table:
+        value = _passages_in_cell(value) or _texts_in_cell(value)
+    if isinstance(value, list):
+        return list(map(with_title, value))
+    return [] if is_blank(value) else [with_title(value)]
 
 
-def _columns(sample: Sequence[Record]) -> dict[str, bool]:
-    """Each field's name, and whether it holds text."""
-    columns: dict[str, bool] = {}
-    for record in sample:
-        assert isinstance(record.fields, Mapping)
-        for name, value in record.fields.items():
-            columns[name] = columns.get(name, False) or is_text(value)
-    return columns
+def with_title(item: object) -> object:
+    """Tevatron trains on a passage's title and its text, with a space between them."""
+    if not isinstance(text := field_of(item, "text"), str):
+        return item
+    title = field_of(item, "title")
+    return f"{title.strip()} {text.strip()}".strip() if isinstance(title, str) else text.strip()
+
+
+def _texts_in_cell(cell: str) -> list[object]:
+    """A CSV cell holds either one text, or a list as JSON, Python or NumPy would print it."""
+    if "[" in cell and re.fullmatch(r"\[[\s,]*\]", _LITERAL.sub("", cell)):
+        with suppress(ValueError):
+            return list(json.loads(cell))
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(literal) for literal in _LITERAL.findall(cell)]
+    return [cell] if cell.strip() else []
+
+
+def _passages_in_cell(cell: str) -> list[object]:
+    """The list is empty unless the cell holds passages as JSON, Python or NumPy prints them."""
+    if not _STARTS_PASSAGE.match(cell):
+        return []
+    with_commas = _LITERAL_OR_GAP.sub(lambda match: match[1] or ",", cell)
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(with_commas)
+            passages = value if isinstance(value, list) else [value]
+            if all(isinstance(field_of(passage, "text"), str) for passage in passages):
+                return passages
+    return []

@@ -1,94 +1,60 @@
-"""Reading records from JSONL, from a JSON array, or from concatenated JSON values."""
+"""Reading records from JSONL, from a JSON array, or from consecutive JSON values."""
 
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import groupby, islice
+from itertools import islice
 
 from pretrain.data.readers import input_file
-from pretrain.data.readers.input_file import ReadContext, Record
-from pretrain.data.readers.text import chunks_of, whole_lines, without_byte_order_marks
+from pretrain.data.readers.input_file import Place, Reader, Record, too_long_error
 from pretrain.errors import InputError
 
 READ_AHEAD_CHARACTERS = 1 << 16
 CHUNKS_SAMPLED = 200
-LONGEST_LONE_RECORD = 3  # A file that is one longer array of strings is a list of documents.
 _DECODER = json.JSONDecoder(strict=False)  # It accepts raw tabs in strings.
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S|\Z")
 
 
-def read_json(context: ReadContext) -> Iterator[Record]:
-    """Where arrays are records, their fields are named by their positions: "0", "1" and so on."""
-    options = context.options
-    if not (context.file.knows_pair_layouts or (options.header is False and options.text_field)):
-        return _read_values(context)
-    return (
-        Record(place, {str(n): item for n, item in enumerate(value)})
-        if isinstance(value, list)
-        else Record(place, value)
-        for place, value in _read_arrays(context) or _read_values(context)
+def read_json(reader: Reader) -> Iterator[Record]:
+    """The file's start says how it is laid out, since JSONL is often named .json and vice versa.
+
+    Where arrays are records, their fields are named by their positions: "0", "1" and so on.
+    """
+    chunks = islice(reader.look_ahead().chunks(), CHUNKS_SAMPLED)
+    head = "".join(text for _, text, _ in chunks).replace("\ufeff", "").lstrip()
+    first_line, ends_line, _ = head.partition("\n")
+    first_line, is_jsonl = first_line.rstrip(), reader.file.format == "jsonl"
+    takes_arrays = reader.file.is_pairs or (
+        reader.options.header is False and bool(reader.options.text_field)
     )
+    # An array of plain values is a record, unless it is a file's list of documents.
+    is_one_of_several = re.search(r"\n\[", head) or (is_jsonl and first_line.endswith("]"))
+    has_array_records = bool(takes_arrays and re.match(r'\[\s*["\d]', head) and is_one_of_several)
+    opens_array = re.match(r'\[\s*[\[\]{"]' if is_jsonl else r"\[", head) and not has_array_records
+    # In JSONL, an unfinished first line is more likely a bad record than the start of a long one.
+    is_unfinished = not is_jsonl and ends_line and first_line.endswith(("{", "[", ","))
+    if opens_array or is_unfinished or first_line in ("{", "["):
+        records = _Stream(reader).records(opens_arrays=not has_array_records)
+    else:
+        records = _read_lines(reader)
+    return map(_with_numbered_items, records) if takes_arrays else records
 
 
-def _read_arrays(context: ReadContext) -> Iterator[Record] | None:
-    """Return None unless the file is a series of arrays that are records, and not lists of them."""
-    chunks = islice(chunks_of(context), CHUNKS_SAMPLED)
-    head = "".join(text + "\n" * ends for _, text, ends in chunks).replace("\ufeff", "").strip()
-    if not re.match(r'\[\s*["\d]', head):
-        return None
-    try:
-        first, end = _DECODER.raw_decode(head)
-    except (ValueError, RecursionError):
-        has_lines = re.match(r'.*\n\[\s*".*\]\s*($|\[)', head)  # The first line is a bad record.
-        return _read_lines(context) if has_lines else None
-    if end == len(head) and (context.file.format != "jsonl" or len(first) > LONGEST_LONE_RECORD):
-        return None
-    return (
-        _Stream(context).records(opens_arrays=False) if "\n" in head[:end] else _read_lines(context)
-    )
-
-
-def _read_values(context: ReadContext) -> Iterator[Record]:
-    """The first line decides which kind it is, since JSONL is often named .json and vice versa."""
-    head = ""
-    for _, chunk, ends_line in chunks_of(context):
-        head = chunk.replace("\ufeff", "").strip()
-        if head:
-            is_multiline = head.startswith("[") or (ends_line and head.endswith(("{", "[", ",")))
-            if context.file.format == "jsonl":  # Here such a line is more likely a bad record.
-                is_multiline = bool(re.match(r'[\[{]$|\[\s*[{"]', head))
-            if is_multiline and context.skips_bad_records:
-                is_multiline = not _only_first_line_is_broken(context)
-            return _Stream(context).records() if is_multiline else _read_lines(context)
-    return _read_lines(context)
-
-
-def _only_first_line_is_broken(context: ReadContext) -> bool:
-    """Whether the lines after the first are mostly whole records, and none continues the first."""
-    chunks = groupby(islice(chunks_of(context), CHUNKS_SAMPLED), key=lambda chunk: chunk[0])
-    lines = (
-        "".join(text for _, text, _ in line).replace("\ufeff", "").rstrip() for _, line in chunks
-    )
-    first, *rest = filter(None, lines)
-    with suppress(ValueError, RecursionError):
-        if isinstance(_DECODER.decode(first), list):
-            return False
-    whole = sum(line[0] + line[-1] == "{}" for line in rest)
-    continued = sum(line.endswith(("},", "]")) or line.lstrip()[0] in ",}" for line in rest)
-    return 2 * whole >= len(rest) and whole > 2 * continued
+def _with_numbered_items(record: Record) -> Record:
+    if not isinstance(record.fields, list):
+        return record
+    return Record(record.place, {str(n): item for n, item in enumerate(record.fields)})
 
 
 def _skip_space(text: str, start: int) -> int:
-    match = _SPACE.match(text, start)
-    return match.end() if match else start
+    match = _NOT_SPACE.search(text, start)
+    return match.start() if match else start
 
 
-def _read_lines(context: ReadContext) -> Iterator[Record]:
-    for line_number, line in whole_lines(context):
-        line = without_byte_order_marks(line, context.counts)
-        place, position, values = f"{context.path}:{line_number}", _skip_space(line, 0), []
-        context.counts["blank_lines"] += position == len(line)
+def _read_lines(reader: Reader) -> Iterator[Record]:
+    for number, line in reader.lines():
+        place, position, values = Place(reader.path, number), _skip_space(line, 0), []
+        reader.counts["blank_lines"] += position == len(line)
         try:
             # Files joined with `cat` may have no line break between two records.
             while position < len(line):
@@ -96,30 +62,33 @@ def _read_lines(context: ReadContext) -> Iterator[Record]:
                 values.append(value)
                 position = _skip_space(line, end)
         except (ValueError, RecursionError) as error:
-            context.reject(place, f"not JSON ({_describe(error)}). Write one record on each line.")
+            column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+            problem = f"not JSON ({_describe(error)}{column}). Write one record on each line."
+            reader.reject(place, problem)
             continue
-        del line
-        yield from (Record(place, value) for value in values)
+        for value in values:
+            yield Record(place, value)
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return error.msg.removesuffix(" at")
     return "it is nested too deep" if isinstance(error, RecursionError) else str(error)[:60]
 
 
 class _Stream:
-    """Parses JSON that spans lines, holding about one record in memory at a time.
+    """Gives the decoder JSON that spans lines, holding about one record in memory at a time.
 
-    A syntax error cannot be skipped, because the start of the next record is then unknown.
+    A syntax error cannot be skipped, because the start of the next record is then unknown. ijson is
+    not used, because its errors have no line, and it refuses the NaN that pandas writes.
     """
 
-    def __init__(self, context: ReadContext) -> None:
-        self.context = context
-        self.chunks = chunks_of(context)
-        self.text, self.position, self.line_number, self.count = "", 0, 1, 0
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.chunks = reader, reader.chunks()
+        self.text, self.position, self.line_number = "", 0, 1
+        self.count = self.line_of_last_record = 0
 
-    def records(self, opens_arrays: bool = True) -> Iterator[Record]:
+    def records(self, opens_arrays: bool) -> Iterator[Record]:
         while first := self._peek():
             if first != "[" or not opens_arrays:
                 yield self._record()
@@ -133,13 +102,10 @@ class _Stream:
                     self._advance(self.position + 1)
             self._advance(self.position + 1)
 
-    @property
-    def _place(self) -> str:
-        return f"{self.context.path}:{self.line_number}"
-
     def _error(self, cause: str) -> InputError:
         return InputError(
-            f"{self._place}: not JSON ({cause}), after {self.count:,} records. Fix the syntax."
+            f"{self.reader.path}:{self.line_number}: not JSON ({cause}), after {self.count:,} "
+            "records. Fix the syntax."
         )
 
     def _advance(self, position: int) -> None:
@@ -149,14 +115,14 @@ class _Stream:
     def _read_more(self) -> bool:
         """Double the buffered text, so that a long record is parsed only a few times."""
         parts, size = [self.text[self.position :]], 0
-        if len(parts[0]) > input_file.MAX_RECORD_CHARACTERS:
-            raise self.context.too_long_error(self._place)
         room = input_file.MAX_RECORD_CHARACTERS - len(parts[0]) + 1
+        if room <= 0:
+            raise too_long_error(Place(self.reader.path, self.line_number))
         wanted = min(room, max(READ_AHEAD_CHARACTERS, len(parts[0])))
         while size < wanted and (chunk := next(self.chunks, None)):
-            parts.append(without_byte_order_marks(chunk[1], self.context.counts) + "\n" * chunk[2])
+            parts.append(self.reader.without_byte_order_marks(chunk[1]))
             size += len(parts[-1])
-        self.text, self.position = "", 0
+        self.text, self.position = "", 0  # This frees the old text before the new one is made.
         self.text = "".join(parts)
         return size > 0
 
@@ -170,16 +136,17 @@ class _Stream:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)
+                break
             except json.JSONDecodeError as error:
                 offset = error.pos - self.position
                 may_continue = error.pos > len(self.text) - 16 or "Unterminated" in error.msg
-                if may_continue and self._read_more():
-                    continue
-                self._advance(self.position + offset)
-                raise self._error(error.msg.removesuffix(" at")) from None
+                if not (may_continue and self._read_more()):
+                    self._advance(self.position + offset)
+                    raise self._error(_describe(error)) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(_describe(error)) from error
-            self.count += 1
-            record = Record(f"{self._place} (record {self.count:,})", value)
-            self._advance(end)
-            return record
+        self.count += 1
+        number = -self.count if self.line_number == self.line_of_last_record else self.line_number
+        self.line_of_last_record = self.line_number
+        self._advance(end)
+        return Record(Place(self.reader.path, number), value)

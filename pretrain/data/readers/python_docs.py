@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from pretrain.errors import SettingError
-from pretrain.storage import value_digest, write_atomically
+from pretrain.files import value_digest, write_atomically
 
 TRAIN, EVAL = "builtin:python-docs-train", "builtin:python-docs-eval"
 HELD_OUT_EVERY = 12

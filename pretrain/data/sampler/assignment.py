@@ -2,7 +2,7 @@
 
 A worker never looks at the whole global batch, so its work does not grow with the cluster. The
 batch is divided into windows of a fixed number of micro-batches. Rows are sorted by length within a
-window, which saves padding. A worker examines only the windows that hold its own micro-batches.
+window, which saves padding. A worker examines only the windows that hold its micro-batches.
 """
 
 import heapq
@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.data.examples.base import ExampleSet
-from pretrain.data.examples.order import Draws
-from pretrain.data.sampler.mixing import DataOrder
+from pretrain.data.examples.base import Draws, ExampleSet
+from pretrain.data.sampler.order import DataOrder
 
 WINDOW_MICRO_BATCHES = 16
 
@@ -52,12 +51,12 @@ class Sampler:
         # Each worker takes consecutive micro-batches. They alternate between long and short ones,
         # so that all workers have about the same load.
         first, end = (math.ceil(count * r / worker_count) for r in (rank, rank + 1))
-        own = []
+        share = []
         for window in range(first // WINDOW_MICRO_BATCHES, math.ceil(end / WINDOW_MICRO_BATCHES)):
             assignments, offset = self._window(window)[0], window * WINDOW_MICRO_BATCHES
-            for place in range(max(first - offset, 0), min(end - offset, len(assignments))):
-                own.append(assignments[-1 - place // 2 if place % 2 else place // 2])
-        return own
+            for position in range(max(first - offset, 0), min(end - offset, len(assignments))):
+                share.append(assignments[-1 - position // 2 if position % 2 else position // 2])
+        return share
 
     def _window(self, window: int) -> tuple[list[Assignment], list[int]]:
         """Return the window's micro-batches, longest first, and their padded token counts."""

@@ -1,4 +1,4 @@
-"""Going on without repeats when a phase changes the row length, the corpora or their weights.
+"""Going on without repeats when the row length, the corpora or their weights change at some row.
 
 A corpus whose examples are still the same continues where it was. If its text is cut anew, or its
 files are grouped in another way, the interrupted epoch is completed with the new examples that have
@@ -16,9 +16,9 @@ import numpy as np
 
 from pretrain.data.examples.base import ExampleSet, RecuttableExamples
 from pretrain.data.examples.layouts import Indices
-from pretrain.data.sampler.mixing import DataOrder, MixComponent, Stream, streams_of
+from pretrain.data.sampler.order import DataOrder, MixComponent, Stream, streams_of
 from pretrain.data.store.corpus import Corpus
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 Corpora = Mapping[str, Mapping[str, range]]  # For each corpus, the tokens of each of its files.
 
@@ -27,31 +27,31 @@ _NO_RANGES = np.zeros((0, 2), np.int64)
 
 
 @dataclass(frozen=True)
-class DataPeriod:
-    """A part of the run in which the row length and the mix stay the same."""
+class OrderedExamples:
+    """The examples and their order, for as long as the row length and the mix stay the same."""
 
     examples: ExampleSet
     order: DataOrder
-    # For each file that was read before: the last period that read it, and where that ended.
-    earlier: Mapping[str, _FinishedPeriod] = field(default_factory=dict)
-    corpora_before: Corpora = field(default_factory=dict)  # Those of the previous period.
+    # For each file that was read before: how far the last order that read it has got.
+    earlier: Mapping[str, _EndedOrder] = field(default_factory=dict)
+    corpora_before: Corpora = field(default_factory=dict)  # These are from before the change.
 
     def followed_by(
         self, examples: ExampleSet, mix: Sequence[MixComponent], row: int
-    ) -> DataPeriod:
-        """The period that takes over at this row of the run."""
-        finished = _FinishedPeriod(self, row)
-        earlier = {**self.earlier, **dict.fromkeys(finished.files, finished)}
-        corpora = _corpora_of(examples.corpus, finished.corpora)
+    ) -> OrderedExamples:
+        """The examples and the order that take over at this row of the run."""
+        ended = _EndedOrder(self, row)
+        earlier = {**self.earlier, **dict.fromkeys(ended.files, ended)}
+        corpora = _corpora_of(examples.corpus, ended.corpora)
         streams, recut = streams_of(len(examples), mix), {}
-        for number, own in enumerate(_corpora_by_stream(corpora, streams)):
-            streams[number], is_recut = _continued(streams[number], own, examples, earlier)
+        for number, drawn_from in enumerate(_corpora_by_stream(corpora, streams)):
+            streams[number], is_recut = _continued(streams[number], drawn_from, examples, earlier)
             if is_recut:
-                recut[number] = list(_files_of(own))
+                recut[number] = list(_files_of(drawn_from))
         if recut and isinstance(examples, RecuttableExamples):
             examples = _add_unseen(examples, _files_of(corpora), streams, recut, earlier)
         order = DataOrder(self.order.seed, streams, row)
-        return DataPeriod(examples, order, earlier, finished.corpora)
+        return OrderedExamples(examples, order, earlier, ended.corpora)
 
 
 def _corpora_of(corpus: Corpus, before: Corpora) -> Corpora:
@@ -92,24 +92,26 @@ def _corpora_by_stream(corpora: Corpora, streams: Sequence[Stream]) -> list[Corp
     return [corpora] if len(streams) == 1 else [{key: files} for key, files in corpora.items()]
 
 
-class _FinishedPeriod:
-    def __init__(self, period: DataPeriod, end_row: int) -> None:
-        self.period = period
-        self.corpora = _corpora_of(period.examples.corpus, period.corpora_before)
+class _EndedOrder:
+    """How far some ordered examples had got when others took over at `end_row`."""
+
+    def __init__(self, ordered: OrderedExamples, end_row: int) -> None:
+        self.ordered = ordered
+        self.corpora = _corpora_of(ordered.examples.corpus, ordered.corpora_before)
         self.files = _files_of(self.corpora)
-        self.streams, self.drawn = period.order.streams, period.order.drawn_before(end_row)
+        self.streams, self.drawn = ordered.order.streams, ordered.order.drawn_before(end_row)
         self.corpora_by_stream = _corpora_by_stream(self.corpora, self.streams)
         self.stream_numbers = {
             name: number
-            for number, own in enumerate(self.corpora_by_stream)
-            for name in _files_of(own)
+            for number, corpora in enumerate(self.corpora_by_stream)
+            for name in _files_of(corpora)
         }
         # This identifies the text that has been seen, so that an index of the rest can be cached.
-        cut = _cut_of(period.examples)
-        before = {name: finished.digest for name, finished in period.earlier.items()}
+        cut = _cut_of(ordered.examples)
+        before = {name: ended.digest for name, ended in ordered.earlier.items()}
         self.digest: str = value_digest(
             [
-                period.order.seed,
+                ordered.order.seed,
                 self.streams,
                 self.drawn,
                 list(self.corpora),
@@ -140,7 +142,7 @@ class _FinishedPeriod:
 
     def seen(self, names: Collection[str]) -> dict[str, Indices]:
         """The token ranges that the open epoch of each file has used, counted from its start."""
-        examples, tables, inheriting = self.period.examples, [_NO_RANGES], []
+        examples, tables, inheriting = self.ordered.examples, [_NO_RANGES], []
         assert isinstance(examples, RecuttableExamples)
         for number in {self.stream_numbers[name] for name in names}:
             end = self.drawn[number]
@@ -153,45 +155,45 @@ class _FinishedPeriod:
                 start = end - self.position(number) % self.streams[number].size
             for first in range(start, end, _EXAMPLES_AT_ONCE):
                 positions = np.arange(first, min(end, first + _EXAMPLES_AT_ONCE))
-                draws = self.period.order.draws_from(np.full(len(positions), number), positions)
+                draws = self.ordered.order.draws_from(np.full(len(positions), number), positions)
                 tables.append(examples.text_ranges(np.sort(draws.indices)))
         table = np.concatenate(tables)
         table.sort(axis=0)  # The ranges do not overlap, so their starts and ends sort alike.
-        before, seen = _seen_in(inheriting, self.period.earlier), {}
+        before, seen = _seen_in(inheriting, self.ordered.earlier), {}
         for name in names:
             tokens = self.files[name]
             # A block can run from one file into the next.
             first = bisect_right(table[:, 1], tokens.start)
-            own = table[first : bisect_left(table[:, 0], tokens.stop)] - tokens.start
-            seen[name] = np.concatenate([own.clip(0, len(tokens)), before.get(name, _NO_RANGES)])
+            inside = table[first : bisect_left(table[:, 0], tokens.stop)] - tokens.start
+            seen[name] = np.concatenate([inside.clip(0, len(tokens)), before.get(name, _NO_RANGES)])
         return seen
 
 
-def _seen_in(names: Collection[str], earlier: Mapping[str, _FinishedPeriod]) -> dict[str, Indices]:
+def _seen_in(names: Collection[str], earlier: Mapping[str, _EndedOrder]) -> dict[str, Indices]:
     seen: dict[str, Indices] = {}
-    for finished in {earlier[name] for name in names if name in earlier}:
-        seen |= finished.seen({name for name in names if earlier.get(name) is finished})
+    for ended in {earlier[name] for name in names if name in earlier}:
+        seen |= ended.seen({name for name in names if earlier.get(name) is ended})
     return seen
 
 
 def _continued(
-    stream: Stream, corpora: Corpora, examples: ExampleSet, earlier: Mapping[str, _FinishedPeriod]
+    stream: Stream, corpora: Corpora, examples: ExampleSet, earlier: Mapping[str, _EndedOrder]
 ) -> tuple[Stream, bool]:
     """Return the stream with its start, and whether it must first complete an open epoch."""
     names = list(_files_of(corpora))
-    if (finished := earlier.get(names[0])) and all(earlier.get(n) is finished for n in names):
-        number = finished.stream_numbers[names[0]]
-        old = finished.streams[number]
+    if (ended := earlier.get(names[0])) and all(earlier.get(n) is ended for n in names):
+        number = ended.stream_numbers[names[0]]
+        old = ended.streams[number]
         if (
             (old.name, old.size) == (stream.name, stream.size)
-            and list(finished.corpora_by_stream[number]) == list(corpora)
-            and _cut_of(finished.period.examples) == _cut_of(examples)
-            and not finished.is_completing_epoch(number)
+            and list(ended.corpora_by_stream[number]) == list(corpora)
+            and _cut_of(ended.ordered.examples) == _cut_of(examples)
+            and not ended.is_completing_epoch(number)
         ):
-            return stream._replace(start=finished.position(number)), False
+            return stream._replace(start=ended.position(number)), False
     known = {name: earlier[name] for name in names if name in earlier}
-    epoch = max((finished.next_epoch(name) for name, finished in known.items()), default=0)
-    is_open = any(finished.has_open_epoch(name) for name, finished in known.items())
+    epoch = max((ended.next_epoch(name) for name, ended in known.items()), default=0)
+    is_open = any(ended.has_open_epoch(name) for name, ended in known.items())
     return stream._replace(start=epoch * stream.size), is_open
 
 
@@ -200,10 +202,10 @@ def _add_unseen(
     files: Mapping[str, range],
     streams: list[Stream],
     recut: Mapping[int, list[str]],
-    earlier: Mapping[str, _FinishedPeriod],
+    earlier: Mapping[str, _EndedOrder],
 ) -> ExampleSet:
     """Return the examples with those of the unseen text, and note these in the recut streams."""
-    names = {name for own in recut.values() for name in own}
+    names = {name for of_stream in recut.values() for name in of_stream}
 
     def left_out() -> Indices:
         seen = _seen_in(names, earlier)
@@ -221,8 +223,8 @@ def _add_unseen(
     def first_token(index: int) -> int:
         return int(extended.text_ranges(np.array([index]))[0, 0])
 
-    for number, own in recut.items():
-        edges = (files[own[0]].start, files[own[-1]].stop)
+    for number, of_stream in recut.items():
+        edges = (files[of_stream[0]].start, files[of_stream[-1]].stop)
         first, end = (bisect_left(unseen, token, key=first_token) for token in edges)
         streams[number] = streams[number]._replace(
             unseen_count=end - first, unseen_offset=unseen.start + first

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.data.store.shard import Shard
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 Bounds = tuple[int, int]  # These are a start and an end position in the stream.
 
@@ -72,7 +72,8 @@ class Corpus:
         """The positions at which lines begin, after `start` and before `end`."""
         found: list[int] = []
         for shard, offset, _ in self.overlaps(start, end):
-            first, bounds = shard.line_bounds.between(start - offset, end - offset)
+            first, last = (shard.line_bounds.count_up_to(at - offset) for at in (start, end - 1))
+            bounds = shard.line_bounds.read(first, last).tolist()
             if bounds and not start < offset + min(bounds) <= offset + max(bounds) < end:
                 raise shard.line_bounds.error("its lines are not in order")
             found += [offset + bound for bound in bounds[first % 2 :: 2]]  # Ends lie between.
@@ -93,8 +94,8 @@ class Corpus:
     def lines_of(self, document: int) -> list[Bounds]:
         index = bisect_right(self._first_documents, document) - 1
         shard, offset = self.shards[index], self._starts[index]
-        own = document - self._first_documents[index]
-        first, end = [0, *shard.document_array.read(max(0, own - 1), own + 1).tolist()][-2:]
+        number = document - self._first_documents[index]
+        first, end = [0, *shard.document_array.read(max(0, number - 1), number + 1).tolist()][-2:]
         lines = shard.lines_between(first, end).tolist()
         if not lines or not all(0 <= start < end <= shard.length for start, end in lines):
             raise shard.line_bounds.error("a document has no line, or one outside the tokens")
@@ -106,8 +107,8 @@ class Corpus:
         index = bisect_right(self._first_documents, document) - 1
         count = 1
         if others := self.shards[index].other_positives:
-            own = document - self._first_documents[index]
-            count += others.read(own, own + 1).item()
+            number = document - self._first_documents[index]
+            count += others.read(number, number + 1).item()
             if not 1 <= count <= len(candidates):
                 raise others.error("a record has no positive, or more positives than texts")
         return PairRecord(anchor, candidates[:count], candidates[count:])

@@ -1,11 +1,11 @@
-"""Prepared data in a folder of its own, which can be moved and used without the raw text.
+"""Prepared data in a folder that can be moved and used without the raw text.
 
 prepared.json   format version, the settings, each corpus's shards, and every file's size
 tokenizer/      a transformers folder
 shards/         as in the cache
 
-From format 2 on, prepared.json also has its own checksum, and a digest of each shard and of each of
-the tokenizer's files. The folder may come from a stranger, so nothing in it may lead outside it.
+prepared.json also has a checksum, and a digest of each shard and of each of the tokenizer's
+files. The folder may be untrusted, so nothing in it may lead outside it.
 """
 
 import glob
@@ -22,26 +22,24 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from pretrain.config.schema import DataConfig, TokenizerConfig
 from pretrain.data.checksums import (
-    DIGESTS_FILE,
     DamagedDataError,
+    Header,
     check_digests,
     digests_of_files,
     read_header,
     write_header,
 )
 from pretrain.data.readers.discovery import CorpusFiles, corpora_of
+from pretrain.data.store import index
 from pretrain.data.store import shard as shard_format
-from pretrain.data.store import span_index
-from pretrain.data.store.arrays import ArrayFolder, check_size
-from pretrain.data.store.shard import Shard, open_arrays
+from pretrain.data.store.arrays import ArrayFolder, check_size, sample_sizes, write_checksums
+from pretrain.data.store.shard import Shard
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import InputError, SettingError, printable
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
-from pretrain.storage import atomic_folder, value_digest
+from pretrain.files import atomic_folder, value_digest
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
 _REMEDY = "Prepare it again from this config: pretrain prepare CONFIG --out DIR"
 _COPY_REMEDY = "Copy the folder again, or prepare it again."
@@ -75,11 +73,18 @@ class _Manifest(BaseModel):
     tokenizer: dict[str, Any]
     vocabulary: str
     corpora: dict[str, _Corpus]
-    raw_sizes: dict[str, str] = {}
+    raw_sizes: dict[str, str]
     sizes: dict[_NameInside, int]
-    rules: int = FIRST_RULES
-    digests: dict[_NameInside, str] = {}
-    shard_digests: dict[str, str] = {}
+    digests: dict[_NameInside, str]
+    shard_digests: dict[str, str]
+
+
+def _upgrade_format_1(manifest: Header) -> Header:
+    """Format 1 had no digests, and at first no sizes of the raw files.
+
+    Its tokenizer is therefore checked only by its files' sizes and its vocabulary.
+    """
+    return {"raw_sizes": {}, **manifest, "digests": {}, "shard_digests": {}}
 
 
 def portable_path(pattern: str) -> str:
@@ -114,26 +119,22 @@ def save_prepared(
     data: DataConfig,
     tokenizer: Tokenizer,
     config: TokenizerConfig,
-    replaces: bool = False,
 ) -> None:
     """Every block is checked as it is copied. Only the indexes that were opened are copied."""
-    rules = PreparedFolder(data.prepared).rules if data.prepared else tokenizer.rules
     splits = () if data.prepared else ("train", "eval")
-    raw = [corpus for split in splits for corpus in corpora_of(data, split, rules).values()]
+    raw = [corpus for split in splits for corpus in corpora_of(data, split).values()]
     all_shards = [shard for _, shards in corpora.values() for shard in shards]
-    with atomic_folder(target, replaces) as folder:
-        unneeded = shutil.ignore_patterns(DIGESTS_FILE)
-        shutil.copytree(tokenizer.folder, folder / "tokenizer", ignore=unneeded)
+    with atomic_folder(target, replaces=False) as folder:
+        shutil.copytree(tokenizer.folder, folder / "tokenizer", ignore=shutil.ignore_patterns(".*"))
         for shard in all_shards:
             copy = folder / "shards" / shard.folder.name
             _copy_once(shard.arrays, copy, shard_format.HEADER_FILE)
-            for name, index in shard.indexes.items():
-                _copy_once(index, copy / name, span_index.HEADER_FILE)
+            for name, arrays in shard.indexes.items():
+                _copy_once(arrays, copy / name, index.HEADER_FILE)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         tokenizer_digests = digests_of_files(folder / "tokenizer")
         manifest = {
-            "format_version": FORMAT_VERSION,
-            "rules": rules,
+            "rules": 2,  # Format 2 has this field, which nothing reads.
             "tokenizer": _tokenizer_settings(config),
             "vocabulary": tokenizer.vocabulary_digest,
             "corpora": {
@@ -155,10 +156,14 @@ def save_prepared(
 
 
 def _copy_once(arrays: ArrayFolder, target: Path, header_name: str) -> None:
-    if not target.exists():
-        arrays.copy_arrays(target)
-        header = arrays.header | {"format_version": shard_format.FORMAT_VERSION}
-        write_header(target / header_name, header)
+    if target.exists():
+        return
+    target.mkdir(parents=True)
+    for name in arrays.sizes:
+        with (target / name).open("wb") as file:
+            file.writelines(arrays.scan(name))
+    write_checksums(target, target, list(arrays.sizes), arrays.digest)
+    write_header(target / header_name, arrays.header)
 
 
 class PreparedFolder:
@@ -169,9 +174,7 @@ class PreparedFolder:
             raise self._error(f"has no readable {MANIFEST}. {_REMEDY}")
         self._refuse_links()
         with self._refusing_damage():
-            self.manifest = read_header(self.folder / MANIFEST, _Manifest, FORMAT_VERSION)
-        # These are the rules that its text was read under.
-        self.rules: int = self.manifest.get("rules", FIRST_RULES)
+            self.manifest = read_header(self.folder / MANIFEST, _Manifest, _upgrade_format_1)
         self._index_names: dict[str, set[str]] = {}
         for parts in (name.split("/") for name in self.manifest["sizes"]):
             if len(parts) > 3:
@@ -207,12 +210,12 @@ class PreparedFolder:
         with self._refusing_damage():
             for name, size in self.manifest["sizes"].items():
                 check_size(f"{self.folder}/{name}", size)
-            check_digests(self.folder, self.manifest.get("digests", {}))
+            check_digests(self.folder, self.manifest["digests"])
 
-    def tokenizer(self, config: TokenizerConfig, rules: int = CURRENT_RULES) -> Tokenizer:
+    def tokenizer(self, config: TokenizerConfig) -> Tokenizer:
         self._check_same("tokenizer", self.manifest["tokenizer"], _tokenizer_settings(config))
         folder = self.folder / "tokenizer"
-        tokenizer = Tokenizer(folder, min(rules, self.rules))
+        tokenizer = Tokenizer(folder)
         if tokenizer.vocabulary_digest != self.manifest["vocabulary"]:
             problem = f"{folder} does not have the vocabulary that {MANIFEST} records."
             raise SettingError("data.prepared", f"{problem} {_COPY_REMEDY}")
@@ -222,29 +225,27 @@ class PreparedFolder:
         if tokenizer.vocabulary_digest != self.manifest["vocabulary"]:
             raise self._error(f"was prepared with another vocabulary than this run's. {_REMEDY}")
 
-    def holds_pairs(self, keys: list[str] | None = None) -> bool:
-        """Whether any of the corpora with these keys, or else any at all, was read as pairs."""
+    def holds_pairs(self, keys: Sequence[str]) -> bool:
+        """Whether any of the corpora with these keys was read as pairs."""
         corpora = self.manifest["corpora"]
-        return any(corpora[key]["settings"]["pairs"] for key in keys or corpora if key in corpora)
+        return any(corpora[key]["settings"]["pairs"] for key in keys if key in corpora)
 
     def shards(self, key: str, settings: dict[str, Any]) -> list[Shard]:
         corpora = self.manifest["corpora"]
         if key not in corpora:
             raise self._error(f"has no {key}, only {', '.join(corpora)}. {_REMEDY}")
         self._check_same(key, corpora[key]["settings"], settings)
+        names = corpora[key]["shards"]
         with self._refusing_damage():
-            shards = list(map(self._open_shard, corpora[key]["shards"]))
+            shards = list(map(self._open_shard, names, sample_sizes(len(names))))
         for shard, name in zip(shards, corpora[key].get("file_names", ()), strict=False):
             shard.file_name = name
         return shards
 
-    def _open_shard(self, name: str) -> Shard:
-        folder = self.folder / "shards" / name
-        arrays = open_arrays(folder, self.cache)
-        if self.manifest.get("shard_digests", {}).get(name, arrays.digest) != arrays.digest:
-            raise DamagedDataError(f"{folder} is not the shard that {MANIFEST} records")
-        arrays.remedy = _COPY_REMEDY
-        shard = Shard(folder, self.cache, arrays)
+    def _open_shard(self, name: str, sample_size: int) -> Shard:
+        shard = Shard(self.folder / "shards" / name, self.cache, sample_size, _COPY_REMEDY)
+        if self.manifest["shard_digests"].get(name, shard.digest) != shard.digest:
+            raise DamagedDataError(f"{shard.folder} is not the shard that {MANIFEST} records")
         shard.shipped_indexes = self._index_names.get(name, ())
         return shard
 

@@ -6,7 +6,7 @@ A shard is a folder of flat little-endian arrays:
     word_starts.bin   one bit per token, most significant first: whether it begins a word
     lines.bin         int64 pairs: each line's start and end in tokens.bin
     documents.bin     int64: the number of lines up to the end of each document
-    places.bin        int64: where in the file each line was read, as `readers/places.py` describes
+    places.bin        int64: where in the file each line was read, as the number of a `Place`
     positives.bin     int64: each pair's positives after its first; only if any pair has several
     checksums.bin     a checksum of each block of those arrays, as `arrays.py` describes
     shard.json        format version, token type, counts, a digest of the arrays, and for a file
@@ -22,20 +22,23 @@ import copy
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from pretrain.data.checksums import DamagedDataError, read_header
-from pretrain.data.readers.field_roles import FieldRoles
-from pretrain.data.store.arrays import Array, ArrayFolder, check_size, write_checksums
-from pretrain.data.store.rebuilding import Rebuildable, spare_places
-from pretrain.errors import InputError
-from pretrain.storage import file_digest, value_digest
+from pretrain.data.checksums import DamagedDataError, Header, open_or_build, read_header
+from pretrain.data.readers.pairs import FieldRoles
+from pretrain.data.store.arrays import (
+    Array,
+    ArrayFolder,
+    check_size,
+    derived_folder,
+    write_checksums,
+)
+from pretrain.files import file_digest, value_digest
 
-FORMAT_VERSION = 2
 HEADER_FILE = "shard.json"
 ARRAY_FILES = ("tokens.bin", "word_starts.bin", "lines.bin", "documents.bin")
 PLACES_FILE = "places.bin"
@@ -57,9 +60,8 @@ def digest_of_arrays(folder: Path) -> str:
     return value_digest([file_digest(folder / name) for name in (*ARRAY_FILES, *optional)])
 
 
-def open_arrays(folder: Path, cache: Path | None = None) -> ArrayFolder:
-    """Raise `DamagedDataError` unless the header is intact and each file has its size."""
-    header = read_header(folder / HEADER_FILE, _Header, FORMAT_VERSION)
+def _read_header(folder: Path) -> Header:
+    header = read_header(folder / HEADER_FILE, _Header)
     tokens, lines, documents = (
         header["counts"].get(n, 0) for n in ("tokens", "lines", "documents")
     )
@@ -67,51 +69,57 @@ def open_arrays(folder: Path, cache: Path | None = None) -> ArrayFolder:
     token_bytes = length * np.dtype(header["token_type"]).itemsize
     sizes = (token_bytes, (length + 7) // 8, 16 * lines, 8 * documents)
     expected = dict(zip(ARRAY_FILES, sizes, strict=True))
-    if header["format_version"] > 1 and PLACES_FILE in header["sizes"]:
+    if PLACES_FILE in header["sizes"]:
         expected[PLACES_FILE] = 8 * lines
-    if header["format_version"] > 1 and header["counts"].get("other_positives"):
+    if header["counts"].get("other_positives"):
         expected[POSITIVES_FILE] = 8 * documents
     are_ordered = tokens >= lines >= documents >= min(1, tokens)
     if header["sizes"] != expected or not are_ordered:
         raise DamagedDataError(f"{folder / HEADER_FILE} is damaged (its counts and sizes disagree)")
-    header["sizes"] = expected  # Their order is that of the checksums.
-    if header["format_version"] == 1:
-        return _open_format_1(folder, header, cache)
-    return ArrayFolder(folder, header)
+    return header | {"sizes": expected}  # Their order is that of the checksums.
 
 
-def _open_format_1(folder: Path, header: dict[str, Any], cache: Path | None) -> ArrayFolder:
-    def check_sizes() -> None:
-        for name, size in header["sizes"].items():
-            check_size(folder / name, size)
+def _open_format_1(
+    folder: Path, header: Header, cache: Path | None, sample_size: int
+) -> ArrayFolder:
+    """Read the shard whole once, compare its digest, and store the checksums that it lacks."""
 
     def write(scratch: Path) -> None:
-        check_sizes()
-        write_checksums(scratch, folder, ARRAY_FILES, header["digest"])
+        write_checksums(scratch, folder, list(header["sizes"]), header["digest"])
         if digest_of_arrays(folder) != header["digest"]:
             raise DamagedDataError(
                 f"{folder} is damaged (one of {', '.join(ARRAY_FILES)} does not match the digest "
                 f"in {HEADER_FILE})"
             )
 
-    check_sizes()
-    places = partial(spare_places, cache, f"checksums-{header['digest']}")
-    return Rebuildable(places, partial(ArrayFolder, folder, header), write, tidies=False).open()
+    for name, size in header["sizes"].items():
+        check_size(folder / name, size)
+    checksums = derived_folder(f"checksums-{header['digest']}", cache)
+    open_checked = partial(ArrayFolder, folder, header, sample_size, None)
+    return open_or_build(checksums, open_checked, write, tidies=False)
 
 
 class Shard:
     def __init__(
-        self, folder: Path, cache: Path | None = None, arrays: ArrayFolder | None = None
+        self,
+        folder: Path,
+        cache: Path | None = None,
+        sample_size: int = 0,
+        remedy: str | None = None,
     ) -> None:
-        """What is derived from the shard goes to `cache` if `folder` cannot take it."""
-        try:
-            self.arrays = arrays or open_arrays(folder, cache)
-        except DamagedDataError as error:
-            raise InputError(f"{error}. Restore it, or prepare the data again.") from error
-        self.folder, self.cache = folder, cache
-        self.token_type: str = self.arrays.header["token_type"]
+        """What is derived from the shard goes to `cache` if `folder` cannot take it.
+
+        `sample_size`, `remedy` and the errors are as in `ArrayFolder`.
+        """
+        header = _read_header(folder)
+        if header["format_version"] == 1:
+            self.arrays = _open_format_1(folder, header, cache, sample_size)
+        else:
+            self.arrays = ArrayFolder(folder, header, sample_size, remedy)
+        self.folder, self.cache, self.remedy = folder, cache, remedy
+        self.token_type: str = header["token_type"]
         self.digest = self.arrays.digest
-        self.counts: dict[str, int] = self.arrays.header["counts"]
+        self.counts: dict[str, int] = header["counts"]
         self.token_array = Array(self.arrays, "tokens.bin", self.token_type)
         self._word_starts = Array(self.arrays, "word_starts.bin", "u1")
         self.line_bounds = Array(self.arrays, "lines.bin", "<i8")  # Starts and ends alternate.
@@ -120,7 +128,7 @@ class Shard:
         self.places = Array(self.arrays, PLACES_FILE, "<i8") if has_places else None
         has_positives = POSITIVES_FILE in self.arrays.sizes
         self.other_positives = Array(self.arrays, POSITIVES_FILE, "<i8") if has_positives else None
-        roles = self.arrays.header.get("field_roles")
+        roles = header.get("field_roles")
         self.field_roles = FieldRoles.model_validate(roles) if roles else None
         # A shard is stored under its content, so whoever opens it says what it stands for.
         self.corpus_key = ""
@@ -134,16 +142,6 @@ class Shard:
         named = copy.copy(self)
         named.file_name = name
         return named
-
-    @property
-    def lines(self) -> NDArray[np.int64]:
-        """This reads the whole array."""
-        return self.lines_between(0, self.line_bounds.length // 2)
-
-    @property
-    def document_ends(self) -> NDArray[np.int64]:
-        """This reads the whole array."""
-        return self.document_array.read(0, self.document_array.length)
 
     def lines_between(self, first: int, end: int) -> NDArray[np.int64]:
         return self.line_bounds.read(2 * first, 2 * end).reshape(-1, 2)

@@ -4,7 +4,7 @@ import copy
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, compress
@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
+from pretrain.data.checksums import (
+    cache_entry,
+    check_digests,
+    digests_of_files,
+    open_or_build,
+    read_header,
+    write_header,
+)
 from pretrain.data.tokenizer import esm
 from pretrain.data.tokenizer.export import pre_tokenizer_with_one_prefix
 from pretrain.data.tokenizer.folders import (
@@ -25,10 +34,11 @@ from pretrain.data.tokenizer.folders import (
 )
 from pretrain.data.tokenizer.words import correct_word_starts, needs_correction
 from pretrain.errors import InputError
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
-from pretrain.storage import value_digest
+from pretrain.files import value_digest
 
 UNKNOWN_WORD_TOKENS = "tokens_in_unknown_words"  # This is the name of one of a shard's counts.
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")  # A trained tokenizer has these.
+_DIGESTS_FILE = ".digests.json"
 
 
 @dataclass(frozen=True)
@@ -56,25 +66,24 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, rules: int = CURRENT_RULES) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.rules = rules
         try:
-            self.stock: Any = read_stored(folder)
+            self.transformers: Any = read_stored(folder)
         except UnusableTokenizerError as error:
             raise InputError(
                 f"cannot load the tokenizer in {folder} ({error}). Copy that folder again. If it "
                 "is in data.cache_dir, delete it, and it will be rebuilt."
             ) from error
-        self.token_ids: dict[str, int] = self.stock.get_vocab()
-        added = self.stock.added_tokens_decoder
-        special_ids = {*self.stock.all_special_ids, *(i for i in added if added[i].special)}
+        self.token_ids: dict[str, int] = self.transformers.get_vocab()
+        added = self.transformers.added_tokens_decoder
+        special_ids = {*self.transformers.all_special_ids, *(i for i in added if added[i].special)}
         self.vocabulary = Vocabulary(
             size=max(self.token_ids.values()) + 1,
-            cls_id=self.stock.cls_token_id,
-            sep_id=self.stock.sep_token_id,
-            pad_id=self.stock.pad_token_id,
-            mask_id=self.stock.mask_token_id,
+            cls_id=self.transformers.cls_token_id,
+            sep_id=self.transformers.sep_token_id,
+            pad_id=self.transformers.pad_token_id,
+            mask_id=self.transformers.mask_token_id,
             special_ids=tuple(sorted(special_ids)),
         )
         # The encoder is a copy, so that these settings do not reach the export.
@@ -82,8 +91,10 @@ class Tokenizer:
         self.encoder.no_truncation()
         self.encoder.no_padding()
         self.encoder.encode_special_tokens = True  # "[MASK]" in a corpus is ordinary text.
-        self.unknown_id: int | None = self.stock.unk_token_id
-        self.has_words = not esm.is_converted(self.stock)  # If not, each token counts as a word.
+        self.unknown_id: int | None = self.transformers.unk_token_id
+        self.has_words = not esm.is_converted(
+            self.transformers
+        )  # If not, each token counts as a word.
 
     def without_words(self) -> "Tokenizer":
         """The same tokenizer, for proteins or DNA."""
@@ -92,12 +103,9 @@ class Tokenizer:
         return other
 
     def _encoder_settings(self) -> str:
-        saved: str = self.stock.backend_tokenizer.to_str()
-        if self.rules == FIRST_RULES:
-            return saved
-        settings = json.loads(saved)
-        reserved = reserved_ids(self.stock)
-        # A user's own special token, such as "[URL]", is one token in a corpus, as in the export.
+        settings = json.loads(self.transformers.backend_tokenizer.to_str())
+        reserved = reserved_ids(self.transformers)
+        # A special token that the user added, such as "[URL]", is one token in a corpus too.
         for token in settings["added_tokens"]:
             token["special"] = token["id"] in reserved
         return json.dumps(settings)
@@ -106,16 +114,14 @@ class Tokenizer:
     def encoder_digest(self) -> str:
         """This changes with anything that could change how a text is encoded."""
         settings = json.loads(self.encoder.to_str())
-        if self.rules == FIRST_RULES:
-            return value_digest([settings, self.vocabulary.sep_id])
         # A checkpoint's tokenizer differs in these parts, and a resume must find the same shards.
         settings["post_processor"] = None
-        if splitter := pre_tokenizer_with_one_prefix(self.stock, settings):
+        if splitter := pre_tokenizer_with_one_prefix(self.transformers, settings):
             settings["pre_tokenizer"] = splitter
         settings["added_tokens"] = [
             t["id"] if t["special"] else t for t in settings["added_tokens"]
         ]
-        return value_digest([settings, self.vocabulary.sep_id, self.rules])
+        return value_digest([settings, self.vocabulary.sep_id])
 
     @cached_property
     def vocabulary_digest(self) -> str:
@@ -157,7 +163,7 @@ class Tokenizer:
             return self._encode(texts, with_offsets=False)
         if self._starts_word is None:
             return self._encode(texts, with_offsets=True)
-        flags = self._need_correction(texts)
+        flags = _need_correction(texts)
         with_offsets = iter(self._encode(list(compress(texts, flags)), with_offsets=True))
         others = iter(self._encode(list(compress(texts, ~flags)), with_offsets=False))
         return [next(with_offsets if flag else others) for flag in flags.tolist()]
@@ -172,11 +178,6 @@ class Tokenizer:
                 f"the tokenizer in {self.folder} cannot encode the text ({error}). Use a tokenizer "
                 "that has its unknown token in its vocabulary."
             ) from error
-
-    def _need_correction(self, texts: Sequence[str]) -> NDArray[np.bool_]:
-        if self.rules == FIRST_RULES:
-            return np.zeros(len(texts), bool)
-        return np.fromiter(map(needs_correction, texts), bool, len(texts))
 
     @cached_property
     def _bare_encoder(self) -> tokenizers.Tokenizer:
@@ -193,7 +194,7 @@ class Tokenizer:
         texts: Sequence[str] = (),
         counts: Counter[str] | None = None,
     ) -> Encoded:
-        """Without the `texts` that were encoded, word boundaries are the tokenizer's own."""
+        """Without the `texts` that were encoded, the tokenizer alone marks the words."""
         lengths = np.fromiter(map(len, encodings), np.int64)
         tokens, roles = _concatenate(e.ids for e in encodings), self.vocabulary
         if not self.has_words:
@@ -205,7 +206,7 @@ class Tokenizer:
                 special = [roles.cls_id, roles.sep_id, roles.pad_id, roles.mask_id]
                 tokens[np.isin(tokens, special)] = self.unknown_id
             word_starts = np.diff(_concatenate(map(self.word_ids, encodings)), prepend=-1) != 0
-        flags = self._need_correction(texts)
+        flags = _need_correction(texts)
         if flags.any() and lengths[flags].any():
             pairs = chain.from_iterable(e.offsets for e in compress(encodings, flags))
             offsets = np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2)
@@ -218,8 +219,32 @@ class Tokenizer:
         return Encoded(tokens, word_starts, lengths)
 
 
+def _need_correction(texts: Sequence[str]) -> NDArray[np.bool_]:
+    return np.fromiter(map(needs_correction, texts), bool, len(texts))
+
+
 def _concatenate(lists: Iterable[Any]) -> NDArray[np.int64]:
     numbers = array("I")
     for values in lists:
         numbers.fromlist(values)  # This is several times faster than NumPy's conversion.
     return np.array(numbers, np.int64)
+
+
+class _Digests(BaseModel):
+    digests: dict[str, str]
+
+
+def cached_tokenizer(cache: Path, identity: object, save: Callable[[Path], object]) -> Tokenizer:
+    """`save` writes the tokenizer that `identity` describes, if the cache has no intact copy."""
+
+    def open_checked(folder: Path) -> Path:
+        check_digests(folder, read_header(folder / _DIGESTS_FILE, _Digests)["digests"])
+        return folder
+
+    def write(folder: Path) -> None:
+        save(folder)
+        write_header(folder / _DIGESTS_FILE, {"digests": digests_of_files(folder)})
+
+    return Tokenizer(
+        open_or_build(cache_entry(cache / "tokenizers", identity), open_checked, write)
+    )

@@ -57,19 +57,22 @@ def convert(original: Any) -> Any:
     )
 
 
-def is_converted(stock: Any) -> bool:
+def is_converted(tokenizer: Any) -> bool:
     """Whether `EsmTokenizer`, given only the vocabulary, encodes as this tokenizer does."""
-    if (stock.cls_token, stock.sep_token, stock.eos_token) != (_FIRST_TOKEN, *[_LAST_TOKEN] * 2):
+    if (tokenizer.cls_token, tokenizer.sep_token, tokenizer.eos_token) != (
+        _FIRST_TOKEN,
+        *[_LAST_TOKEN] * 2,
+    ):
         return False
-    backend = json.loads(stock.backend_tokenizer.to_str())
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())
     model, added = backend["model"], backend["added_tokens"]
     return (
         (model.get("merges"), model.get("fuse_unk")) == ([], True)
         and (backend["normalizer"], backend["pre_tokenizer"]) == (None, {"type": "WhitespaceSplit"})
-        and sorted(model["vocab"].values()) == list(range(len(stock)))
+        and sorted(model["vocab"].values()) == list(range(len(tokenizer)))
         and not any(token["single_word"] for token in added)
     )
 
 
-def vocabulary_text(stock: Any) -> str:
-    return "\n".join(stock.convert_ids_to_tokens(list(range(len(stock)))))
+def vocabulary_text(tokenizer: Any) -> str:
+    return "\n".join(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))

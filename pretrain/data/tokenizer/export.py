@@ -1,4 +1,4 @@
-"""Saving the tokenizer so that stock transformers, 4 or 5, gives a model its training inputs.
+"""Saving the tokenizer so that transformers, 4 or 5, gives a model its training inputs.
 
 Training adds the special tokens, the token types and the padding itself. The saved tokenizer has to
 do the same, whatever the original did. Nothing here changes the ids of ordinary text, so a run can
@@ -20,10 +20,11 @@ from pretrain.data.tokenizer.folders import (
     ROLES,
     SETTINGS_FILE,
     reserved_ids,
+    steps_of,
 )
 
 # These classes have the same name and meaning in transformers 4 and 5. Keeping one lets users pass
-# its options, such as `add_prefix_space`. In version 5, each builds its own steps and template.
+# its options, such as `add_prefix_space`. In version 5, each builds its steps and template anew.
 _PORTABLE_CLASSES = ("BertTokenizer", "RobertaTokenizer")
 _SPACE_MARKS = "Ġ▁ "
 _NORMALIZERS_THAT_REMOVE_NOTHING = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase"}
@@ -31,7 +32,7 @@ _NORMALIZERS_THAT_REMOVE_NOTHING = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase"}
 
 @dataclass(frozen=True)
 class ExportedTokenizer:
-    stock: Any
+    tokenizer: Any  # This is transformers' object.
     max_length: int  # This is the number of positions that the model can use.
     token_type_count: int  # This is the number of token types that the model has.
     segments: int  # This is `data.segments`.
@@ -43,36 +44,38 @@ class ExportedTokenizer:
 
     @cached_property
     def _files(self) -> dict[str, str]:
-        backend = json.loads(self.stock.backend_tokenizer.to_str())
+        backend = json.loads(self.tokenizer.backend_tokenizer.to_str())
         backend |= {"padding": None, "truncation": None}
         probe = tokenizers.Tokenizer.from_str(json.dumps(backend))
         self._fit_mask_token(backend, probe)
-        class_name = type(self.stock).__name__
+        class_name = type(self.tokenizer).__name__
         if class_name not in _PORTABLE_CLASSES:
             class_name = GENERIC_CLASS
         if not self._has_right_template(probe):
             backend["post_processor"] = self._post_processor(backend["post_processor"])
             class_name = GENERIC_CLASS
-        if splitter := pre_tokenizer_with_one_prefix(self.stock, backend):
+        if splitter := pre_tokenizer_with_one_prefix(self.tokenizer, backend):
             backend["pre_tokenizer"], class_name = splitter, GENERIC_CLASS
-        own_files = {}
-        if self.segments == 1 and esm.is_converted(self.stock):  # Programs for ESM name its class.
+        esm_files = {}
+        if self.segments == 1 and esm.is_converted(
+            self.tokenizer
+        ):  # Programs for ESM name its class.
             class_name = esm.CLASS_NAME
-            own_files[esm.VOCABULARY_FILE] = esm.vocabulary_text(self.stock)
+            esm_files[esm.VOCABULARY_FILE] = esm.vocabulary_text(self.tokenizer)
         settings = {
             "tokenizer_class": class_name,
             "model_max_length": self.max_length,
             "model_input_names": self._input_names(),
             "padding_side": "right",
             "truncation_side": "right",
-            "clean_up_tokenization_spaces": self.stock.clean_up_tokenization_spaces,
+            "clean_up_tokenization_spaces": self.tokenizer.clean_up_tokenization_spaces,
             **self._special_tokens(),
             **_repeated_settings(backend),
         }
         return {
             BACKEND_FILE: tokenizers.Tokenizer.from_str(json.dumps(backend)).to_str(pretty=True),
             SETTINGS_FILE: json.dumps(settings, indent=2, sort_keys=True),
-            **own_files,
+            **esm_files,
         }
 
     def _fit_mask_token(self, backend: dict[str, Any], probe: tokenizers.Tokenizer) -> None:
@@ -80,13 +83,13 @@ class ExportedTokenizer:
         vocabulary = probe.get_vocab(with_added_tokens=False)
         holds_spaces = any(0 < len(token.lstrip(_SPACE_MARKS)) < len(token) for token in vocabulary)
         for token in backend["added_tokens"]:
-            if token["id"] == self.stock.mask_token_id:
+            if token["id"] == self.tokenizer.mask_token_id:
                 token.update(lstrip=holds_spaces, rstrip=False, single_word=False)
 
     def _has_right_template(self, probe: tokenizers.Tokenizer) -> bool:
         # The mask token stands for a text, because it is sure to be in the vocabulary.
-        text, mask = self.stock.mask_token, self.stock.mask_token_id
-        cls, sep = self.stock.cls_token_id, self.stock.sep_token_id
+        text, mask = self.tokenizer.mask_token, self.tokenizer.mask_token_id
+        cls, sep = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
         single, pair = probe.encode(text), probe.encode(text, text)
         if (single.ids, single.type_ids) != ([cls, mask, sep], [0, 0, 0]):
             return False
@@ -96,8 +99,8 @@ class ExportedTokenizer:
         return pair.ids in ([cls, mask, sep, mask, sep], [cls, mask, sep, sep, mask, sep])
 
     def _post_processor(self, original: dict[str, Any] | None) -> dict[str, Any]:
-        cls, sep = self.stock.cls_token, self.stock.sep_token
-        ids = {cls: self.stock.cls_token_id, sep: self.stock.sep_token_id}
+        cls, sep = self.tokenizer.cls_token, self.tokenizer.sep_token
+        ids = {cls: self.tokenizer.cls_token_id, sep: self.tokenizer.sep_token_id}
 
         def part(kind: str, name: str, token_type: int) -> dict[str, Any]:
             return {kind: {"id": name, "type_id": token_type}}
@@ -120,33 +123,35 @@ class ExportedTokenizer:
                 "trim_offsets": True,
                 "add_prefix_space": step["add_prefix_space"],
             }
-            for step in _steps(original, "processors")
+            for step in steps_of(original)
             if step.get("trim_offsets")
         ]
         return {"type": "Sequence", "processors": [*trimmers, template]} if trimmers else template
 
     def _input_names(self) -> list[str]:
-        is_wanted = self.segments == 2 or "token_type_ids" in self.stock.model_input_names
+        is_wanted = self.segments == 2 or "token_type_ids" in self.tokenizer.model_input_names
         has_types = is_wanted and self.token_type_count > 1
         return ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
 
     def _special_tokens(self) -> dict[str, Any]:
-        named = {f"{role}_token": getattr(self.stock, f"{role}_token") for role in ROLES}
-        others = [token for token in self.stock.all_special_tokens if token not in named.values()]
+        named = {f"{role}_token": getattr(self.tokenizer, f"{role}_token") for role in ROLES}
+        others = [
+            token for token in self.tokenizer.all_special_tokens if token not in named.values()
+        ]
         # transformers 4 fails on a list under `extra_special_tokens`, the name that 5 writes.
         entries = named | {"additional_special_tokens": others}
         return {name: value for name, value in entries.items() if value}
 
 
-def pre_tokenizer_with_one_prefix(stock: Any, backend: dict[str, Any]) -> dict[str, Any] | None:
+def pre_tokenizer_with_one_prefix(tokenizer: Any, backend: dict[str, Any]) -> dict[str, Any] | None:
     """A pre-tokenizer that adds its space only to the start of a text, and not after "[MASK]".
 
     Return None if none is needed, or if it could change the ids of a text that has no mask.
     """
     splitter = backend["pre_tokenizer"] or {}
-    normalizers = {step["type"] for step in _steps(backend["normalizer"], "normalizers")}
-    own_tokens = {token["id"] for token in backend["added_tokens"]} - reserved_ids(stock)
-    if own_tokens or not normalizers <= _NORMALIZERS_THAT_REMOVE_NOTHING:
+    normalizers = {step["type"] for step in steps_of(backend["normalizer"])}
+    added_by_user = {token["id"] for token in backend["added_tokens"]} - reserved_ids(tokenizer)
+    if added_by_user or not normalizers <= _NORMALIZERS_THAT_REMOVE_NOTHING:
         return None
     if splitter.get("prepend_scheme") == "always":
         return splitter | {"prepend_scheme": "first"}
@@ -162,25 +167,18 @@ def pre_tokenizer_with_one_prefix(stock: Any, backend: dict[str, Any]) -> dict[s
 def _repeated_settings(backend: dict[str, Any]) -> dict[str, Any]:
     """Where these are unset, transformers overwrites parts of tokenizer.json with its defaults."""
     settings = {}
-    for step in _steps(backend["normalizer"], "normalizers"):
+    for step in steps_of(backend["normalizer"]):
         if step["type"] == "BertNormalizer":
             settings["do_lower_case"] = step["lowercase"]
             settings["strip_accents"] = step["strip_accents"]
             settings["tokenize_chinese_chars"] = step["handle_chinese_chars"]
-    splitters = _steps(backend["pre_tokenizer"], "pretokenizers")
+    splitters = steps_of(backend["pre_tokenizer"])
     if any(step["type"] in ("ByteLevel", "Metaspace") for step in splitters):
         settings["add_prefix_space"] = any(
             step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
             for step in splitters
         )
-    for step in _steps(backend["post_processor"], "processors"):
+    for step in steps_of(backend["post_processor"]):
         if step["type"] == "RobertaProcessing":
             settings["trim_offsets"] = step["trim_offsets"]
     return settings
-
-
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """A component of tokenizer.json is one step, or a sequence that lists its steps under `key`."""
-    if component and key in component:
-        return [step for inner in component[key] for step in _steps(inner, key)]
-    return [component] if component else []

@@ -2,9 +2,9 @@
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,17 +13,14 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from pretrain.config.schema import TokenizerConfig
-from pretrain.data.checksums import build_checked
-from pretrain.data.readers.discovery import content_digest
-from pretrain.data.readers.input_file import InputFile
-from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.data.readers.formats import plain_lines
+from pretrain.data.readers.input_file import Place
+from pretrain.data.tokenizer.base import Tokenizer, cached_tokenizer
 from pretrain.data.tokenizer.folders import ROLES
-from pretrain.data.tokenizer.pieces import Pieces, Spelling
-from pretrain.data.tokenizer.text_sample import Sample
+from pretrain.data.tokenizer.sample import Sample, WeightedFiles, sample_identity, sample_of
+from pretrain.data.tokenizer.spelling import Speller, Spelling
 from pretrain.data.tokenizer.whole_words import WORD_CHARACTER, NewWord, with_words
-from pretrain.data.tokenizer.word_lists import read_words
-from pretrain.errors import InputError, SettingError
-from pretrain.storage import value_digest
+from pretrain.errors import InputError, SettingError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +29,12 @@ SAMPLE_BYTES = 20e6  # Words are counted in an even sample of the training text 
 MEASURED_CHARACTERS = 1_000_000
 LONGEST_LEARNED_WORD = 40
 WORDS_SHOWN = 8
+_WORDS_KEY = "tokenizer.add_tokens"
+LONGEST_WORD = 100
+_QUOTED = re.compile(r"""(["'])((?:(?!\1[,;]\1).)+)\1,?""")
+# Chemical names such as 2,4-D and N,N-dimethylamine have commas too, but not in these positions.
+_COLUMNS = re.compile(r"""[^\W\d]\w+'?[,;]|"[,;]|^[,;]|[,;]$""")
+_SUBWORD_MARK = re.compile(r"(##|▁)(?=.)")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Extension:
     listed: list[str]  # These are all the words of `add_tokens`, as they were given.
     added: list[str]
     learned: list[str]
-    tokens_per_word: list[float]  # This has the figures before and after.
+    tokens_per_word: list[float]  # This is measured before and after.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Extension | None":
@@ -55,37 +58,106 @@ class Extension:
 
 
 def extend_tokenizer(
-    base: Tokenizer,
-    config: TokenizerConfig,
-    corpora: Sequence[tuple[Sequence[InputFile], float]],
-    cache: Path,
+    base: Tokenizer, config: TokenizerConfig, corpora: WeightedFiles, cache: Path
 ) -> Tokenizer:
-    """Each corpus is given as its files and the fraction of the text sample that it supplies."""
     listed = read_words(config.add_tokens)
-    texts = [
-        [fraction, [[content_digest(file.path, cache), file.cache_key()] for file in files]]
-        for files, fraction in corpora
-    ]
-    identity = ["extended", base.folder.name, list(listed), config.learn_tokens, texts]
 
     def build(folder: Path) -> None:
-        with closing(Sample(cache)) as sample:
-            for files, fraction in corpora:
-                sample.add(files, fraction * SAMPLE_BYTES)
-            if not sample:
-                raise SettingError("data.train", "these files hold no text. Name files that do.")
+        with sample_of(corpora, SAMPLE_BYTES, cache) as sample:
             _write_extended(base, listed, config.learn_tokens or 0, sample, folder)
 
-    folder = cache / "tokenizers" / value_digest(identity)
-    build_checked(folder, build)
-    return Tokenizer(folder, base.rules)
+    identity = [
+        base.folder.name,
+        list(listed),
+        config.learn_tokens,
+        sample_identity(corpora, cache),
+    ]
+    return cached_tokenizer(cache, identity, build)
+
+
+def read_words(given: Sequence[str] | str | None) -> dict[str, str]:
+    """Each distinct word, in order, with the place that an error about it should name."""
+    if isinstance(given, str):
+        entries: Iterable[tuple[str, str]] = _entries_of_file(Path(given))
+    else:
+        entries = [
+            (f"{_WORDS_KEY}.{number}", word.strip()) for number, word in enumerate(given or ())
+        ]
+        for place, word in entries:
+            if word.endswith(".txt") and Path(word).is_file():
+                raise InputError(
+                    f"{place}: {word} is a file. To read it, write {_WORDS_KEY}={word}."
+                )
+    words: dict[str, str] = {}
+    for place, word in entries:
+        _check_word(word, place)
+        words.setdefault(word, place)
+    if isinstance(given, str) and not words:
+        raise SettingError(_WORDS_KEY, f"{given} holds no word. Write one word on each line.")
+    return words
+
+
+def _entries_of_file(path: Path) -> Iterator[tuple[str, str]]:
+    if not path.is_file():
+        raise SettingError(
+            _WORDS_KEY,
+            f"{path} is not a file. Name a file with one word on each line, or write a list in "
+            "brackets, such as [overdraft, iban].",
+        )
+    if path.suffix.lower() == ".json":
+        yield from _entries_of_json("\n".join(line for _, line in plain_lines(path)), path)
+        return
+    for number, line in plain_lines(path):
+        place, word = str(Place(path, number)), line.strip()
+        if not word.strip('",;'):  # A spreadsheet writes an empty row like this.
+            continue
+        if quoted := _QUOTED.fullmatch(word):
+            word = quoted[2].strip()
+        elif _COLUMNS.search(word) and not word.startswith("# "):
+            raise InputError(
+                f"{place}: {word[:40]!r} looks like several words or columns. Write one word on "
+                "each line. If it is one word, put it in double quotes."
+            )
+        if word and not word.startswith("# "):
+            yield place, word
+
+
+def _entries_of_json(text: str, path: Path) -> Iterator[tuple[str, str]]:
+    """The words are the items of a list, or the keys of an object such as added_tokens.json."""
+    remedy = 'Save a list of words, such as ["overdraft", "iban"].'
+    try:
+        words = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({first_line(error)}). {remedy}") from error
+    is_flat = isinstance(words, dict) and all(isinstance(v, int | float) for v in words.values())
+    if not (is_flat or (isinstance(words, list) and all(isinstance(w, str) for w in words))):
+        raise InputError(f"{path} holds something other than words. {remedy}")
+    for number, word in enumerate(words, 1):
+        yield f"{path}, entry {number}", word.strip()
+
+
+def _check_word(word: str, place: str) -> None:
+    shown = repr(word[:40])
+    if len(word.split()) != 1:
+        raise InputError(
+            f"{place}: expected one word without spaces, got {shown}. Give each word by itself."
+        )
+    if len(word) > LONGEST_WORD:
+        raise InputError(f"{place}: {shown}... has over {LONGEST_WORD} characters. Remove it.")
+    if not re.sub("[\u200c\u200d]", "", word).isprintable():  # Persian words contain joiners.
+        raise InputError(f"{place}: {shown} has an invisible character. Remove that character.")
+    if mark := _SUBWORD_MARK.match(word):
+        raise InputError(
+            f"{place}: {shown} is written as a subword, and only whole words can be "
+            f"added. Write it as it stands in a text, without {mark[0]!r}."
+        )
 
 
 def _write_extended(
     base: Tokenizer, listed: dict[str, str], learn_count: int, sample: Sample, folder: Path
 ) -> None:
-    settings = json.loads(base.stock.backend_tokenizer.to_str())
-    before = after = Pieces(settings)
+    settings = json.loads(base.transformers.backend_tokenizer.to_str())
+    before = after = Speller(settings)
     key = "tokenizer.add_tokens" if listed else "tokenizer.learn_tokens"
     if before.family == "other":
         raise SettingError(
@@ -95,7 +167,7 @@ def _write_extended(
         )
     words, places = {}, {}
     for text, place in listed.items():
-        if text in base.stock.all_special_tokens:
+        if text in base.transformers.all_special_tokens:
             raise InputError(f"{place}: {text} is one of the special tokens. Remove it.")
         if not before.normalized(text):
             raise InputError(f"{place}: this tokenizer deletes {text!r} from a text. Remove it.")
@@ -108,11 +180,11 @@ def _write_extended(
 
     if words:
         settings = with_words(before, settings, list(words.values()))
-        after = Pieces(settings)
+        after = Speller(settings)
         _check_extended(after, base, {text: places.get(text, key) for text in words})
         _for_transformers(settings, base).save_pretrained(folder)
     else:
-        base.stock.save_pretrained(folder)
+        base.transformers.save_pretrained(folder)
     record = Extension(
         base.vocabulary_digest,
         base.vocabulary.size,
@@ -129,18 +201,18 @@ def _is_one_token(ids: Sequence[int], unknown_id: int | None) -> bool:
     return len(ids) == 1 and ids[0] != unknown_id
 
 
-def _new_word(pieces: Pieces, given: str, unknown_id: int | None) -> NewWord:
-    text = pieces.normalized(given)
-    if pieces.family == "wordpiece" and " " in text:
+def _new_word(speller: Speller, given: str, unknown_id: int | None) -> NewWord:
+    text = speller.normalized(given)
+    if speller.family == "wordpiece" and " " in text:
         text = given  # BERT puts spaces around Chinese characters, and must do so only once.
-    lacks_spaced = not _is_one_token(pieces.ids_of(Spelling(text, True)), unknown_id)
-    if pieces.family == "wordpiece":
+    lacks_spaced = not _is_one_token(speller.ids_of(Spelling(text, True)), unknown_id)
+    if speller.family == "wordpiece":
         return NewWord(text, lacks_spaced, False)
-    lacks_bare = not _is_one_token(pieces.ids_of(Spelling(text, False)), unknown_id)
+    lacks_bare = not _is_one_token(speller.ids_of(Spelling(text, False)), unknown_id)
     return NewWord(text, lacks_spaced, lacks_bare)
 
 
-def _most_useful_words(pieces: Pieces, texts: Iterable[str], unknown_id: int | None) -> list[str]:
+def _most_useful_words(speller: Speller, texts: Iterable[str], unknown_id: int | None) -> list[str]:
     """The repeated words that are not one token yet, by the number of tokens that each saves."""
     stretches: Counter[str] = Counter()
     for text in texts:
@@ -149,19 +221,19 @@ def _most_useful_words(pieces: Pieces, texts: Iterable[str], unknown_id: int | N
     finder = tokenizers.pre_tokenizers.Split(pattern, "removed", invert=True)
     counts: Counter[str] = Counter()
     for stretch, count in stretches.items():
-        for word, _ in finder.pre_tokenize_str(pieces.normalized(stretch)):
+        for word, _ in finder.pre_tokenize_str(speller.normalized(stretch)):
             counts[word] += count
     savings = {}
     for word, count in counts.items():
         if count > 1 and len(word) <= LONGEST_LEARNED_WORD and any(map(str.isalpha, word)):
-            ids = pieces.ids_of(Spelling(word, True))
+            ids = speller.ids_of(Spelling(word, True))
             # An unknown word saves nothing, but the model cannot read it at all without a token.
             savings[word] = count * (len(ids) - 1 + (unknown_id in ids))
     return sorted((w for w in savings if savings[w] > 0), key=lambda word: (-savings[word], word))
 
 
-def _check_extended(extended: Pieces, base: Tokenizer, places: dict[str, str]) -> None:
-    """A tokenizer with unusual steps of its own could defeat those that were added to it."""
+def _check_extended(extended: Speller, base: Tokenizer, places: dict[str, str]) -> None:
+    """A tokenizer with unusual steps could defeat those that were added to it."""
     remedy = "To replace the whole vocabulary instead, set model.new_vocabulary=true."
     if not base.token_ids.items() <= extended.encoder.get_vocab().items():
         raise SettingError(
@@ -177,18 +249,18 @@ def _check_extended(extended: Pieces, base: Tokenizer, places: dict[str, str]) -
 
 def _for_transformers(settings: dict[str, object], base: Tokenizer) -> PreTrainedTokenizerFast:
     """Classes such as `RobertaTokenizer` build their steps anew, and would drop the added ones."""
-    stock = base.stock
-    roles = {f"{role}_token": getattr(stock, f"{role}_token") for role in ROLES}
+    original = base.transformers
+    roles = {f"{role}_token": getattr(original, f"{role}_token") for role in ROLES}
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(settings)),
-        model_input_names=stock.model_input_names,
-        clean_up_tokenization_spaces=stock.clean_up_tokenization_spaces,
-        extra_special_tokens=[t for t in stock.all_special_tokens if t not in roles.values()],
+        model_input_names=original.model_input_names,
+        clean_up_tokenization_spaces=original.clean_up_tokenization_spaces,
+        extra_special_tokens=[t for t in original.all_special_tokens if t not in roles.values()],
         **{name: token for name, token in roles.items() if token},
     )
 
 
-def _tokens_per_word(versions: Sequence[Pieces], sample: Sample) -> list[float]:
+def _tokens_per_word(versions: Sequence[Speller], sample: Sample) -> list[float]:
     """Here a word is a stretch between spaces."""
     stride = sum(map(len, sample)) // MEASURED_CHARACTERS + 1
     texts = list(islice(sample, 0, None, stride))

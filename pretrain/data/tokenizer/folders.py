@@ -1,4 +1,4 @@
-"""Reading a tokenizer's files, which may come from a stranger.
+"""Reading a tokenizer's files, which may be untrusted.
 
 transformers passes every entry of tokenizer_config.json to the class that the file names. Entries
 can name code to run, other files to read, and templates to write. So transformers is given a
@@ -60,6 +60,7 @@ _USUAL_NAMES = {
 }
 
 Files = Mapping[str, Path]  # This maps the name that transformers expects to the actual file.
+Settings = dict[str, Any]  # This is the content of a tokenizer.json, or a part of it.
 
 
 class UnusableTokenizerError(InputError):
@@ -68,7 +69,7 @@ class UnusableTokenizerError(InputError):
 
 @contextmanager
 def library_errors(prefix: str = "") -> Iterator[None]:
-    """JSON, transformers and tokenizers each raise types of their own for a damaged file."""
+    """JSON, transformers and tokenizers each raise different types for a damaged file."""
     try:
         yield
     except BaseException as error:
@@ -79,16 +80,24 @@ def library_errors(prefix: str = "") -> Iterator[None]:
         raise UnusableTokenizerError(prefix + cause) from error
 
 
-def reserved_ids(stock: Any) -> set[int]:
+def reserved_ids(tokenizer: Any) -> set[int]:
     """The ids of the special tokens that have a role, unlike those that a user has added."""
-    return {getattr(stock, f"{role}_token_id") for role in ROLES} - {None}
+    return {getattr(tokenizer, f"{role}_token_id") for role in ROLES} - {None}
+
+
+def steps_of(component: Settings | None) -> list[Settings]:
+    """The steps of a normalizer, a pre-tokenizer or the like, which may be a nested sequence."""
+    if component and component["type"] == "Sequence":
+        (inner,) = (value for key, value in component.items() if key != "type")
+        return [step for part in inner for step in steps_of(part)]
+    return [component] if component else []
 
 
 def files_in(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in ALL_FILES if (folder / name).is_file()}
 
 
-def read_json(files: Files, name: str) -> dict[str, Any]:
+def read_settings(files: Files, name: str) -> dict[str, Any]:
     with library_errors(f"{name} is damaged: "):
         document = json.loads(files[name].read_bytes()) if name in files else {}
         if not isinstance(document, dict):
@@ -106,7 +115,7 @@ def read_stored(folder: Path) -> Any:
 
 def read_tokenizer(files: Files, **overrides: Any) -> Any:
     """Return the transformers tokenizer. `overrides` replace entries of tokenizer_config.json."""
-    given, model = read_json(files, SETTINGS_FILE), read_json(files, _MODEL_FILE)
+    given, model = read_settings(files, SETTINGS_FILE), read_settings(files, _MODEL_FILE)
     if "auto_map" in given and not overrides:
         log.warning(
             "%s names code of its own in auto_map. That code is not run, and the tokenizer is "
@@ -114,7 +123,7 @@ def read_tokenizer(files: Files, **overrides: Any) -> Any:
             files[SETTINGS_FILE],
         )
     settings = _harmless(given) | overrides
-    special_tokens = _harmless(read_json(files, _SPECIAL_TOKENS_FILE))
+    special_tokens = _harmless(read_settings(files, _SPECIAL_TOKENS_FILE))
     vocabulary_files = {name: path for name, path in files.items() if name not in SETTINGS_FILES}
     with library_errors(), tempfile.TemporaryDirectory() as scratch:
         class_name = settings.get("tokenizer_class") or model.get("tokenizer_class")
@@ -151,14 +160,14 @@ def read_tokenizer(files: Files, **overrides: Any) -> Any:
             Path(scratch, name).write_bytes(json.dumps(document, ensure_ascii=False).encode())
         for name, path in vocabulary_files.items():
             shutil.copyfile(path, Path(scratch, name))
-        stock = _load(scratch, files)
-        if type(stock).__name__ == esm.CLASS_NAME:
-            stock = esm.convert(stock)
+        tokenizer = _load(scratch, files)
+        if type(tokenizer).__name__ == esm.CLASS_NAME:
+            tokenizer = esm.convert(tokenizer)
         for role, substitute in _SUBSTITUTE_ROLES.items():
-            if getattr(stock, role) is None and getattr(stock, substitute) is not None:
-                setattr(stock, role, getattr(stock, substitute))
-        _check_usable(stock)
-    return stock
+            if getattr(tokenizer, role) is None and getattr(tokenizer, substitute) is not None:
+                setattr(tokenizer, role, getattr(tokenizer, substitute))
+        _check_usable(tokenizer)
+    return tokenizer
 
 
 def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
@@ -203,14 +212,14 @@ def _sentencepiece_name(class_name: str | None) -> str | None:
 
 
 def _sentencepiece_roles(path: Path) -> dict[str, str]:
-    """A SentencePiece model does not say which of its pieces an encoder should use for what."""
+    """A SentencePiece model does not say which of its tokens an encoder should use for what."""
     import sentencepiece
 
     with library_errors(f"{path.name} is not a SentencePiece model: "):
         model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
-        pieces = set(model.id_to_piece(list(range(len(model)))))
+        tokens = set(model.id_to_piece(list(range(len(model)))))
     return {
-        role: next((name for name in names if name in pieces), names[0])
+        role: next((name for name in names if name in tokens), names[0])
         for role, names in _USUAL_NAMES.items()
     }
 
@@ -222,21 +231,25 @@ def _load(folder: str, files: Files) -> Any:
         # transformers' errors name no file, and for a damaged .model file they advise tiktoken.
         for name, path in files.items():
             if name.endswith(".json"):
-                read_json(files, name)
+                read_settings(files, name)
             elif name in SENTENCEPIECE_FILES:
                 _sentencepiece_roles(path)
         raise
 
 
-def _check_usable(stock: Any) -> None:
-    if not _is_fast(type(stock)) or len(stock) <= len(stock.all_special_ids):
+def _check_usable(tokenizer: Any) -> None:
+    if not _is_fast(type(tokenizer)) or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no vocabulary that the tokenizers library reads")
-    if missing := [role for role in REQUIRED_ROLES if getattr(stock, f"{role}_token_id") is None]:
+    if missing := [
+        role for role in REQUIRED_ROLES if getattr(tokenizer, f"{role}_token_id") is None
+    ]:
         raise ValueError(f"it has no {', '.join(missing)} token, which an encoder needs")
-    template = stock.backend_tokenizer.post_processor
+    template = tokenizer.backend_tokenizer.post_processor
     empty = tokenizers.Encoding()
     template.process(empty)  # A damaged template loads, and fails only when it is used.
     template.process(empty, empty)
     # The model would get an embedding for every id up to the largest.
-    if (largest := max(stock.get_vocab().values())) > len(stock) + 1_000_000:
-        raise ValueError(f"it has {len(stock):,} tokens, and one of them has the id {largest:,}")
+    if (largest := max(tokenizer.get_vocab().values())) > len(tokenizer) + 1_000_000:
+        raise ValueError(
+            f"it has {len(tokenizer):,} tokens, and one of them has the id {largest:,}"
+        )

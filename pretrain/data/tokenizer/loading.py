@@ -1,47 +1,47 @@
-"""Loading or training the run's tokenizer, and keeping it in the cache."""
+"""Loading a tokenizer from the hub, a folder or a vocabulary file, with the right casing."""
 
+import copy
+import json
 import logging
-import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
 from transformers import BertTokenizer
-from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from pretrain import hub
 from pretrain.config.schema import TokenizerConfig
-from pretrain.data.checksums import build_checked
 from pretrain.data.readers.discovery import content_digest
-from pretrain.data.readers.input_file import InputFile
-from pretrain.data.tokenizer import casing, characters, esm, folders, subwords, wordpiece
-from pretrain.data.tokenizer.base import Tokenizer
-from pretrain.data.tokenizer.text_sample import Sample
-from pretrain.errors import SettingError
-from pretrain.rules import CURRENT_RULES, FIRST_RULES
-from pretrain.storage import value_digest
+from pretrain.data.readers.formats import plain_lines
+from pretrain.data.tokenizer import esm, folders
+from pretrain.data.tokenizer.base import SPECIAL_TOKENS, Tokenizer, cached_tokenizer
+from pretrain.data.tokenizer.folders import (
+    BACKEND_FILE,
+    GENERIC_CLASS,
+    SETTINGS_FILE,
+    Files,
+    read_settings,
+)
+from pretrain.errors import InputError, SettingError
 
 log = logging.getLogger(__name__)
 
-TOKENIZER_FILES = folders.VOCABULARY_FILES
-# The trainers need about 90 bytes of memory for each symbol of text without spaces.
-UNSPACED_SYMBOLS = 10_000_000
-_TRAINERS: dict[str, Callable[..., Any]] = {
-    "wordpiece": subwords.train_wordpiece,
-    "bpe": subwords.train_bpe,
-    "unigram": subwords.train_unigram,
-}
+CASED_FRACTION = 0.05  # A few names with capitals are less than this part of a vocabulary.
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+    return any((folder / name).is_file() for name in folders.VOCABULARY_FILES)
 
 
 def check_matches_model(tokenizer: Tokenizer, model_folder: Path, key: str, cache: Path) -> None:
-    """Refuse a tokenizer whose ids differ from those of the model's own. `key` is its setting."""
-    own = tokenizer_of_model(model_folder, cache, tokenizer.rules)
-    if own and _ids_differ(tokenizer, own):
+    """Refuse a tokenizer whose ids differ from those that the model has. `key` is its setting."""
+    trained = tokenizer_of_model(model_folder, cache)
+    # Only shared tokens are compared, because users rename unused entries to add domain terms.
+    if trained and any(
+        trained.token_ids.get(t, id_) != id_ for t, id_ in tokenizer.token_ids.items()
+    ):
         raise SettingError(
             key,
             f"its ids are not those that the weights in {model_folder} were trained with. "
@@ -50,111 +50,41 @@ def check_matches_model(tokenizer: Tokenizer, model_folder: Path, key: str, cach
         )
 
 
-def needs_first_vocabulary(trained: Tokenizer, model_folder: Path, cache: Path) -> bool:
-    """Whether the model may have the vocabulary that release 0.2.0 trained on the same text."""
-    own = tokenizer_of_model(model_folder, cache, trained.rules)
-    if own is None or trained.rules == FIRST_RULES:
-        return False
-    # Only that release exported its trained tokenizers without a length limit.
-    return own.stock.model_max_length > LARGE_INTEGER and _ids_differ(trained, own)
-
-
-def tokenizer_of_model(folder: Path, cache: Path, rules: int) -> Tokenizer | None:
+def tokenizer_of_model(folder: Path, cache: Path) -> Tokenizer | None:
     if not has_tokenizer(folder):
         return None
-    return _load(TokenizerConfig(), str(folder), "model.init_from", cache, rules)
+    return _load(TokenizerConfig(), str(folder), "model.init_from", cache)
 
 
-def _ids_differ(tokenizer: Tokenizer, own: Tokenizer) -> bool:
-    """Only shared tokens are compared, because users rename unused entries to add domain terms."""
-    return any(own.token_ids.get(token, id_) != id_ for token, id_ in tokenizer.token_ids.items())
-
-
-def train_on_corpora(
-    config: TokenizerConfig,
-    corpora: Sequence[tuple[Sequence[InputFile], float]],
-    cache: Path,
-    rules: int = CURRENT_RULES,
-) -> Tokenizer:
-    """Each corpus is given as its files and the fraction of the text sample that it supplies."""
-    assert config.train is not None
-    training = config.train
-    is_character = training.algorithm == "character"
-    lowercase = not is_character if config.lowercase is None else config.lowercase
-    strip_accents = bool(config.strip_accents)
-
-    def train() -> Any:
-        name, size = training.algorithm, training.vocab_size
-        log.info("Training a %s vocabulary of up to %d entries.", name, size)
-        with closing(Sample(cache)) as texts:
-            for files, fraction in corpora:
-                texts.add(files, fraction * training.sample_megabytes * 1e6)
-            if not texts:
-                raise SettingError("data.train", "these files hold no text. Name files that do.")
-            if is_character:
-                is_fasta = all(file.format == "fasta" for file in all_files)
-                return characters.train_characters(texts, size, lowercase, strip_accents, is_fasta)
-            if rules > FIRST_RULES and name != "unigram":
-                _limit_memory(texts, name, training.sample_megabytes)
-            return _TRAINERS[name](texts, size, lowercase, strip_accents, rules)
-
-    all_files = [file for files, _ in corpora for file in files]
-    # Default choices are left out of the key, so that existing caches stay valid.
-    settings = training.model_dump(
-        exclude={"algorithm"} if training.algorithm == "wordpiece" else None
-    )
-    digests = [content_digest(file.path, cache) for file in all_files]
-    identity = [digests, settings, lowercase, strip_accents]
-    file_keys = [file.cache_key() for file in all_files]
-    if len(corpora) > 1 or any(key not in ([], ["records"]) for key in file_keys):
-        identity += [file_keys, [[len(files), fraction] for files, fraction in corpora]]
-    tokenizer = _cached(cache, rules, identity, train)
-    if lowercase:
-        casing.warn_if_turkish(tokenizer)
-    return tokenizer
-
-
-def _limit_memory(texts: Sample, algorithm: str, sample_megabytes: float) -> None:
-    """A user who raises the sample above its default of 100 MB raises this limit with it."""
-    fraction = texts.limit_unspaced_text(
-        algorithm, UNSPACED_SYMBOLS * max(1, sample_megabytes / 100)
-    )
-    if fraction < 1:
-        log.info(
-            "Text without spaces takes much memory to train on, so %.0f%% of the sample is used. "
-            "To use more, raise tokenizer.train.sample_megabytes above 100.",
-            100 * fraction,
-        )
-
-
-def load_tokenizer(
-    config: TokenizerConfig, source: str, key: str, cache: Path, rules: int = CURRENT_RULES
-) -> Tokenizer:
+def load_tokenizer(config: TokenizerConfig, source: str, key: str, cache: Path) -> Tokenizer:
     """`source` is a hub name, a folder, a vocab.txt or a SentencePiece model. `key` named it."""
-    tokenizer = _load(config, source, key, cache, rules)
+    tokenizer = _load(config, source, key, cache)
     if config.lowercase is None:
-        casing.warn_if_capitals_are_lost(tokenizer, source)
+        _warn_if_capitals_are_lost(tokenizer, source)
     return tokenizer
 
 
-def _load(config: TokenizerConfig, source: str, key: str, cache: Path, rules: int) -> Tokenizer:
+def _load(config: TokenizerConfig, source: str, key: str, cache: Path) -> Tokenizer:
     path, options = Path(source), [config.lowercase, config.strip_accents]
 
-    def cached(identity: object, find_files: Callable[[], folders.Files]) -> Tokenizer:
-        identity = identity if options == [None, None] else [identity, *options]
+    def cached(identity: object, find_files: Callable[[], Files]) -> Tokenizer:
         return _cached(
-            cache, rules, identity, lambda: _from_files(find_files(), config, source, key, rules)
+            cache, [identity, options], lambda: _from_files(find_files(), config, source, key)
         )
 
     if not path.exists():
         return cached(source, lambda: _download(source, key))
     if path.is_dir():
         files = _files_of_folder(path, key)
-        if "vocab.txt" in files and not files.keys() & {folders.SETTINGS_FILE, "config.json"}:
-            return _load(config, str(files["vocab.txt"]), key, cache, rules)
+        if "vocab.txt" in files and not files.keys() & {SETTINGS_FILE, "config.json"}:
+            return _load(config, str(files["vocab.txt"]), key, cache)
     elif path.suffix == ".model":
         # The settings beside a SentencePiece model belong to it, but another vocabulary does not.
-        files = {n: p for n, p in folders.files_in(path.parent).items() if n not in TOKENIZER_FILES}
+        files = {
+            n: p
+            for n, p in folders.files_in(path.parent).items()
+            if n not in folders.VOCABULARY_FILES
+        }
         files[folders.SENTENCEPIECE_FILES[0]] = path
     elif path.suffix == ".json":
         raise SettingError(key, f"{path} is one file of a tokenizer. Name its folder instead.")
@@ -162,18 +92,15 @@ def _load(config: TokenizerConfig, source: str, key: str, cache: Path, rules: in
         files = {esm.VOCABULARY_FILE: path}
     else:
         identity = [content_digest(path, cache), *options]
-        return _cached(cache, rules, identity, lambda: _from_vocabulary_file(path, config))
+        return _cached(cache, identity, lambda: _from_vocabulary_file(path, config))
     return cached({name: content_digest(p, cache) for name, p in files.items()}, lambda: files)
 
 
-def _cached(cache: Path, rules: int, identity: object, make: Callable[[], Any]) -> Tokenizer:
-    identity = identity if rules == FIRST_RULES else {"identity": identity, "rules": rules}
-    folder = cache / "tokenizers" / value_digest(identity)
-    build_checked(folder, lambda partial: make().save_pretrained(os.fspath(partial)))
-    return Tokenizer(folder, rules)
+def _cached(cache: Path, identity: object, make: Callable[[], Any]) -> Tokenizer:
+    return cached_tokenizer(cache, identity, lambda folder: make().save_pretrained(folder))
 
 
-def _download(name: str, key: str) -> folders.Files:
+def _download(name: str, key: str) -> Files:
     return _files_of_folder(hub.download(name, key, folders.ALL_FILES, has_tokenizer), key, name)
 
 
@@ -186,18 +113,16 @@ def _files_of_folder(folder: Path, key: str, name: str | None = None) -> dict[st
 
 
 def _from_vocabulary_file(path: Path, config: TokenizerConfig) -> Any:
-    entries = wordpiece.read_vocabulary(path)
-    inferred = wordpiece.infer_normalization(entries)
-    return BertTokenizer(vocab=entries, **casing.choose_casing(config, *inferred, path))
+    entries = _read_vocabulary(path)
+    inferred = _infer_normalization(entries)
+    return BertTokenizer(vocab=entries, **_choose_casing(config, *inferred, path))
 
 
-def _from_files(
-    files: folders.Files, config: TokenizerConfig, source: str, key: str, rules: int
-) -> Any:
+def _from_files(files: Files, config: TokenizerConfig, source: str, key: str) -> Any:
     try:
-        stock = folders.read_tokenizer(files)
-        if rules > FIRST_RULES and (inferred := casing.unstated_casing(stock, files)):
-            return folders.read_tokenizer(files, **casing.choose_casing(config, *inferred, source))
+        loaded = folders.read_tokenizer(files)
+        if inferred := _unstated_casing(loaded, files):
+            return folders.read_tokenizer(files, **_choose_casing(config, *inferred, source))
     except folders.UnusableTokenizerError as error:
         raise SettingError(
             key,
@@ -209,7 +134,108 @@ def _from_files(
             raise SettingError(
                 f"tokenizer.{option}", f"'{source}' has its own setting. Set this one to null."
             )
-    if rules > FIRST_RULES and getattr(stock.backend_tokenizer.model, "dropout", None):
+    if getattr(loaded.backend_tokenizer.model, "dropout", None):
         # BPE dropout skips merges at random, so no two hosts would get the same tokens.
-        stock.backend_tokenizer.model.dropout = None
-    return stock
+        loaded.backend_tokenizer.model.dropout = None
+    return loaded
+
+
+def _read_vocabulary(path: Path) -> dict[str, int]:
+    tokens = [line.strip(" \t") for _, line in plain_lines(path)]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    vocabulary: dict[str, int] = {}
+    for token_id, token in enumerate(tokens):
+        if not token or " " in token or "\t" in token:
+            raise InputError(
+                f"{path}:{token_id + 1}: expected one token, got {token[:40]!r}. A vocab.txt holds "
+                "one on every line, because the line's position is its id."
+            )
+        if token in vocabulary:
+            raise InputError(
+                f"{path}:{token_id + 1}: {token!r} is already on line {vocabulary[token] + 1}. "
+                "Replace one of the two with a placeholder such as [unused0]."
+            )
+        vocabulary[token] = token_id
+    if missing := [token for token in SPECIAL_TOKENS if token not in vocabulary]:
+        raise InputError(f"{path}: {', '.join(missing)} missing. Add each on a line of its own.")
+    if len(vocabulary) == len(SPECIAL_TOKENS):
+        raise InputError(f"{path}: there is no token but the special ones. Add the vocabulary.")
+    return vocabulary
+
+
+def _infer_normalization(vocabulary: dict[str, int]) -> tuple[bool, bool]:
+    """Whether the vocabulary was made with lower-casing, and whether with accents stripped."""
+    words = "".join(token for token in vocabulary if token[0] + token[-1] != "[]")
+    lowercase = words == words.lower()
+    accents = any(unicodedata.category(c) == "Mn" for c in unicodedata.normalize("NFD", words))
+    return lowercase, lowercase and not accents
+
+
+def _choose_casing(
+    config: TokenizerConfig, lowercase: bool, strip_accents: bool, source: object
+) -> dict[str, bool]:
+    """The arguments of `BertTokenizer`. What the config sets replaces what was inferred."""
+    if config.lowercase is not None:
+        lowercase, strip_accents = config.lowercase, strip_accents and config.lowercase
+    if config.strip_accents is not None:
+        strip_accents = config.strip_accents
+    log.info("Reading %s with lowercase: %s, strip_accents: %s.", source, lowercase, strip_accents)
+    return {"do_lower_case": lowercase, "strip_accents": strip_accents}
+
+
+def _unstated_casing(loaded: Any, files: Files) -> tuple[bool, bool] | None:
+    """Whether to lowercase and to strip accents, if transformers only assumed BERT's defaults."""
+    stated = read_settings(files, SETTINGS_FILE)
+    is_bert = type(loaded.backend_tokenizer.normalizer).__name__ == "BertNormalizer"
+    if "do_lower_case" in stated or not (is_bert and "do_lower_case" in loaded.init_kwargs):
+        return None
+    saved = read_settings(files, BACKEND_FILE).get("normalizer") or {}
+    if saved.get("type") == "BertNormalizer":
+        lowercase, strip_accents = saved["lowercase"], saved.get("strip_accents")
+    else:
+        vocabulary = loaded.backend_tokenizer.get_vocab(with_added_tokens=False)
+        special = {"", *loaded.all_special_tokens}
+        lowercase, strip_accents = _infer_normalization(
+            {token: id_ for token, id_ in vocabulary.items() if token not in special}
+        )
+    if stated.get("strip_accents") is not None:
+        strip_accents = stated["strip_accents"]
+    return lowercase, lowercase if strip_accents is None else strip_accents
+
+
+def _warn_if_capitals_are_lost(tokenizer: Tokenizer, source: str) -> None:
+    normalizer = tokenizer.encoder.normalizer
+    words = [token for token in tokenizer.token_ids if token.removeprefix("##").isalpha()]
+    count = sum(word != word.lower() for word in words)
+    is_bert = type(normalizer).__name__ == "BertNormalizer"
+    if is_bert and normalizer.lowercase and count > CASED_FRACTION * len(tokenizer.token_ids):
+        log.warning(
+            "The tokenizer of %s lowercases the text, so its %s tokens with capitals are never "
+            "used. If the model is a cased one, set do_lower_case to false in its %s.",
+            *(source, f"{count:,}", SETTINGS_FILE),
+        )
+
+
+def lowercases(tokenizer: Tokenizer) -> bool:
+    normalizer = tokenizer.encoder.normalizer
+    return normalizer is not None and normalizer.normalize_str("A").islower()
+
+
+def with_lowercasing(tokenizer: Tokenizer, cache: Path) -> Tokenizer:
+    """Make a tokenizer lowercase its text, as sentence-transformers' `do_lower_case` does."""
+    if lowercases(tokenizer):
+        return tokenizer
+
+    def write(folder: Path) -> None:
+        loaded = copy.deepcopy(tokenizer.transformers)
+        backend = loaded.backend_tokenizer
+        later_steps = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later_steps])
+        loaded.save_pretrained(folder)
+        # A class such as `BertTokenizer` would build its usual normalizer again when it is loaded.
+        settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+        settings["tokenizer_class"] = GENERIC_CLASS
+        (folder / SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
+
+    return cached_tokenizer(cache, ["lowercased", tokenizer.folder.name], write)

@@ -1,8 +1,8 @@
 """Adding whole words to a tokenizer.json, with only the steps that the tokenizers library has.
 
 A plain new entry would also match inside other words: `iban` would change `ibans` and `Taliban`.
-Each family needs its own guard against that. Every step that is added here acts only where a new
-word stands as a word, so all other text keeps its ids.
+Each family needs a different guard against that. Every step that is added here acts only where a
+new word stands as a word, so all other text keeps its ids.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -10,7 +10,8 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple
 
-from pretrain.data.tokenizer.pieces import END_MARK, SPACE_MARK, Pieces, Settings, steps_of
+from pretrain.data.tokenizer.folders import Settings, steps_of
+from pretrain.data.tokenizer.spelling import END_MARK, SPACE_MARK, Speller
 
 # These are the characters that the library takes for part of a word, under `single_word`.
 WORD_CHARACTER = r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200C}\x{200D}]"
@@ -27,12 +28,12 @@ class NewWord(NamedTuple):
     lacks_bare_form: bool
 
 
-def with_words(pieces: Pieces, settings: Settings, words: Sequence[NewWord]) -> Settings:
-    """`settings` are those of the tokenizer that `pieces` describes. They are not changed."""
-    if pieces.family == "wordpiece":
+def with_words(speller: Speller, settings: Settings, words: Sequence[NewWord]) -> Settings:
+    """`settings` are those of the tokenizer that `speller` describes. They are not changed."""
+    if speller.family == "wordpiece":
         return _with_added_tokens(settings, [word.text for word in words])
-    if pieces.family == "byte-level":
-        adds_space = pieces.encoder.encode("a").ids == pieces.encoder.encode(" a").ids
+    if speller.family == "byte-level":
+        adds_space = speller.encoder.encode("a").ids == speller.encoder.encode(" a").ids
         return _extend_byte_level(settings, words, adds_space)
     return _extend_unigram(settings, words)
 
@@ -82,7 +83,7 @@ def _extend_byte_level(settings: Settings, words: Sequence[NewWord], adds_space:
 
 
 def _extend_unigram(settings: Settings, words: Sequence[NewWord]) -> Settings:
-    """The forms of a word are pieces that end in a mark, which only the normalizer writes.
+    """The forms of a word are tokens that end in a mark, which only the normalizer writes.
 
     Added tokens would not do, because SentencePiece puts a space before the text that follows one.
     """
@@ -93,7 +94,7 @@ def _extend_unigram(settings: Settings, words: Sequence[NewWord]) -> Settings:
     if known := [form for form, is_new in forms.items() if not is_new]:
         splitters.append(_split(rf"\A{_any_of(known)}\K{END_MARK}", "Removed"))
     entries = list(settings["model"]["vocab"])
-    # A piece's id is its place in the list, so added tokens with later ids must enter it first.
+    # A token's id is its position in the list, so added tokens with later ids must enter it first.
     lowest_score = min(score for _, score in entries)
     later = sorted((t["id"], t["content"]) for t in settings["added_tokens"])
     entries += [[content, lowest_score] for id_, content in later if id_ >= len(entries)]

@@ -1,4 +1,4 @@
-"""Finding words where a tokenizer's own word boundaries are wrong.
+"""Finding words where a tokenizer's word boundaries are wrong.
 
 WordPiece takes each Chinese character for a word, even if spaces mark longer words. Byte-level BPE
 ends a word at each vowel sign of Hindi. Unigram takes a whole sentence without spaces for one word.
@@ -58,7 +58,7 @@ def correct_word_starts(
 ) -> tuple[NDArray[np.bool_], int]:
     """Return whether each token starts a word, and the number of tokens in unknown words.
 
-    `offsets` has a row for each token, with its first character and its end in its own text.
+    `offsets` has a row for each token, with its first character and its end in its text.
     """
     sizes = np.array([len(text) + 1 for text in texts])
     kinds, letter_lengths = _classify("".join(f"{text}\n" for text in texts))

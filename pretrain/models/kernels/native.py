@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from pretrain.errors import first_line
-from pretrain.storage import build_once, file_digest, user_cache_dir, value_digest
+from pretrain.files import build_once, file_digest, user_cache_dir, value_digest
 
 log = logging.getLogger(__name__)
 

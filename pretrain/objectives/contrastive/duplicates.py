@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.data.examples.base import Rows
-from pretrain.data.examples.pairs import PairRows
+from pretrain.data.examples.base import PairRows, Rows
 
 log = logging.getLogger(__name__)
 

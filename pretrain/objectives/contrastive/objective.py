@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import AutoModel
 
 from pretrain.config.probes import metric_at_size
-from pretrain.data.examples.base import Examples
-from pretrain.data.examples.pairs import DropoutPairs, PairRows, Pairs, RecordPairs, SpanPairs
-from pretrain.data.examples.prompts import row_formats
+from pretrain.data.examples.base import Examples, PairRows
+from pretrain.data.examples.pairs import DropoutPairs, Pairs, RecordPairs, SpanPairs
+from pretrain.data.examples.prompts import row_format
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
@@ -116,7 +116,13 @@ class Contrastive(CoupledObjective):
     def examples(cls, options: ContrastiveOptions, split: Split) -> Pairs:
         pairs = cls._pairs(options, split)
         if options.prompts or options.anchor_max_length:
-            pairs.use_formats(*row_formats(options, split.tokenizer, split.data.max_length))
+            most, formats = split.data.max_length, []
+            anchor_length = min(most, options.anchor_max_length or most)
+            for view, length in (("anchor", anchor_length), ("candidate", most)):
+                limit = "objective.anchor_max_length" if length < most else "data.max_length"
+                prompt, key = options.prompt_of(view), f"objective.prompts.{view}"
+                formats.append(row_format(split.tokenizer, length, prompt, key, limit))
+            pairs.use_formats(*formats)
         return pairs
 
     @staticmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.data.tokenizer.base import Tokenizer
-from pretrain.data.tokenizer.lowercasing import lowercases
+from pretrain.data.tokenizer.loading import lowercases
 from pretrain.errors import InputError
 from pretrain.models.architectures.registry import position_count, reserved_positions
 from pretrain.models.loading import ModelSource

@@ -1,11 +1,14 @@
-"""The summary of a run's data: how much was kept, and everything that was skipped or repaired."""
+"""Describing a run's data: what was kept, skipped or repaired, and where a row came from."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pretrain.data.examples.base import ExampleSet
-from pretrain.data.examples.packed import PackedExamples
-from pretrain.data.sampler.mixing import MixComponent
+from pretrain.data.examples.packing import PackedExamples
+from pretrain.data.readers.input_file import Place
+from pretrain.data.sampler.order import MixComponent
+from pretrain.data.store.corpus import Bounds, Corpus
+from pretrain.data.store.shard import Shard
 
 log = logging.getLogger(__name__)
 
@@ -81,3 +84,27 @@ def describe_fields(examples: ExampleSet) -> list[str]:
 
 def counted(count: int, plural: str) -> str:
     return f"{count:,} {plural[:-1] if count == 1 else plural}"
+
+
+def describe_origins(corpus: Corpus, segments: Iterable[Bounds]) -> list[str]:
+    """A description for each file that each segment touches, without repeats."""
+    return list(dict.fromkeys(text for bounds in segments for text in _origins(corpus, *bounds)))
+
+
+def _origins(corpus: Corpus, start: int, end: int) -> Iterator[str]:
+    for shard, _, (inner_start, inner_end) in corpus.overlaps(start, end):
+        first, last = shard.line_at(inner_start), shard.line_at(inner_end - 1)
+        # A block may begin with the separator after a document, and have none of its text.
+        first += inner_start >= shard.lines_between(first, first + 1)[0, 1].item()
+        if first <= last:
+            yield f"{shard.corpus_key}: {_describe_lines(shard, first, last)}"
+
+
+def _describe_lines(shard: Shard, first_line: int, last_line: int) -> str:
+    if shard.file_name is None or shard.places is None:
+        return (
+            "the file and the line are not known, because the prepared folder does not record "
+            "them. Prepare it again from the raw text to see them."
+        )
+    first, last = (shard.places.read(line, line + 1).item() for line in (first_line, last_line))
+    return Place(shard.file_name, first).up_to(last)

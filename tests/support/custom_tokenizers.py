@@ -48,10 +48,10 @@ def save_unlike_training(folder):
     )
     tokenizer.enable_truncation(5, direction="left")
     tokenizer.enable_padding(direction="left", length=70)
-    stock = PreTrainedTokenizerFast(
+    reference = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, model_input_names=["input_ids"], model_max_length=5, **ROLES
     )
-    stock.save_pretrained(folder)
+    reference.save_pretrained(folder)
 
 
 def save_roberta(folder):
@@ -60,11 +60,11 @@ def save_roberta(folder):
     RobertaTokenizer(model["vocab"], merges, model_max_length=9000).save_pretrained(folder)
 
 
-def save_with_own_tokens(folder):
-    stock = BertTokenizer({token: number for number, token in enumerate(VOCABULARY)})
-    stock.add_special_tokens({"extra_special_tokens": ["<phone>"]})
-    stock.add_tokens(["kilo"])
-    stock.save_pretrained(folder)
+def save_with_added_special_tokens(folder):
+    reference = BertTokenizer({token: number for number, token in enumerate(VOCABULARY)})
+    reference.add_special_tokens({"extra_special_tokens": ["<phone>"]})
+    reference.add_tokens(["kilo"])
+    reference.save_pretrained(folder)
 
 
 def sentencepiece_model(**options):
@@ -85,20 +85,20 @@ def save_sentencepiece(folder):
     (folder / "tokenizer.model").write_bytes(sentencepiece_model())
 
 
-OWN_TOKENIZERS = {
+CUSTOM_TOKENIZERS = {
     "without template": save_without_template,
     "unlike training": save_unlike_training,
     "roberta": save_roberta,
-    "own tokens": save_with_own_tokens,
+    "added special tokens": save_with_added_special_tokens,
     "sentencepiece": save_sentencepiece,
 }
 
 
 def tokenizer_setting(workspace, kind):
-    """The override for one of `OWN_TOKENIZERS`, a trained algorithm, or `vocab.txt`."""
-    if kind in OWN_TOKENIZERS:
-        OWN_TOKENIZERS[kind](workspace.root / "own")
-        return f"tokenizer.source={workspace.root}/own"
+    """The override for one of `CUSTOM_TOKENIZERS`, a trained algorithm, or `vocab.txt`."""
+    if kind in CUSTOM_TOKENIZERS:
+        CUSTOM_TOKENIZERS[kind](workspace.root / "custom")
+        return f"tokenizer.source={workspace.root}/custom"
     if kind == "vocab.txt":
         return f"tokenizer.source={workspace.root}/vocab.txt"
     return f"tokenizer.train={{algorithm: {kind}, vocab_size: 330}}"

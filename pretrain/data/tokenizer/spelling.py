@@ -1,18 +1,22 @@
 """Translating between text and tokens in the same way for every family of tokenizer.
 
 WordPiece marks the tokens that continue a word, whereas byte-level BPE and SentencePiece mark those
-that follow a space. A `Spelling` says the same without either notation.
+that follow a space. A `Spelling` says the same without either notation. That is how a new token
+finds the tokens of a trained model that its embedding starts from.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import tokenizers
 
-# Unicode reserves this character for a program's own use, so text does not contain it.
+from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.data.tokenizer.folders import ROLES, Settings, steps_of
+
+# Unicode reserves this character for use inside programs, so text does not contain it.
 # `whole_words.py` marks the end of an added word with it.
 END_MARK = "\ufdd0"
 SPACE_MARK = "▁"
@@ -24,30 +28,22 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(0x100 + number): byte for number, byte in enumerate(_OTHER_BYTES)
 }
 
-Settings = dict[str, Any]  # The content of a tokenizer.json.
-
 
 class Spelling(NamedTuple):
     text: str  # A byte that is only part of a character is a surrogate, as in `os.fsdecode`.
     follows_space: bool
 
 
-def steps_of(component: Settings | None) -> Iterator[Settings]:
-    """The steps of a normalizer, a pre-tokenizer or a decoder, which may be a nested sequence."""
-    if component and component["type"] == "Sequence":
-        (inner,) = (value for key, value in component.items() if key != "type")
-        for step in inner:
-            yield from steps_of(step)
-    elif component:
-        yield component
-
-
-class Pieces:
+class Speller:
     def __init__(self, settings: Settings) -> None:
         self.settings: Settings = settings | dict.fromkeys(
             ("padding", "truncation", "post_processor")
         )
         self._added = {token["id"]: token for token in settings["added_tokens"]}
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Speller":
+        return cls(json.loads(tokenizer.encoder.to_str()))
 
     @cached_property
     def encoder(self) -> tokenizers.Tokenizer:
@@ -95,7 +91,7 @@ class Pieces:
         follows_space = token.startswith(" ") or bool(added and added["lstrip"])
         return Spelling(token.removeprefix(" "), follows_space)
 
-    def without_ids_from(self, count: int) -> "Pieces":
+    def without_ids_from(self, count: int) -> "Speller":
         """The tokenizer as it was before the tokens from this id on were added to it."""
         model = dict(self.settings["model"])
         if isinstance(model["vocab"], list):
@@ -108,7 +104,7 @@ class Pieces:
                 [a, b] for a, b in model["merges"] if {a, b, a + b.removeprefix(prefix)} <= kept
             ]
         added = [token for id_, token in self._added.items() if id_ < count]
-        return Pieces(self.settings | {"model": model, "added_tokens": added})
+        return Speller(self.settings | {"model": model, "added_tokens": added})
 
     @property
     def _prefix(self) -> str:
@@ -151,3 +147,58 @@ def _encoder(settings: Settings) -> tokenizers.Tokenizer:
     encoder = tokenizers.Tokenizer.from_str(json.dumps(settings))
     encoder.encode_special_tokens = True  # The text "[MASK]" is cut like any other.
     return encoder
+
+
+@dataclass(frozen=True)
+class Origins:
+    """A row starts as the mean of the old rows that its entry lists, or of all if it lists none."""
+
+    old_ids: list[list[int]]
+    shared_count: int  # This many tokens are in both vocabularies.
+
+
+def origins_after_growth(tokenizer: Tokenizer, trained_count: int, row_count: int) -> Origins:
+    """The first `trained_count` ids keep their meaning. The table will have `row_count` rows."""
+    speller = Speller.of(tokenizer)
+    former, special = speller.without_ids_from(trained_count), set(tokenizer.vocabulary.special_ids)
+    new_ids = range(trained_count, tokenizer.vocabulary.size)
+    old_ids = [[] if id_ in new_ids else [id_] for id_ in range(row_count)]
+    for token, id_ in tokenizer.token_ids.items():
+        if id_ in new_ids:
+            old_ids[id_] = _former_ids(former, speller.spelling_of(token, id_), special)
+    return Origins(old_ids, trained_count)
+
+
+def origins_in_other_vocabulary(new: Tokenizer, old: Tokenizer, trained_count: int) -> Origins:
+    """`old` is the model's tokenizer, of which the first `trained_count` ids have rows."""
+    speller, former = Speller.of(new), Speller.of(old)
+    if trained_count < old.vocabulary.size:
+        former = former.without_ids_from(trained_count)
+    special = set(old.vocabulary.special_ids)
+    old_tokens = {token: id_ for token, id_ in old.token_ids.items() if id_ < trained_count}
+    # BERT has both "." and "##.", and uses only the first. So the lowest id comes last, and wins.
+    ordinary = sorted(((i, t) for t, i in old_tokens.items() if i not in special), reverse=True)
+    by_spelling = {former.spelling_of(token, id_): id_ for id_, token in ordinary}
+    by_role = {
+        getattr(new.transformers, f"{role}_token_id"): id_
+        for role in reversed(ROLES)
+        if (id_ := getattr(old.transformers, f"{role}_token_id")) is not None
+        and id_ < trained_count
+    }
+    old_ids: list[list[int]] = [[] for _ in range(new.vocabulary.size)]
+    shared_count, new_special = 0, set(new.vocabulary.special_ids)
+    for token, id_ in new.token_ids.items():
+        spelling = speller.spelling_of(token, id_)
+        is_same_notation = speller.family == former.family or id_ in new_special
+        by_name = old_tokens.get(token) if is_same_notation else None
+        matches = [
+            m for m in (by_role.get(id_), by_name, by_spelling.get(spelling)) if m is not None
+        ]
+        old_ids[id_] = matches[:1] or _former_ids(former, spelling, special)
+        shared_count += bool(matches)
+    return Origins(old_ids, shared_count)
+
+
+def _former_ids(former: Speller, spelling: Spelling, special: set[int]) -> list[int]:
+    """The unknown token is left out, since it says nothing about the word."""
+    return [id_ for id_ in former.ids_of(spelling) if id_ not in special]

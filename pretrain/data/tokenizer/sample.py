@@ -4,16 +4,21 @@ import os
 import re
 import tempfile
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 
-from pretrain.data.readers.formats import read_pieces
-from pretrain.data.readers.input_file import InputFile, ReadContext
+from pretrain.data.readers.discovery import content_digest
+from pretrain.data.readers.documents import read_fragments
+from pretrain.data.readers.input_file import InputFile, Reader
 from pretrain.data.tokenizer.words import ABUGIDAS, HAN, LONGEST_LONE_WORD, SYLLABARIES
+from pretrain.errors import SettingError
 
 TEXTS_TO_MEASURE = 10_000
+
+# This has the files of each corpus, and the fraction of the sample that it supplies.
+WeightedFiles = Sequence[tuple[Sequence[InputFile], float]]
 
 
 class Sample:
@@ -35,7 +40,7 @@ class Sample:
         self._file.close()
 
     def add(self, files: Sequence[InputFile], budget_bytes: float) -> None:
-        """Add pieces at even intervals of the files, about `budget_bytes` in total."""
+        """Add fragments at even intervals of the files, about `budget_bytes` in total."""
         fraction = min(1.0, budget_bytes / max(1, sum(f.path.stat().st_size for f in files)))
         starts, sizes, weights = array("q"), array("i"), array("i")
         weight, credit = 0, 0.0
@@ -84,16 +89,27 @@ class Sample:
 
 def _texts(files: Sequence[InputFile]) -> Iterator[str]:
     for file in files:
-        context = ReadContext(file, Counter(), is_quiet=True)  # Tokenizing logs what is skipped.
-        yield from (piece.text for piece in read_pieces(context))
+        reader = Reader(file, is_quiet=True)  # Tokenizing logs what is skipped.
+        yield from (fragment.text for fragment in read_fragments(reader))
 
 
-def with_short_words(texts: Iterable[str]) -> Iterator[str]:
-    """Split very long words. Training on them is slow, and teaches no more than their parts."""
-    for text in texts:
-        words = text.split(" ") if len(text) > 1000 else [text]
-        yield " ".join(word if len(word) <= 1000 else _spaced(word) for word in words)
+@contextmanager
+def sample_of(corpora: WeightedFiles, budget_bytes: float, cache: Path) -> Iterator[Sample]:
+    with closing(Sample(cache)) as sample:
+        for files, fraction in corpora:
+            sample.add(files, fraction * budget_bytes)
+        if not sample:
+            raise no_text_error()
+        yield sample
 
 
-def _spaced(word: str) -> str:
-    return " ".join(word[start : start + 100] for start in range(0, len(word), 100))
+def sample_identity(corpora: WeightedFiles, cache: Path) -> object:
+    """Everything but the budget that a sample depends on, for the name of a cached tokenizer."""
+    return [
+        [fraction, [[content_digest(file.path, cache), file.cache_key()] for file in files]]
+        for files, fraction in corpora
+    ]
+
+
+def no_text_error() -> SettingError:
+    return SettingError("data.train", "these files hold no text. Name files that do.")

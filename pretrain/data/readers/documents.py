@@ -1,0 +1,185 @@
+"""Reading a corpus's file of any format as numbered documents, in fragments."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from pretrain.data.readers import input_file
+from pretrain.data.readers.fasta import read_sequences
+from pretrain.data.readers.fields import (
+    check_asked_fields,
+    checked_text,
+    columns_of,
+    has_field,
+    is_text,
+    peek_records,
+    required_field,
+)
+from pretrain.data.readers.formats import inner_suffix, read_records
+from pretrain.data.readers.fragments import (
+    ENDS_LINE,
+    ENDS_RECORD,
+    Chunk,
+    Fragment,
+    cut_lines,
+    cut_with_newlines,
+    select_split,
+)
+from pretrain.data.readers.input_file import BAD_BYTE, InputFile, Place, Reader, Record
+from pretrain.data.readers.pairs import read_pairs
+from pretrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_LINE_END = re.compile(r"\r\n?|\n")
+_LINE_ENDS_AND_SPACE = re.compile(r" ?[\r\n]\s*")
+
+
+def read_fragments(reader: Reader) -> Iterator[Fragment]:
+    file = reader.file
+    if file.format == "fasta":
+        return read_sequences(reader)
+    fragments = read_pairs(reader) if file.is_pairs else _read_text(reader)
+    if not file.hold_out:
+        return fragments
+    # The same pair may come again with other negatives, so its anchor alone decides.
+    return select_split(fragments, file.hold_out, by_first_fragment=file.is_pairs)
+
+
+def _read_text(reader: Reader) -> Iterator[Fragment]:
+    file, asked = reader.file, reader.options.document
+    if file.format == "text":
+        _check_is_not_json(reader)
+        default = "file" if file.keeps_newlines else "blank_line"
+        chunks, rule = _plain_chunks(reader), "line" if asked == "record" else asked or default
+    else:
+        chunks, rule = _record_chunks(reader), asked or "record"
+    if not file.keeps_newlines:
+        return cut_lines(chunks, rule, reader)
+    row_ends = ENDS_RECORD if _record_is_one_row(file) else ENDS_LINE if file.joins_lines else None
+    return cut_with_newlines(chunks, rule, reader, row_ends)
+
+
+def _record_is_one_row(file: InputFile) -> bool:
+    return file.joins_lines and file.has_fields and file.options.document in (None, "record")
+
+
+def _check_is_not_json(reader: Reader) -> None:
+    """If JSON were read as plain text, the model would silently train on its syntax."""
+    if reader.options.format or inner_suffix(reader.path) == ".txt":
+        return
+    _, head, ends_line = next(reader.look_ahead().chunks(), (0, "", True))
+    looks_like_json = bool(re.match(r'\ufeff?\{\s*"[^"]+"\s*:', head)) and not ends_line
+    with suppress(ValueError, RecursionError):
+        looks_like_json |= isinstance(json.loads(head.removeprefix("\ufeff")), dict)
+    if looks_like_json:
+        raise InputError(
+            f"{reader.path}:1: this looks like JSON, but its suffix does not say so. Set "
+            "data.format=jsonl, or data.format=text."
+        )
+
+
+def _plain_chunks(reader: Reader) -> Iterator[Chunk]:
+    """In a very long line, only the chunk that has a bad byte is skipped."""
+    starts_line, keeps_newlines = True, reader.file.keeps_newlines
+    for line_number, chunk, ends_line in reader.chunks():
+        chunk = chunk if keeps_newlines else chunk.removesuffix("\n")
+        if reader.skips_bad_records and BAD_BYTE.search(chunk):
+            reader.reject(Place(reader.path, line_number), "it has a byte that is not text.")
+            if starts_line:
+                continue
+            chunk = "\n" if chunk.endswith("\n") else " "
+        yield line_number, chunk, ends_line
+        starts_line = ends_line
+
+
+def _record_chunks(reader: Reader) -> Iterator[Chunk]:
+    sample, records = peek_records(read_records(reader))
+    names = _choose_fields(sample, reader)
+    del sample
+    rule, keeps_newlines = reader.options.document, reader.file.keeps_newlines
+    joins_lines = _record_is_one_row(reader.file) and not keeps_newlines
+    keeps_empty_records = rule == "blank_line" or (keeps_newlines and rule == "file")
+    size = input_file.CHUNK_CHARACTERS
+    for place, fields in records:
+        try:
+            text = _text_of(fields, names)
+        except ValueError as error:
+            reader.reject(place, str(error))
+            continue
+        if not text or text.isspace():
+            if not keeps_empty_records:
+                reader.counts["empty_records"] += 1
+                continue
+            text = ""
+        if joins_lines:
+            text = _LINE_ENDS_AND_SPACE.sub(" ", text.strip("\r\n"))
+        start, has_lines = 0, "\n" in text or "\r" in text  # This is faster than the search.
+        while True:
+            line_end = _LINE_END.search(text, start) if has_lines else None
+            end, following = line_end.span() if line_end else (len(text), len(text))
+            end = following if keeps_newlines else end
+            while end - start > size:
+                yield place.number, text[start : start + size], 0
+                start += size
+            yield (
+                place.number,
+                text[start:end],
+                ENDS_RECORD if following == len(text) else ENDS_LINE,
+            )
+            if (start := following) == len(text):
+                break
+
+
+def _text_of(fields: object, names: Sequence[str]) -> str:
+    if fields is None or isinstance(fields, str):  # A JSON array may hold bare strings.
+        return checked_text(names[0], fields)
+    texts = [checked_text(name, required_field(fields, name)) for name in names]
+    return "\n".join(filter(None, texts))
+
+
+def _choose_fields(sample: Sequence[Record], reader: Reader) -> Sequence[str]:
+    if asked := reader.options.text_field:
+        check_asked_fields(sample, asked)
+        return asked
+    if not sample or has_field(sample, "text"):
+        return ["text"]
+    columns = columns_of(sample)
+    candidates = [name for name, values in columns.items() if any(map(is_text, values))]
+    if {"anchor", "positive"} <= {name.casefold() for name in candidates}:
+        raise InputError(
+            f"{sample[0].place}: these are pairs. Use an objective that reads pairs, or choose "
+            "a field with data.text_field."
+        )
+    # The text may be nested, or missing from the first records. A lone string is then an id.
+    unclear = [name for name, values in columns.items() if _may_hide_text(values)]
+    if unclear:
+        raise InputError(
+            f"{sample[0].place}: no field is named 'text'. It may be in "
+            f"{(candidates + unclear)[:30]}. Name it in data.text_field, a nested field as "
+            f"outer.inner. If one field wraps all records, unwrap them: jq -c '.{unclear[0]}[]'"
+        )
+    if len(candidates) == 1:
+        if not reader.is_quiet:
+            log.info("Reading the field '%s' of %s.", candidates[0], reader.path)
+        return candidates
+    if candidates:
+        problem = f"several hold text: {candidates[:30]}. Choose one, such as "
+        problem += f"data.text_field={candidates[-1]}"
+    else:
+        problem = f"none holds text: {list(columns)[:30]}. Each record needs a field of text."
+    raise InputError(f"{sample[0].place}: no field is named 'text', and {problem}")
+
+
+def _may_hide_text(values: Sequence[object]) -> bool:
+    def has_text(value: object, depth: int) -> bool:
+        if isinstance(value, (dict, list)) and depth < 8:
+            inner = value.values() if isinstance(value, dict) else value[:10]
+            return any(has_text(item, depth + 1) for item in inner)
+        return isinstance(value, bytes) or (depth > 0 and is_text(value))
+
+    if any(map(is_text, values)):  # In a column of text, bytes are only a bad record.
+        values = [value for value in values if not isinstance(value, bytes)]
+    return all(v is None for v in values) or any(has_text(v, 0) for v in values)

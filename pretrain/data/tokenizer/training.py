@@ -1,0 +1,292 @@
+"""Training a WordPiece, byte-level BPE, Unigram or character tokenizer, repeatably."""
+
+import io
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import BertTokenizer, PreTrainedTokenizerFast
+
+from pretrain.config.schema import TokenizerConfig
+from pretrain.data.tokenizer.base import SPECIAL_TOKENS, Tokenizer, cached_tokenizer
+from pretrain.data.tokenizer.sample import (
+    Sample,
+    WeightedFiles,
+    no_text_error,
+    sample_identity,
+    sample_of,
+)
+from pretrain.errors import SettingError, first_line
+
+log = logging.getLogger(__name__)
+
+# The trainers need about 90 bytes of memory for each symbol of text without spaces.
+UNSPACED_SYMBOLS = 10_000_000
+UNIGRAM_THREADS = 8  # The result depends on the thread count, so it is the same on all hosts.
+TURKISH_FRACTION = 0.005  # A few foreign words or names are less than this part of a vocabulary.
+_ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+# This changes no id. It marks the words for masking, each with the space before it.
+_WORD = r" ?\w+| ?\S|\s"
+
+
+def train_on_corpora(config: TokenizerConfig, corpora: WeightedFiles, cache: Path) -> Tokenizer:
+    assert config.train is not None
+    algorithm, size = config.train.algorithm, config.train.vocab_size
+    megabytes = config.train.sample_megabytes
+    lowercase = algorithm != "character" if config.lowercase is None else config.lowercase
+    settings = size, lowercase, bool(config.strip_accents)
+
+    def train(folder: Path) -> None:
+        log.info("Training a %s vocabulary of up to %d entries.", algorithm, size)
+        with sample_of(corpora, megabytes * 1e6, cache) as texts:
+            if algorithm in ("wordpiece", "bpe"):
+                _limit_memory(texts, algorithm, megabytes)
+            if algorithm == "character":
+                is_fasta = all(file.format == "fasta" for files, _ in corpora for file in files)
+                trained = _train_characters(texts, *settings, is_fasta)
+            else:
+                trained = _TRAINERS[algorithm](texts, *settings)
+        trained.save_pretrained(folder)
+
+    identity = [algorithm, megabytes, settings, sample_identity(corpora, cache)]
+    tokenizer = cached_tokenizer(cache, identity, train)
+    if lowercase:
+        _warn_if_turkish(tokenizer)
+    return tokenizer
+
+
+def _limit_memory(texts: Sample, algorithm: str, sample_megabytes: float) -> None:
+    """A user who raises the sample above its default of 100 MB raises this limit with it."""
+    fraction = texts.limit_unspaced_text(
+        algorithm, UNSPACED_SYMBOLS * max(1, sample_megabytes / 100)
+    )
+    if fraction < 1:
+        log.info(
+            "Text without spaces takes much memory to train on, so %.0f%% of the sample is used. "
+            "To use more, raise tokenizer.train.sample_megabytes above 100.",
+            100 * fraction,
+        )
+
+
+def _warn_if_turkish(tokenizer: Tokenizer) -> None:
+    """The vocabulary shows the language, so a tokenizer from the cache gets the warning too."""
+    text = tokenizer.encoder.decode(sorted(tokenizer.token_ids.values()))
+    count = text.count("\N{LATIN SMALL LETTER DOTLESS I}") + text.count("i\N{COMBINING DOT ABOVE}")
+    if count > TURKISH_FRACTION * len(tokenizer.token_ids):
+        log.warning(
+            "This text seems to be Turkish or Azerbaijani, in which lowercasing gets the letters "
+            "I and İ wrong: İstanbul and istanbul become different words. "
+            "Set tokenizer.lowercase=false."
+        )
+
+
+def _train_wordpiece(
+    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool
+) -> Any:
+    # Stripping accents already makes their composed and decomposed forms equal.
+    composes = not strip_accents
+    entries = train_vocabulary(texts, vocab_size, lowercase, strip_accents, composes)
+    bert = BertTokenizer(vocab=entries, do_lower_case=lowercase, strip_accents=strip_accents)
+    if not composes:
+        return bert
+    # `BertTokenizer` would drop the extra step when it is loaded, so the generic class is used.
+    tokenizer = bert.backend_tokenizer
+    tokenizer.normalizer = _bert_normalizer(lowercase, strip_accents, composes)
+    return _for_transformers(tokenizer)
+
+
+def _bert_normalizer(lowercase: bool, strip_accents: bool, composes: bool) -> Any:
+    """With `composes`, a letter followed by an accent becomes the accented letter (NFC)."""
+    normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    return normalizers.Sequence([normalizer, normalizers.NFC()]) if composes else normalizer
+
+
+def train_vocabulary(
+    texts: Iterable[str],
+    vocab_size: int,
+    lowercase: bool,
+    strip_accents: bool,
+    composes: bool = False,
+) -> dict[str, int]:
+    """Run the library's trainer with its two kinds of randomness removed.
+
+    It numbers the `##x` tokens in hash order, and breaks ties between merges by those numbers. It
+    also breaks ties between rare characters in hash order. So a first pass finds those tokens, and
+    the second is given them, and the alphabet, in a fixed order.
+    """
+    normalizer = _bert_normalizer(lowercase, strip_accents, composes)
+
+    def train(**options: Any) -> dict[str, int]:
+        tokenizer = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+        tokenizer.normalizer = normalizer
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.train_from_iterator(
+            _with_short_words(texts), trainers.WordPieceTrainer(show_progress=False, **options)
+        )
+        return tokenizer.get_vocab(with_added_tokens=False)
+
+    tokens = train(vocab_size=0)
+    if not tokens:
+        raise no_text_error()
+    frequency: Counter[str] = Counter()
+    for text in _with_short_words(texts):
+        frequency.update(normalizer.normalize_str(text))
+    alphabet: list[str] = []
+    inner_tokens: list[str] = []
+    for character in sorted(frequency.keys() & tokens.keys(), key=lambda c: (-frequency[c], c)):
+        inner = [f"##{character}"] if f"##{character}" in tokens else []
+        if len(SPECIAL_TOKENS) + len(alphabet) + len(inner_tokens) + 1 + len(inner) > vocab_size:
+            break
+        alphabet.append(character)
+        inner_tokens += inner
+    return train(
+        vocab_size=vocab_size,
+        special_tokens=[*SPECIAL_TOKENS, *sorted(inner_tokens)],
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+    )
+
+
+def _train_bpe(texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool) -> Any:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size < (least := len(alphabet) + len(SPECIAL_TOKENS)):
+        raise SettingError("tokenizer.train.vocab_size", f"bpe needs {least} or more. Raise it.")
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.normalizer = _unicode_normalizer(lowercase, strip_accents)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_with_short_words(texts), trainer)
+    # `ByteLevel` would also add its space after a mask token, as in "[MASK].".
+    first_space = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first_space, as_bytes])
+    return _for_transformers(tokenizer)
+
+
+def _train_unigram(
+    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool
+) -> Any:
+    """Use SentencePiece, as the `tokenizers` trainer sums in hash order and is not repeatable."""
+    import sentencepiece
+
+    normalizer, model = _unicode_normalizer(lowercase, strip_accents), io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(
+                " ".join(normalizer.normalize_str(text).split())
+                for text in _with_short_words(texts)
+            ),
+            model_writer=model,
+            vocab_size=vocab_size - len(SPECIAL_TOKENS) + 1,  # It adds an unknown token itself.
+            hard_vocab_limit=False,
+            character_coverage=0.9999,
+            normalization_rule_name="identity",
+            max_sentence_length=1 << 21,
+            num_threads=UNIGRAM_THREADS,
+            bos_id=-1,
+            eos_id=-1,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        cause = first_line(error).rpartition("] ")[2].partition(". Increase")[0]
+        raise SettingError(
+            "tokenizer.train.vocab_size",
+            f"no unigram vocabulary of this size fits the text ({cause}). Raise it, or use bpe.",
+        ) from error
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    scored_tokens = [(trained.id_to_piece(n), trained.get_score(n)) for n in range(1, len(trained))]
+    entries = [*((token, 0.0) for token in SPECIAL_TOKENS), *scored_tokens]
+    tokenizer = tokenizers.Tokenizer(models.Unigram(entries, SPECIAL_TOKENS.index("[UNK]")))
+    # Any whitespace becomes one space. Splitting at it would start a word after "[MASK]" too.
+    one_space = normalizers.Replace(Regex(r"\s+▁|\s{2,}|[^\S ]"), " ")
+    no_last_space = normalizers.Strip(left=False, right=True)
+    steps = [*_normalizer_steps(lowercase, strip_accents), no_last_space, one_space]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    # Splitting at "[" keeps the model from reading the text "[MASK]" as that entry.
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Split("[", "isolated")]
+    )
+    tokenizer.decoder = decoders.Metaspace()
+    return _for_transformers(tokenizer)
+
+
+_TRAINERS = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}
+
+
+def _train_characters(
+    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool, is_fasta: bool
+) -> Any:
+    """`is_fasta` says that all of the texts are sequences, in capitals and without whitespace."""
+    normalizer = _unicode_normalizer(lowercase, strip_accents)
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(normalizer.normalize_str(text))
+    # A line break is read as a space, so the space needs a token even if no line has one.
+    separators = [] if is_fasta or " " in counts else [" "]
+    by_frequency = sorted(counts, key=lambda character: (-counts[character], character))
+    alphabet = sorted(by_frequency[: vocab_size - len(SPECIAL_TOKENS) - len(separators)])
+    entries = {token: id_ for id_, token in enumerate([*SPECIAL_TOKENS, *separators, *alphabet])}
+
+    tokenizer = tokenizers.Tokenizer(models.BPE(entries, merges=[], unk_token="[UNK]"))
+    # A space that only separates lines is special, so it is never masked or drawn as a replacement.
+    tokenizer.add_special_tokens([*SPECIAL_TOKENS, *separators])
+    tokenizer.decoder = decoders.Fuse()
+    if is_fasta:
+        # The export then reads a sequence as the FASTA reader does: in either case, and wrapped.
+        tokenizer.normalizer = normalizers.Lowercase() if lowercase else _to_capitals(alphabet)
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    else:
+        tokenizer.normalizer = normalizer
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
+    return _for_transformers(tokenizer)
+
+
+def _to_capitals(alphabet: Iterable[str]) -> Any:
+    """The library has a normalizer for lower case only."""
+    letters = [letter for letter in alphabet if letter in ascii_uppercase]
+    return normalizers.Sequence([normalizers.Replace(each.lower(), each) for each in letters])
+
+
+def _unicode_normalizer(lowercase: bool, strip_accents: bool) -> Any:
+    return normalizers.Sequence(_normalizer_steps(lowercase, strip_accents))
+
+
+def _normalizer_steps(lowercase: bool, strip_accents: bool) -> list[Any]:
+    """Strip the same accents as BERT does. `StripAccents` would also remove Indic vowels."""
+    steps = [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")] if strip_accents else []
+    return [*steps, *[normalizers.Lowercase()] * lowercase, normalizers.NFC()]
+
+
+def _for_transformers(tokenizer: Any) -> Any:
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+        special_tokens=[(token, SPECIAL_TOKENS.index(token)) for token in ("[CLS]", "[SEP]")],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+        **dict(zip(_ROLES, SPECIAL_TOKENS, strict=True)),
+    )
+
+
+def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """Split very long words. Training on them is slow, and teaches no more than their parts."""
+    for text in texts:
+        words = text.split(" ") if len(text) > 1000 else [text]
+        yield " ".join(word if len(word) <= 1000 else _spaced(word) for word in words)
+
+
+def _spaced(word: str) -> str:
+    return " ".join(word[start : start + 100] for start in range(0, len(word), 100))
