@@ -53,6 +53,7 @@ class Weights:
     folder: Path  # It has `model/`, and any tensors that an export cannot hold.
     files: dict[str, str]  # The SHA-256 of each listed file in `model/`, by its name there.
     state: State
+    config: Config
     output_dir: Path | None = None  # The folder with its run's log, for the model card.
     average: str | None = None  # If they are an average, this says which.
 
@@ -116,7 +117,7 @@ class Checkpoint:
         parent = self.folder.resolve().parent
         output_dir = parent.parent if parent.name == "checkpoints" else None
         average = str(self.state.average) if averaged else None
-        return Weights(self.folder / subfolder, files, self.state, output_dir, average)
+        return Weights(self.folder / subfolder, files, self.state, self.config, output_dir, average)
 
     @property
     def exported(self) -> Weights:

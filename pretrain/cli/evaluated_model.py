@@ -66,7 +66,7 @@ def checkpoint_like(name: str | None, output_dir: str) -> Checkpoint | None:
     if not (name and (model_config := Path(name, "config.json")).is_file()):
         return None
     digest, checkpoints = file_digest(model_config), reversed(Checkpoints(output_dir).full())
-    return next((c for c in checkpoints if c.weights().files["config.json"] == digest), None)
+    return next((c for c in checkpoints if c.state.files["model/config.json"] == digest), None)
 
 
 def model_names(words: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -70,7 +71,7 @@ def mean_of(parts: list[Weights], scratch_parent: Path) -> Iterator[Weights]:
         if len(parts) > 1 or state.exports_average:  # The metrics were measured on other weights.
             state = state.model_copy(update={"held_out": {}})
         average = f"the mean of the weights of steps {steps}" if len(parts) > 1 else None
-        yield Weights(Path(scratch), files, state, newest.output_dir, average)
+        yield replace(newest, folder=Path(scratch), files=files, state=state, average=average)
 
 
 def _write_mean(parts: list[Weights], name: str, target: Path) -> None:

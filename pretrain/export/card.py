@@ -74,7 +74,7 @@ def _render(
     weights: Weights, model_class: str, code: list[str], note: str | None, sections: list[str]
 ) -> str:
     state, average = weights.state, weights.average
-    config = _publishable(state.config)
+    config = _publishable(weights.config.model_dump(mode="json"))
     objective = config["objective"]["name"]
     held_out = {n: value for n, value in state.held_out.items() if not n.startswith(PROBE_PREFIXES)}
     size = config["train"]["batch_size"]

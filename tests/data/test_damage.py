@@ -9,7 +9,6 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-import torch
 
 from pretrain.config.loader import load_config
 from pretrain.data.examples.base import Draws
@@ -193,7 +192,7 @@ def test_prefetching_stops_at_damage_with_the_right_remedy(workspace, process_co
         plan = plan_run(config)
         objective = plan.inputs.build_objective()
         batches = StepBatches(plan.timeline, objective, SingleWorker())
-        batches.prefetch_for(torch.device("cpu"))
+        batches.prefetch(plan.config.execution.prefetch_processes)
         for path in damaged:
             fill_with_zeros(path)
         try:

@@ -37,11 +37,18 @@ class MlmOptions(MaskingOptions):
     def check_config(self, config: Any) -> None:
         if not self.sentence_task:
             return
-        if config.data.segments != 2 or config.data.layout in ("blocks", "packed"):
+        if config.data.layout == "packed":
             raise SettingError(
                 "objective.sentence_task",
-                "this task needs two segments of one document. Set data.segments to 2 and "
-                "data.layout to documents, or set objective.sentence_task=null.",
+                "in a packed row, each document is one segment and is never cut short. Set "
+                "objective.sentence_task=null data.segments=1 data.short_sequence_prob=0, or set "
+                "data.layout to documents.",
+            )
+        if config.data.segments != 2 or config.data.layout == "blocks":
+            raise SettingError(
+                "objective.sentence_task",
+                "this task needs two segments of one document. Set data.segments to 2, and "
+                "data.layout to documents.",
             )
         if config.model.trust_code_from:
             raise SettingError(
