@@ -19,7 +19,7 @@ setup(
     packages=[*find_packages(include=["pretrain", "pretrain.*"]), "pretrain.configs"],
     package_dir={"pretrain": "pretrain", "pretrain.configs": "configs"},
     package_data={
-        "pretrain": ["py.typed", "models/kernels/native.c"],
+        "pretrain": ["py.typed"],
         "pretrain.configs": ["*.yaml"],
     },
     # Horovod is missing on purpose: pip's own build of it fails. See `pretrain install-horovod`.

@@ -109,8 +109,6 @@ def command(contender: str, job: Job, worker_count: int) -> tuple[list[str], dic
         "GLOO_SOCKET_IFNAME": "lo",
         **({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {}),
     }
-    if variant == "unfused":  # Without a C compiler, our trainer has no fused CPU kernels.
-        settings["CC"] = "false"
     if variant == "malloc":
         settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     if name in ("product", "baseline") and worker_count == 1 and not horovod_is_installed():

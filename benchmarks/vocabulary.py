@@ -27,7 +27,6 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from pretrain.cli.main import main as pretrain
 from pretrain.config.loader import load_config
-from pretrain.models.new_rows import NewRowsSource
 from pretrain.training.inputs import load_inputs
 
 HIDDEN_FRACTION = 0.15
@@ -66,7 +65,7 @@ def save_start(config_file: Path, overrides: list[str], folder: Path, is_random:
     inputs = load_inputs(load_config(str(config_file), overrides))
     model = inputs.build_objective().networks()[""]
     if is_random:
-        assert isinstance(inputs.source, NewRowsSource)
+        assert inputs.source.vocabulary_change
         old = AutoTokenizer.from_pretrained(inputs.source.folder).get_vocab()
         new_ids = sorted(i for token, i in inputs.tokenizer.token_ids.items() if token not in old)
         table, bias = model.get_input_embeddings().weight, model.get_output_embeddings().bias

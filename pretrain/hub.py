@@ -1,4 +1,4 @@
-"""Downloads files of a model repository on the Hugging Face Hub into the hub's own cache.
+"""Downloads models from the Hugging Face Hub into the client's cache, and uploads exports to it.
 
 A name may end in a branch, tag or commit, as in `google-bert/bert-base-cased@main`. A revision that
 is in the cache is never updated, and its missing files come from the same commit. So a tokenizer
@@ -6,16 +6,19 @@ and its weights belong together, and a launch whose files are all cached sends n
 """
 
 import logging
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import (
+    HfApi,
     constants,
     get_cached_repo_tree,
+    get_token,
     hf_hub_download,
     list_repo_files,
     snapshot_download,
@@ -24,11 +27,13 @@ from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
+    HFValidationError,
+    RemoteEntryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id  # type: ignore[attr-defined]
 
-from pretrain.errors import PretrainError, SettingError, first_line
+from pretrain.errors import InputError, PretrainError, SettingError, first_line
 from pretrain.files import value_digest
 
 log = logging.getLogger(__name__)
@@ -36,14 +41,12 @@ log = logging.getLogger(__name__)
 SMALL_FILES = ("*.json", "*.txt", "*.model")  # These hold the model's config and its tokenizer.
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
-_RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
-_LONGEST_WAIT_SECONDS = 300  # The hub counts requests over five minutes.
 
 
 def download(
     name: str, key: str, patterns: Sequence[str], is_usable: Callable[[Path], bool]
 ) -> Path:
-    """Return a folder with the files of `name` that match `patterns`. Its own name is the commit.
+    """Return a folder with the files of `name` that match `patterns`. Its name is the commit.
 
     If the hub does not supply them, the files that are already cached are used, provided that
     `is_usable` accepts their folder. Errors name `key`, the config key that `name` came from.
@@ -59,7 +62,7 @@ def download(
             log.info("Fetching %s.", name)
         commit_or_name = cached.name if cached else revision or None
         try:
-            return _with_retries(lambda: _snapshot(repository, commit_or_name, list(patterns)))
+            return _snapshot(repository, commit_or_name, list(patterns))
         except Exception as error:  # The client also raises its HTTP library's exception types.
             if not (cached and is_usable(cached)):
                 raise _explain(error, name, key) from error
@@ -78,6 +81,10 @@ def cached_commit(name: str) -> str | None:
     return folder.name if folder else None
 
 
+def is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
+
+
 def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
     """The folder may hold only some files, such as the two that `AutoModel` needs."""
     with suppress(OSError, ValueError):
@@ -91,7 +98,17 @@ def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
 
 def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
     wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _OTHER_FORMATS}
-    folder = Path(snapshot_download(repository, revision=revision, **wanted))
+    try:
+        folder = Path(snapshot_download(repository, revision=revision, **wanted))
+    except Exception as error:
+        if is_commit(revision) or not _is_busy(error):
+            raise
+        # The client retries every request but the one that turns a branch into a commit. The
+        # request for a file does that too.
+        with suppress(RemoteEntryNotFoundError):
+            path = hf_hub_download(repository, "config.json", revision=revision)
+            revision = Path(path).parent.name
+        folder = Path(snapshot_download(repository, revision=revision, **wanted))
     try:
         get_cached_repo_tree(repository, revision=folder.name)
     except CachedRepoTreeNotFoundError:
@@ -102,21 +119,9 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Pat
     return folder
 
 
-def _with_retries(fetch: Callable[[], Path]) -> Path:
-    """The client retries the download of a file, but not the requests that list the files."""
-    for seconds in _RETRY_SECONDS:
-        try:
-            return fetch()
-        except Exception as error:
-            refusal = _http_error(error)
-            if refusal is None or refusal.response.status_code not in _BUSY_STATUSES:
-                raise
-            asked = refusal.response.headers.get("Retry-After", "")
-            wait = min(int(asked), _LONGEST_WAIT_SECONDS) if asked.isdecimal() else seconds
-            status = refusal.response.status_code
-            log.warning("The hub answered with status %d. Trying again in %d s.", status, wait)
-            time.sleep(wait)
-    return fetch()
+def _is_busy(error: Exception) -> bool:
+    refusal = _http_error(error)
+    return refusal is not None and refusal.response.status_code in _BUSY_STATUSES
 
 
 def _http_error(error: BaseException | None) -> HfHubHTTPError | None:
@@ -139,7 +144,7 @@ def _explain(error: Exception, name: str, key: str) -> PretrainError:
         return SettingError(
             key, f"'{repository}' has no branch, tag or commit '{revision}'. Name one that it has."
         )
-    if refusal is not None and refusal.response.status_code in _BUSY_STATUSES:
+    if refusal and _is_busy(refusal):
         # This is no fault of the input, so it has the exit status after which a job is requeued.
         return PretrainError(
             f"{key}: the hub is too busy to supply '{name}' (status "
@@ -153,3 +158,48 @@ def _explain(error: Exception, name: str, key: str) -> PretrainError:
         "in the environment variable HF_TOKEN. If this machine has no internet access, run "
         "'pretrain prepare' on one that has.",
     )
+
+
+def open_repository(name: str, is_public: bool) -> str:
+    """Create the repository unless it exists, and return its name with that of its owner."""
+    try:
+        validate_repo_id(name)
+    except HFValidationError as error:
+        raise InputError(
+            f"--push-to-hub: '{name}' is not the name of a repository. Write it as OWNER/MODEL, "
+            "with letters, digits, -, _ and . only."
+        ) from error
+    if not get_token():
+        raise InputError(
+            "--push-to-hub: you are not logged in to the hub. Run 'hf auth login', or set the "
+            "environment variable HF_TOKEN to an access token that may write."
+        )
+    with _explaining_push_failures(name, "Nothing was exported. Run the same command again."):
+        return str(HfApi().create_repo(name, private=not is_public, exist_ok=True).repo_id)
+
+
+def upload(folder: Path, name: str, message: str) -> str:
+    """Returns a sentence that says where the model is now, and who can see it."""
+    api, command = HfApi(), shlex.join(["hf", "upload", name, str(folder)])
+    with _explaining_push_failures(name, f"The export is complete. To upload it, run: {command}"):
+        api.upload_folder(repo_id=name, folder_path=folder, commit_message=message)
+        visibility = "private" if api.model_info(name).private else "public"
+    return f"Pushed it to {api.endpoint}/{name}, which is {visibility}."
+
+
+@contextmanager
+def _explaining_push_failures(name: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client also raises its HTTP library's exception types.
+        refusal = error if isinstance(error, HfHubHTTPError) else None
+        cause = (refusal and refusal.server_message) or first_line(error)
+        if refusal and refusal.response.status_code in (401, 403):
+            raise InputError(
+                f"--push-to-hub: the hub does not let you write to '{name}' "
+                f"({cause}). Check the owner's name, and log "
+                f"in with an access token that may write there. {remedy}"
+            ) from error
+        raise PretrainError(
+            f"--push-to-hub: pushing to '{name}' failed ({cause}). {remedy}"
+        ) from error

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.job import Job
 from benchmarks.turns import Clock
-from pretrain.models.kernels.allocator import keep_freed_memory
-from pretrain.models.kernels.linear import onednn_linear
+from pretrain.models.linear import onednn_linear
+from pretrain.startup import keep_freed_memory
 
 
 def main(job: Job) -> None:

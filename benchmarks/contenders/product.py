@@ -23,7 +23,7 @@ if __name__ == "__main__":
         return report
 
     if os.environ.get("BENCHMARK_VARIANT") == "mkl":  # With the peers' matrix library.
-        from pretrain.models.kernels import linear
+        from pretrain.models import linear
 
         linear.onednn_is_faster = cache(lambda: False)
     Trainer.take_step = clocked_step  # type: ignore[method-assign, assignment]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain.callbacks.base import Callback
 from pretrain.training.trainer import StepReport
-from pretrain.update.clipping import clip_factor
+from pretrain.update.step import clip_factor
 
 
 class Summary(BaseModel):

@@ -20,8 +20,7 @@ from pretrain.checkpoint.store import (
 )
 from pretrain.errors import InputError, first_line
 from pretrain.files import write_atomically
-from pretrain.models.export import export_tensors
-from pretrain.models.transformers4 import add_older_fields
+from pretrain.models.export import add_transformers4_fields, export_tensors
 from pretrain.objectives.base import Objective
 
 UNEXPORTED_FILE = "objective.safetensors"  # It has the tensors that the export cannot hold.
@@ -42,7 +41,7 @@ class ObjectiveSnapshot:
         for subfolder, network in self.networks.items():
             trained = {n: exported(t) for n, t in network.state_dict(keep_vars=True).items()}
             self.state_dicts[subfolder] = export_tensors(network, trained)
-            add_older_fields(network.config)
+            add_transformers4_fields(network.config)
         self.documents = {
             name: json.dumps(document, indent=2)
             for name, document in objective.export_files(max_length).items()

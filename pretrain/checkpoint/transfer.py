@@ -62,7 +62,6 @@ def _open_if_same(folder: Path, digest: str) -> Checkpoint | None:
 
 
 def _send(local: Checkpoint | None, target: Path | None, group: Group) -> None:
-    """Broadcast the files, as an allreduce to which only worker 0 adds anything."""
     paths = {}
     if local and group.rank == 0:
         paths = {name: local.folder / name for name in [*local.state.files, STATE_FILE]}
@@ -74,13 +73,13 @@ def _send(local: Checkpoint | None, target: Path | None, group: Group) -> None:
             (target / name).touch()
         for start in range(0, size, BYTES_AT_A_TIME):
             count = min(BYTES_AT_A_TIME, size - start)
-            block = torch.zeros((count + 7) // 8, dtype=torch.int64)  # Horovod cannot sum bytes.
-            content = block.numpy().data.cast("B")[:count]
+            block = torch.empty(count, dtype=torch.uint8)
+            content = block.numpy().data
             if paths:
                 with paths[name].open("rb") as source:
                     source.seek(start)
                     source.readinto(content)
-            group.sum_in_place({"checkpoint bytes": block})
+            group.broadcast("checkpoint bytes", block)
             if target:
                 with (target / name).open("ab") as copy:
                     copy.write(content)

@@ -5,8 +5,8 @@ import logging
 import sys
 import time
 
-from pretrain.distributed.caller_channel import print_error
 from pretrain.distributed.environment import launched_rank
+from pretrain.distributed.reports import print_error
 from pretrain.errors import printable
 
 # If worker 0 has the same error, horovodrun ends this worker in this time, so it is printed once.

@@ -102,7 +102,7 @@ def _load_probes(
 
 def _score(config: Config, is_named: bool, group: Group) -> None:
     from pretrain.callbacks.probes import TextEncoder, score_probes, stored_step_0_metrics
-    from pretrain.models.loading import warn_about_encoder
+    from pretrain.models.source_warnings import warn_about_encoder
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
 

@@ -18,7 +18,7 @@ def run_export(arguments: Namespace) -> int:
     target = new_folder(arguments.folder)
     step, repository = export(arguments, target)
     if repository:
-        from pretrain.checkpoint.hub_upload import upload
+        from pretrain.hub import upload
 
         show(upload(target, repository, f"Add the model of step {step}"))
     return 0
@@ -70,6 +70,6 @@ def _open_repository(arguments: Namespace) -> str | None:
     """This comes before the export, so that DIR stays free for another try if the hub refuses."""
     if arguments.push_to_hub is None:
         return None
-    from pretrain.checkpoint.hub_upload import open_repository
+    from pretrain.hub import open_repository
 
     return open_repository(arguments.push_to_hub, arguments.public)

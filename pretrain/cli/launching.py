@@ -17,7 +17,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from pretrain.config.loader import ConfigSource
-from pretrain.distributed.slurm_resources import warn_of_unused_allocation
+from pretrain.distributed.slurm import warn_of_unused_allocation
 from pretrain.errors import InputError
 from pretrain.files import write_atomically
 from pretrain.launcher.launch import launch, run_module

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from pretrain.cli.arguments import parse_arguments
 from pretrain.cli.console import report_error, set_up_console
-from pretrain.distributed.caller_channel import has_caller, tell_caller
 from pretrain.distributed.group import WorkerLostError
-from pretrain.distributed.launcher_channel import exit_with, has_launcher
+from pretrain.distributed.reports import exit_with, has_caller, has_launcher, tell_caller
 from pretrain.errors import STOPPED, DivergedError, PretrainError, StoppedError, printable
 from pretrain.signals import StopSignal
 from pretrain.startup import collect_rarely

@@ -22,7 +22,7 @@ from pretrain.config.loader import ConfigSource
 from pretrain.config.schema import Config
 from pretrain.distributed.environment import join_group, launched_rank, other_launcher
 from pretrain.distributed.group import SimulatedGroup
-from pretrain.distributed.launcher_channel import has_launcher
+from pretrain.distributed.reports import has_launcher
 from pretrain.errors import InputError
 from pretrain.launcher.placement import Placement
 from pretrain.signals import stopping_at_once

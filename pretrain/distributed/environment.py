@@ -4,7 +4,7 @@ import importlib.util
 import os
 from functools import cache
 
-from pretrain.distributed import slurm_resources
+from pretrain.distributed import slurm
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.errors import InputError, PretrainError
 
@@ -38,17 +38,17 @@ def other_launcher() -> str | None:
     pmi_is_from_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "MPI_LOCALNRANKS" not in os.environ
     if _process_count("mpiexec") > 1 and not pmi_is_from_srun:
         return "mpiexec"
-    return "srun" if slurm_resources.task_count() > 1 else None
+    return "srun" if slurm.task_count() > 1 else None
 
 
 def _is_torchrun_worker() -> bool:
     """Job scripts often export torchrun's variables for other programs, so they prove little."""
     if _process_count("torchrun") == 1 or "RANK" not in os.environ:
         return False
-    if "TORCHELASTIC_RUN_ID" in os.environ or slurm_resources.task_count() < 2:
+    if "TORCHELASTIC_RUN_ID" in os.environ or slurm.task_count() < 2:
         return True
-    # All of srun's tasks may have inherited the same RANK, so Slurm's own ranks are safer.
-    has_inner_launcher = _process_count("torchrun") > slurm_resources.task_count()
+    # All of srun's tasks may have inherited the same RANK, so Slurm's ranks are safer.
+    has_inner_launcher = _process_count("torchrun") > slurm.task_count()
     has_horovod = importlib.util.find_spec("horovod") is not None
     return "MASTER_ADDR" in os.environ and (has_inner_launcher or not has_horovod)
 
@@ -65,7 +65,7 @@ def join_group() -> Group:
     """Return this worker's group. Call it early, because the workers wait for each other here."""
     launcher = other_launcher()
     if launcher is None:
-        slurm_resources.warn_of_unused_allocation(worker_count=1)
+        slurm.warn_of_unused_allocation(worker_count=1)
         return SingleWorker()
     if launcher != "torchrun":
         return _join_horovod(launcher)
@@ -82,7 +82,6 @@ def join_group() -> Group:
 
 def _join_horovod(launcher: str) -> Group:
     from pretrain.distributed.horovod_group import ElasticHorovodGroup, HorovodGroup
-    from pretrain.distributed.slurm import become_horovod_worker
     from pretrain.install.doctor import import_horovod
 
     count = _process_count(launcher)
@@ -96,7 +95,7 @@ def _join_horovod(launcher: str) -> Group:
             "Horovod was built without MPI. Start one process, with: pretrain train CONFIG -np N"
         )
     if launcher == "srun":
-        become_horovod_worker()
+        slurm.become_horovod_worker()
     if os.environ.get("HOROVOD_ELASTIC") == "1":
         return ElasticHorovodGroup()
     group = HorovodGroup()

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.distributed.group import SingleWorker, WorkerLostError
-from pretrain.distributed.launcher_channel import has_launcher, tell_launcher
+from pretrain.distributed.group import Group, SingleWorker, WorkerLostError
 from pretrain.distributed.network import address_toward, bind_to, interface_toward, suggest_to_nccl
+from pretrain.distributed.reports import has_launcher, tell_launcher
 from pretrain.distributed.watchdog import collective_call
 from pretrain.install.doctor import import_horovod
 
@@ -34,7 +34,9 @@ DEFAULT_SETTINGS = {
 }
 
 
-class HorovodGroup:
+class HorovodGroup(Group):
+    has_async_sums = True
+
     def __init__(self) -> None:
         for name, value in DEFAULT_SETTINGS.items():
             os.environ.setdefault(name, value)
@@ -47,12 +49,12 @@ class HorovodGroup:
     def _join(self) -> None:
         tell_launcher(is_joining=True)
         self.hvd.init()
-        self.rank: int = self.hvd.rank()
-        self.size: int = self.hvd.size()
-        self.local_rank: int = self.hvd.local_rank()
-        self.local_size: int = self.hvd.local_size()
+        self.rank = self.hvd.rank()
+        self.size = self.hvd.size()
+        self.local_rank = self.hvd.local_rank()
+        self.local_size = self.hvd.local_size()
         self.has_nccl = bool(self.hvd.nccl_built())
-        self.shares_gpus = False  # NCCL needs a GPU per worker, so if True we sum on the CPU.
+        self.shares_gpus = False  # A new group gets its GPUs anew.
         os.environ["HOROVOD_RANK"] = str(self.rank)  # The rank can change in an elastic run.
         tell_launcher(rank=self.rank, is_joining=False)
 
@@ -63,7 +65,7 @@ class HorovodGroup:
     def start_sum(self, name: str, tensor: Tensor) -> Callable[[], None]:
         if self.size == 1:
             return lambda: SingleWorker().sum_in_place({name: tensor})
-        buffer = tensor if self.has_nccl and not self.shares_gpus else tensor.cpu()
+        buffer = tensor if self.uses_nccl else tensor.cpu()
         handle = self._call(self.hvd.allreduce_async_, buffer, name=name, op=self.hvd.Sum)
 
         def wait() -> None:
@@ -77,6 +79,9 @@ class HorovodGroup:
         line = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
         lines = self._wait(name, self._call(self.hvd.allgather_async, line, name=name))
         return [json.loads(line) for line in lines.numpy().tobytes().splitlines()]
+
+    def broadcast(self, name: str, data: Tensor) -> None:
+        self._wait(name, self._call(self.hvd.broadcast_async_, data, 0, name=name))
 
     def _wait(self, name: str, handle: int) -> Any:
         # hvd.synchronize alone would spin on a core, and delay signal handlers.
@@ -93,8 +98,9 @@ class HorovodGroup:
 
 
 class ElasticHorovodGroup(HorovodGroup):
+    is_elastic = True
+
     def __init__(self) -> None:
-        self.hosts_have_changed = False
         if has_launcher():
             signal.signal(signal.SIGUSR2, self.on_hosts_updated)
         else:

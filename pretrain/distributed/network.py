@@ -1,4 +1,4 @@
-"""Chooses the network address and interface through which a worker reaches the others."""
+"""How workers find each other: their addresses and interfaces, and Horovod's rendezvous server."""
 
 import os
 import re
@@ -62,3 +62,35 @@ def bind_to(address: str, port: int = 0) -> Callable[[Any], tuple[Any, int]]:
         return server, server.server_address[1]
 
     return bind
+
+
+def new_server(address: str, port: int = 0) -> Any:
+    """A rendezvous server to be started. It has no authentication, so it listens on one address."""
+    from horovod.runner.http import http_server
+
+    http_server.find_port = bind_to(address, port)
+    return http_server.RendezvousServer()
+
+
+def assign_ranks(hosts: str) -> list[Any]:
+    """Return Horovod's `SlotInfo` for each slot in `name:slots,name:slots`."""
+    from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+
+    return list(get_host_assignments(parse_hosts(hosts), 1))
+
+
+def worker_environment(slot: Any, address: str, port: int) -> dict[str, str]:
+    """Return the environment variables that horovodrun would set for the worker in `slot`."""
+    from horovod.runner.gloo_run import create_slot_env_vars
+
+    return {
+        **create_slot_env_vars(slot),
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
+    }
+
+
+def join_slots(slots: dict[str, int]) -> str:
+    return ",".join(f"{host}:{count}" for host, count in slots.items())

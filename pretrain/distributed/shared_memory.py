@@ -43,11 +43,11 @@ class SumBuffer:
         start, end = size * rank // count, size * (rank + 1) // count
         slices = [buffer[start:end].split(CHUNK_ENTRIES) for buffer in (self.tensor, *self._others)]
         self._barrier(f"{name} ready")
-        for own, *others in zip(*slices, strict=True):
+        for local, *others in zip(*slices, strict=True):
             for other in others:
-                own += other
+                local += other
             for other in others:
-                other.copy_(own)
+                other.copy_(local)
         self._barrier(f"{name} summed")
 
     @cached_property

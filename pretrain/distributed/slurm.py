@@ -1,4 +1,4 @@
-"""Turns srun's tasks into Horovod workers, and finds out when the Slurm allocation ends."""
+"""Reads what Slurm has allocated and for how long, and turns srun's tasks into Horovod workers."""
 
 import itertools
 import logging
@@ -9,8 +9,18 @@ import subprocess
 import time
 from contextlib import suppress
 
-from pretrain.distributed.network import LOOPBACK, address_toward, interface_toward, local_addresses
-from pretrain.distributed.rendezvous import assign_ranks, join_slots, new_server, worker_environment
+import psutil
+
+from pretrain.distributed.network import (
+    LOOPBACK,
+    address_toward,
+    assign_ranks,
+    interface_toward,
+    join_slots,
+    local_addresses,
+    new_server,
+    worker_environment,
+)
 from pretrain.errors import InputError, PretrainError, first_line
 
 log = logging.getLogger(__name__)
@@ -19,12 +29,57 @@ PORT_VARIABLE = "PRETRAIN_PORT"
 SECONDS_TO_WAIT_FOR_TASK_0 = 600
 
 
+def _count(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def task_count() -> int:
+    """Return how many copies of this process srun has started, or 0 if srun did not start it."""
+    return 0 if _was_typed_in_a_shell() else _count("SLURM_STEP_NUM_TASKS")
+
+
+def _was_typed_in_a_shell() -> bool:
+    """Under `srun -n 8 --pty bash`, only task 0 has the terminal, so a command runs just once.
+
+    SLURM_PTY_PORT alone does not tell. It is also set for `srun --pty pretrain`, and is inherited
+    by any srun that is typed in that shell.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _count("SLURM_PROCID"):
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        # An interactive shell puts each command in a new process group, and a script does not.
+        return task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+    except (KeyError, OSError, psutil.Error):  # The shell is outside this container.
+        return True
+
+
+def cpus_per_task() -> int | None:
+    return _count("SLURM_CPUS_PER_TASK") or None
+
+
+def warn_of_unused_allocation(worker_count: int) -> None:
+    """Call this when all the workers are on this host, and srun has not started them."""
+    if task_count():  # With `srun -n 1`, the user has chosen to use a part of the allocation.
+        return
+    nodes, tasks = _count("SLURM_JOB_NUM_NODES"), _count("SLURM_NTASKS")
+    if nodes > 1 or (worker_count == 1 and tasks > 1):
+        log.warning(
+            "Slurm has allocated %d tasks on %d node(s), but this command runs %d worker(s), on "
+            "this node only. To use all the tasks, start it with srun and without -np.",
+            max(tasks, nodes),
+            max(nodes, 1),
+            worker_count,
+        )
+
+
 def expand_nodes(nodes: str) -> list[str]:
     """Expand a node list such as `a[08-10,12],b` to a08, a09, a10, a12 and b."""
     names: list[str] = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
-        pieces = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_numbers(piece) if n % 2 else [piece] for n, piece in enumerate(pieces)]
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_numbers(part) if n % 2 else [part] for n, part in enumerate(parts)]
         names += map("".join, itertools.product(*choices))
     return names
 
@@ -65,17 +120,17 @@ def become_horovod_worker() -> None:
     os.environ.setdefault("HOROVOD_GLOO_IFACE", interface_toward(address))
 
 
-def _server_address(nodes: list[str], own_node: int) -> str:
+def _server_address(nodes: list[str], node_number: int) -> str:
     """Return the first node's address, at which task 0 listens and the other tasks connect."""
     if len(nodes) == 1:
         return LOOPBACK
     # The first node does not look up its own name, which may resolve to loopback there.
-    other = nodes[0] if own_node else nodes[1]
+    other = nodes[0] if node_number else nodes[1]
     if address := _node_address(other):
-        return address if own_node else address_toward(address)
+        return address if node_number else address_toward(address)
     # A container may have no scontrol. But in a batch job, srun itself runs on the first node.
     address = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", LOOPBACK)
-    if not address.startswith("127.") and (own_node or address in local_addresses()):
+    if not address.startswith("127.") and (node_number or address in local_addresses()):
         return address
     raise InputError(
         f"Slurm's node name '{other}' does not resolve on {socket.gethostname()}, and `scontrol "

@@ -12,23 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pretrain.distributed.group import WorkerLostError
+from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.distributed.watchdog import collective_call
 
 # One worker may prepare data for hours while the others wait. The watchdog detects hangs.
 TIMEOUT = timedelta(days=1)
 
 
-class TorchGroup:
+class TorchGroup(Group):
     def __init__(self) -> None:
         self.has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        self.shares_gpus = False  # NCCL needs a GPU per worker, so if True we sum on the CPU.
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.has_nccl else "gloo"
             dist.init_process_group(backend, timeout=TIMEOUT)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        self.rank: int = dist.get_rank()
-        self.size: int = dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.local_rank + 1))
 
@@ -36,8 +35,7 @@ class TorchGroup:
         with self._collective(next(iter(tensors), "")):
             if self.size == 1:
                 return
-            uses_nccl = self.has_nccl and not self.shares_gpus
-            pairs = [(t, t if uses_nccl else t.cpu()) for t in tensors.values()]
+            pairs = [(t, t if self.uses_nccl else t.cpu()) for t in tensors.values()]
             for work in [dist.all_reduce(buffer, async_op=True) for _, buffer in pairs]:
                 work.wait()
             for tensor, buffer in pairs:
@@ -53,10 +51,14 @@ class TorchGroup:
         longest = torch.tensor(len(text))
         with self._collective(name):
             dist.all_reduce(longest, dist.ReduceOp.MAX)
-            own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
-            texts = [torch.empty_like(own) for _ in range(self.size)]
-            dist.all_gather(texts, own)
+            local = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
+            texts = [torch.empty_like(local) for _ in range(self.size)]
+            dist.all_gather(texts, local)
         return [json.loads(text.numpy().tobytes()) for text in texts]
+
+    def broadcast(self, name: str, data: Tensor) -> None:
+        with self._collective(name):
+            dist.broadcast(data, src=0)
 
     @contextmanager
     def _collective(self, name: str) -> Iterator[None]:

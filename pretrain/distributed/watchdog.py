@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pretrain.distributed.launcher_channel import exit_with, tell_launcher
+from pretrain.distributed.reports import exit_with, tell_launcher
 
 TICK_SECONDS = 0.25
 EXTRA_SECONDS_FOR_WAITING = 2.0

@@ -18,8 +18,8 @@ from pretrain.checkpoint.state import DamagedCheckpointError
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints, Weights
 from pretrain.errors import InputError, first_line
 from pretrain.files import file_digest
-from pretrain.models.config_file import read_config
-from pretrain.models.growth import repeated_positions
+from pretrain.models.config import read_config
+from pretrain.models.resize import repeated_positions
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from pretrain.config.keys import without_custom_options, without_folders
 from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
 from pretrain.errors import InputError, first_line
 from pretrain.files import value_digest, write_atomically
+from pretrain.models.export import transformers4_note
 from pretrain.models.sentence_folder import MODULES_FILE
-from pretrain.models.transformers4 import transformers4_note
 from pretrain.monitoring.curves import draw_curves
 from pretrain.monitoring.metrics import Row, headline_metrics, metric_names, read_rows
 

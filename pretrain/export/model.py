@@ -10,13 +10,13 @@ from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.folders import SETTINGS_FILE
 from pretrain.export.card import model_class_in, write_model_card
 from pretrain.files import atomic_folder, file_digest, flush_to_disk, scratch_folder
-from pretrain.models.architectures.registry import ARCHITECTURES, position_count, reserved_positions
-from pretrain.models.config_file import read_config, read_fields
+from pretrain.models.architectures.registry import ARCHITECTURES, usable_positions
+from pretrain.models.config import read_config, read_fields
 
 
 def tokenizer_for_export(tokenizer: Tokenizer, model_config: Any, segments: int) -> Any:
     """The result has transformers' method `save_pretrained`."""
-    max_length = position_count(model_config) - reserved_positions(model_config)
+    max_length = usable_positions(model_config)
     token_type_count = getattr(model_config, "type_vocab_size", 1)
     return ExportedTokenizer(tokenizer.transformers, max_length, token_type_count, segments)
 

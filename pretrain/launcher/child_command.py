@@ -5,11 +5,9 @@ GPU memory of its process. In a child, none of that reaches the caller or its ne
 runs under the same agent as a worker, which kills it if the caller dies.
 """
 
-import json
 import os
 import selectors
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,10 +17,10 @@ from typing import TextIO
 
 import psutil
 
-from pretrain.distributed import caller_channel
+from pretrain.distributed.reports import TO_CALLER, FailureReport
 from pretrain.errors import STOPPED, DivergedError, InputError, PretrainError, StoppedError
 from pretrain.launcher.launch import run_module
-from pretrain.launcher.worker_pool import AGENT_COMMAND
+from pretrain.launcher.worker_pool import AGENT_COMMAND, AgentProcess
 from pretrain.signals import STOP_SIGNALS
 
 SECONDS_TO_WAIT_AFTER_KILLING = 5
@@ -34,17 +32,17 @@ def run_in_child(arguments: Sequence[str], environment: Mapping[str, str]) -> No
         try:
             child.relay_until_exit()
         except (KeyboardInterrupt, SystemExit):
-            child.ask_to_stop()
+            child.process.forward_signal(signal.SIGUSR1)
             _write(
                 sys.stderr, "Stopping after this step. Interrupt again to stop without saving.\n"
             )
             child.relay_until_exit()
             raise
-    if child.status:
-        raise _error(child.status, child.report)
+    if child.process.status:
+        raise _error(child.process.status, child.report)
 
 
-def _error(status: int, report: caller_channel.FailureReport) -> PretrainError:
+def _error(status: int, report: FailureReport) -> PretrainError:
     if status == STOPPED or status - 128 in STOP_SIGNALS:
         return StoppedError("the run was stopped before its end. The same call continues it.")
     message = f"the run ended with exit status {status}. Its output may show the cause."
@@ -59,41 +57,29 @@ def _error(status: int, report: caller_channel.FailureReport) -> PretrainError:
 
 class _Child:
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.report: caller_channel.FailureReport = {}
-        # The child imports what the caller would, such as the module of the user's own objective.
+        self.report: FailureReport = {}
+        # The child imports what the caller would, such as the module of a custom objective.
         folders = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
-        own = {
+        environment = {
+            **environment,
             "PYTHONPATH": os.pathsep.join(folders),
             "PYTHONIOENCODING": "utf-8",
             "PYTHONUNBUFFERED": "1",
-            caller_channel.VARIABLE: "1",
+            TO_CALLER.variable: "1",
         }
-        request = {
-            "command": [sys.executable, *run_module("pretrain"), *arguments],
-            "folder": os.getcwd(),
-            "environment": {**environment, **own},
-        }
+        command = [sys.executable, *run_module("pretrain"), *arguments]
         # The main thread passes an interrupt on. Any other thread never learns of it, so its child
         # stays in the caller's process group, where Ctrl-C reaches it directly.
         is_main = threading.current_thread() is threading.main_thread()
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            AGENT_COMMAND, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=is_main
-        )
-        assert self._process.stdout
-        assert self._process.stderr
+        self.process = AgentProcess(AGENT_COMMAND, command, environment, new_session=is_main)
+        assert self.process.stdout
+        assert self.process.stderr
         self._pipes = selectors.DefaultSelector()
-        self._pipes.register(self._process.stdout, selectors.EVENT_READ, (sys.stdout, bytearray()))
-        self._pipes.register(self._process.stderr, selectors.EVENT_READ, (sys.stderr, bytearray()))
-        self._send(json.dumps(request))
-
-    @property
-    def status(self) -> int:
-        code = self._process.returncode
-        return code if code >= 0 else 128 - code
+        self._pipes.register(self.process.stdout, selectors.EVENT_READ, (sys.stdout, bytearray()))
+        self._pipes.register(self.process.stderr, selectors.EVENT_READ, (sys.stderr, bytearray()))
 
     def relay_until_exit(self) -> None:
-        """This prints from the caller's own thread, so that a notebook shows it in its cell."""
+        """This prints from the caller's thread, so that a notebook shows it in its cell."""
         while self._pipes.get_map():
             # The timeout lets Python raise an interrupt that another thread has received.
             for key, _ in self._pipes.select(timeout=0.2):
@@ -105,37 +91,25 @@ class _Child:
                 lines, unprinted[:end] = unprinted[:end].splitlines(keepends=True), b""
                 for line in lines:
                     self._relay(line.decode(errors="replace"), target)
-        self._process.wait()
-
-    def ask_to_stop(self) -> None:
-        self._send(str(int(signal.SIGUSR1)))
+        self.process.wait()
 
     def close(self) -> None:
         """Kill whatever still runs, and wait until it is gone."""
         self._pipes.close()
         family = []
-        if self._process.poll() is None:
-            family = psutil.Process(self._process.pid).children(recursive=True)
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
         # Leaving the block closes the pipes, which tells the agent to exit, and waits for it.
-        with suppress(BrokenPipeError), self._process:
+        with suppress(BrokenPipeError), self.process:
             for process in family:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         psutil.wait_procs(family, SECONDS_TO_WAIT_AFTER_KILLING)
 
-    def _send(self, line: str) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(line.encode() + b"\n")
-            self._process.stdin.flush()
-
     def _relay(self, line: str, target: TextIO) -> None:
-        _, mark, fields = line.partition(caller_channel.MARK)
-        if mark:
-            with suppress(ValueError):  # The process was killed in the middle of the line.
-                self.report |= json.loads(fields)
-        else:
-            _write(target, line)
+        text, fields = TO_CALLER.receive(line)
+        self.report |= fields
+        _write(target, text)
 
 
 def _write(target: TextIO, text: str) -> None:

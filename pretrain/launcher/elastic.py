@@ -11,12 +11,10 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
-from pretrain.distributed.network import LOOPBACK
-from pretrain.distributed.rendezvous import new_server
+from pretrain.distributed.network import LOOPBACK, new_server
 from pretrain.errors import STOPPED, InputError, first_line
-from pretrain.launcher.diagnosis import diagnose
 from pretrain.launcher.placement import Placement, is_this_host, launcher_address, parse_host_lines
-from pretrain.launcher.worker_pool import Worker, WorkerPool
+from pretrain.launcher.worker_pool import Worker, WorkerPool, diagnose
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +121,7 @@ def _new_handler(driver: Any) -> Any:
     from horovod.runner.http.http_server import RendezvousHandler
 
     handler = create_rendezvous_handler(driver)
-    # The elastic handler's own method unpickles whatever it receives (CVE-2024-10190).
+    # The elastic handler's method unpickles whatever it receives (CVE-2024-10190).
     handler._put_value = RendezvousHandler._put_value
     return handler
 

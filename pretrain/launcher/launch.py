@@ -13,13 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TextIO
 
-from pretrain.distributed.caller_channel import print_error
-from pretrain.distributed.rendezvous import assign_ranks, new_server
+from pretrain.distributed.network import assign_ranks, new_server
+from pretrain.distributed.reports import print_error
 from pretrain.errors import STOPPED
-from pretrain.launcher.diagnosis import diagnose
 from pretrain.launcher.elastic import ElasticLaunches
 from pretrain.launcher.placement import Placement, launcher_address
-from pretrain.launcher.worker_pool import WorkerPool
+from pretrain.launcher.worker_pool import WorkerPool, diagnose
 from pretrain.signals import StopRequest, forwarding_suspension, recording_stop_signals
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain.distributed.environment import other_launcher
-from pretrain.distributed.network import LOOPBACK, address_toward, local_addresses
-from pretrain.distributed.rendezvous import join_slots
+from pretrain.distributed.network import LOOPBACK, address_toward, join_slots, local_addresses
 from pretrain.errors import InputError
 
 _HOST = r"(\w[\w.-]*)"

@@ -1,31 +1,67 @@
-"""What an export holds for one network, in the form that stock transformers loads."""
+"""What an export holds for one network, so that transformers 4.57 and 5 give the same outputs."""
 
 import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pretrain.models.loading import carried_tensors
-from pretrain.models.transformers4 import with_shared_bias
+from pretrain.models.architectures.registry import ARCHITECTURES, architecture_of, output_bias_names
+from pretrain.models.weights import record_of
 
-DETECTION_HEAD = "mask_predictions"  # The module that `discriminator.py` adds to a bare encoder.
+_NEWER_ACTIVATIONS = ("hardswish", "sqrtsoftplus")
 
 
 def export_tensors(network: Any, trained: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`trained` is the network's state dict. The result adds its source's untrained tensors."""
-    # A detection head is stored beside the encoder, like a head that came with the source.
-    head = {name: t for name, t in trained.items() if name.startswith(f"{DETECTION_HEAD}.")}
-    carried = carried_tensors(network) | head
-    trained = {name: tensor for name, tensor in trained.items() if name not in head}
-    if carried and network.base_model is network:
+    """`trained` is the network's state dict. The result adds its source's unused tensors."""
+    record = record_of(network)
+    others = dict(record.unused_tensors)
+    if network.base_model is network:
+        # A module that was added to a bare encoder is stored beside it, like the source's head.
+        added = network._modules.keys() - record.module_names
+        others |= {name: t for name, t in trained.items() if name.partition(".")[0] in added}
+        trained = {name: t for name, t in trained.items() if name.partition(".")[0] not in added}
         # transformers 4 needs the encoder's prefix if, and only if, the file also holds a head.
         prefix = f"{network.base_model_prefix}."
-        if all(name.startswith(prefix) for name in carried):
-            carried = {name.removeprefix(prefix): tensor for name, tensor in carried.items()}
+        if all(name.startswith(prefix) for name in others):
+            others = {name.removeprefix(prefix): tensor for name, tensor in others.items()}
         else:
             trained = {prefix + name: tensor for name, tensor in trained.items()}
-    return with_shared_bias(network.config, carried | trained)
+    return _with_shared_bias(network.config, others | trained)
+
+
+def _with_shared_bias(config: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Store an untied output layer's bias under both of its names, as version 4 may read either."""
+    if names := output_bias_names(config):
+        in_head, in_layer = names
+        if in_layer in tensors and tensors[in_layer] is not tensors.get(in_head):
+            return tensors | {in_head: tensors[in_layer].clone()}
+    return tensors
+
+
+def add_transformers4_fields(config: Any) -> None:
+    """Repeat the settings that version 4 reads under other names. Version 5 ignores those."""
+    config.update(architecture_of(config).transformers4_fields(config.to_dict()))
+
+
+def transformers4_note(fields: Mapping[str, Any]) -> str | None:
+    """A note for the model card, if version 4 would misread the config.json that holds `fields`."""
+    names = []
+    with suppress(KeyError, TypeError, ZeroDivisionError):  # Any model type or file may come here.
+        names += ARCHITECTURES[fields["model_type"]].misread_fields(fields)
+    names += [n for n, value in fields.items() if value in _NEWER_ACTIVATIONS]
+    if fields.get("is_causal"):
+        names.append("is_causal")
+    if "rope_parameters" not in fields and "relative" in str(fields.get("position_embedding_type")):
+        names.append("position_embedding_type")  # Only version 4 has relative positions in BERT.
+    if not names:
+        return None
+    return (
+        "Load this model with transformers 5 or later. Version 4 does not read its "
+        f"`{'` and `'.join(names)}` in the same way, and would give other outputs or fail."
+    )
 
 
 def weights_digest(module: torch.nn.Module) -> str:

@@ -27,9 +27,9 @@ def _attention_pairs(config: Any, lengths: NDArray[np.int64]) -> float:
     pair_count = getattr(config, "num_hidden_layers", 0) * float(np.square(lengths).sum())
     for number, kind in enumerate(getattr(config, "layer_types", None) or []):
         if kind == "sliding_attention":
-            own = config.per_layer_config[number] if config.model_type == "neomme" else config
+            layer = config.per_layer_config[number] if config.model_type == "neomme" else config
             # A local layer skips two triangles of the score matrix, one on each side of its window.
-            sides = np.maximum(lengths - 1 - own.sliding_window, 0)
+            sides = np.maximum(lengths - 1 - layer.sliding_window, 0)
             pair_count -= float((sides * (sides + 1)).sum())
     return float(pair_count)
 

@@ -60,8 +60,8 @@ def transformer_folder(folder: Path) -> Path:
 
 def modules_folder(transformer: Path) -> Path:
     """The folder with modules.json. This undoes `transformer_folder`."""
-    has_own_list = (transformer / MODULES_FILE).exists()
-    if not has_own_list and transformer_folder(transformer.parent) == transformer:
+    has_list = (transformer / MODULES_FILE).exists()
+    if not has_list and transformer_folder(transformer.parent) == transformer:
         return transformer.parent
     return transformer
 
@@ -76,7 +76,4 @@ def read_document(path: Path, kind: type[Document], if_missing: str | None = Non
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
-    raise InputError(
-        f"cannot read {path} ({cause}). Download or copy the model again. To use only its "
-        "transformer, set objective.pooling."
-    )
+    raise InputError(f"cannot read {path} ({cause}). Download or copy the model again.")

@@ -1,6 +1,6 @@
 """Warns when a new run would use trained weights in another way than they were trained.
 
-`loading.py` warns about single tensors. These warnings are about what gives the tensors their
+`weights.py` warns about single tensors. These warnings are about what gives the tensors their
 meaning: the model's config, its vocabulary, and the other files in its folder.
 """
 
@@ -15,15 +15,17 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import has_tokenizer, load_tokenizer
 from pretrain.errors import InputError
 from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.config_file import (
+from pretrain.models.config import (
     BUILT_IN_ATTENTION,
+    CUSTOM_CODE_REMEDY,
     FIELDS_THAT_LOAD,
-    OWN_CODE_REMEDY,
+    INIT_FROM,
+    field_names_for,
     read_config_like,
     read_fields,
 )
-from pretrain.models.field_names import own_names
 from pretrain.models.sentence_folder import modules_folder, readable_modules
+from pretrain.models.weights import full_name, record_of
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ _PLACEHOLDER_TOKEN = re.compile(r"[\[<]unused_?\d+[\]>]")  # Users rename these 
 
 def warn_about_changed_fields(folder: Path, config: Any, fields: dict[str, Any]) -> None:
     """`config` is that of the weights in `folder`, after the user's `fields` were applied to it."""
-    trained = read_config_like(config, folder, "model.init_from")
+    trained = read_config_like(config, folder, INIT_FROM)
     pad_id_matters = architecture_of(config).positions_follow_padding_id
     for name, _, reason, _ in architecture_of(config).requirements:
         if name not in fields and (old := getattr(trained, name)) != getattr(config, name):
@@ -46,7 +48,7 @@ def warn_about_changed_fields(folder: Path, config: Any, fields: dict[str, Any])
                 "%s has %s %s, which cannot be trained exactly: %s. The run and export use %s.",
                 *(folder, name, old, reason, getattr(config, name)),
             )
-    for name in (own for given in fields for own in own_names(config, given)):
+    for name in (field for given in fields for field in field_names_for(config, given)):
         old, new = getattr(trained, name, None), getattr(config, name)
         is_free = _FREE_FIELDS.fullmatch(name) or (name == "pad_token_id" and not pad_id_matters)
         if old != new and not is_free:
@@ -58,7 +60,7 @@ def warn_about_changed_fields(folder: Path, config: Any, fields: dict[str, Any])
 
 
 def warn_about_ignored_parts(folder: Path, key: str, config: Any) -> None:
-    """Name what the folder adds to the stock model that `config` describes."""
+    """Name what the folder adds to the transformers model that `config` describes."""
     fields = read_fields(folder, key)
     kept = config.to_dict()
     ignored = [name for name in FIELDS_THAT_LOAD if fields.get(name) and not kept.get(name)]
@@ -71,10 +73,10 @@ def warn_about_ignored_parts(folder: Path, key: str, config: Any) -> None:
     if ignored:
         log.warning(
             "These fields of %s/config.json are ignored, and left out of the export: %s. The "
-            "weights are loaded into transformers' own %s, which may not be how they were trained."
+            "weights are loaded into transformers' %s, which may not be how they were trained."
             "%s",
             *(folder, ", ".join(ignored), config.model_type),
-            f" {OWN_CODE_REMEDY}" * ("auto_map" in ignored),
+            f" {CUSTOM_CODE_REMEDY}" * ("auto_map" in ignored),
         )
     if (folder / "adapter_config.json").exists():
         log.warning(
@@ -84,8 +86,21 @@ def warn_about_ignored_parts(folder: Path, key: str, config: Any) -> None:
         )
 
 
+def warn_about_encoder(network: Any, folder: Path) -> None:
+    """Name the missing and the unused tensors that bear on the hidden states, and no head's."""
+    record = record_of(network)
+    problems = {
+        "lacks weights of the encoder, which are random": record.missing_names,
+        "has weights that the encoder does not use": list(record.unused_tensors),
+    }
+    in_encoder = rf"{network.base_model_prefix}\.(?!pooler\.)"
+    for problem, names in problems.items():
+        if found := [name for name in names if re.match(in_encoder, full_name(network, name))]:
+            log.warning("%s %s: %s.", folder, problem, ", ".join(found))
+
+
 def warn_about_sentence_modules(folder: Path) -> None:
-    """Only the contrastive objective continues the modules that follow the transformer."""
+    """Call this if the run takes the transformer, without the modules that follow it."""
     folder = modules_folder(folder)
     if dropped := [str(module) for module in readable_modules(folder)[1:]]:
         log.warning(
@@ -98,10 +113,12 @@ def warn_about_sentence_modules(folder: Path) -> None:
 def warn_about_other_vocabulary(tokenizer: Tokenizer, folder: Path, key: str, cache: Path) -> None:
     """`tokenizer` is the run's, and `key` is the setting that named the weights in `folder`."""
     try:
-        own = has_tokenizer(folder) and load_tokenizer(TokenizerConfig(), str(folder), key, cache)
+        trained = has_tokenizer(folder) and load_tokenizer(
+            TokenizerConfig(), str(folder), key, cache
+        )
     except InputError:  # The run does not depend on this tokenizer.
-        own = False
-    if not own:
+        trained = False
+    if not trained:
         log.warning(
             "%s has no tokenizer to compare the run's with. If the run's vocabulary is a new one, "
             "the trained word embeddings of %s lose their meaning. To have this checked, put the "
@@ -113,7 +130,7 @@ def warn_about_other_vocabulary(tokenizer: Tokenizer, folder: Path, key: str, ca
     tokens = {id_: token for token, id_ in tokenizer.token_ids.items()}
     changed = sorted(
         (id_, token)
-        for token, id_ in own.token_ids.items()
+        for token, id_ in trained.token_ids.items()
         if tokens.get(id_, token) != token and not _PLACEHOLDER_TOKEN.fullmatch(token)
     )
     if changed:

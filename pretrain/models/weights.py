@@ -1,21 +1,31 @@
-"""Reads the tensors of a transformers folder, which may come from anyone.
+"""Reads the tensors of a transformers folder, which may come from anyone, into a network.
 
 transformers is given these tensors and never the folder, because it would also act on other files
 there, such as an adapter's config or the pickled metadata of a distributed checkpoint.
 """
 
 import json
+import logging
 import pickle
+import re
 import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.core_model_loading import PrefixChange, WeightRenaming
 
 from pretrain.errors import InputError, first_line
+from pretrain.models.architectures.registry import has_custom_code, output_bias_names, output_layer
 
+log = logging.getLogger(__name__)
+
+WEIGHT_FIELDS = ("tie_word_embeddings", "legacy")  # The tensors decide these fields of a config.
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -77,7 +87,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         content = None
-    except Exception as error:  # safetensors, zipfile and torch each raise types of their own.
+    except Exception as error:  # safetensors, zipfile and torch each raise different types.
         raise _damaged(path, error) from error
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
@@ -91,3 +101,191 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 def _damaged(path: Path, error: Exception) -> InputError:
     return InputError(f"{path} is damaged ({first_line(error)}). Download or copy it again.")
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    """What building a network has found. Its export needs this, so it stays with the network."""
+
+    module_names: frozenset[str]  # The network's children, before an objective adds any.
+    # The source's tensors that the network has no place for, such as BERT's pooler under a
+    # masked-LM head. The export keeps them.
+    unused_tensors: dict[str, Tensor] = field(default_factory=dict)
+    missing_names: Sequence[str] = ()
+
+
+def record_of(network: Any) -> BuildRecord:
+    """A network that was not loaded from a folder lacks nothing, and leaves nothing unused."""
+    return getattr(network, "build_record", None) or BuildRecord(frozenset(network._modules))
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    """Every tensor in the folder is either used as it was trained or named in a warning."""
+
+    folder: Path
+    dtype: torch.dtype
+    is_checkpoint: bool
+    used_elsewhere: str
+
+    def load(self, model_class: Any, config: Any, stored: Any) -> Any:
+        """`model_class` may be an auto class, and `stored` is the config in the folder.
+
+        The `WEIGHT_FIELDS` of `config` are changed to what the tensors show.
+        """
+        tensors = read_weights(self.folder)
+        # DeBERTa has two heads, and the published configs do not say which one was trained.
+        heads = {name.partition(".")[0] for name in tensors} & {"cls", "lm_predictions"}
+        if hasattr(config, "legacy") and len(heads) == 1 and not has_custom_code(config):
+            config.legacy = heads == {"cls"}
+        model, report = self._load_as_trained(model_class, config, stored, tensors)
+        self._check_fit(model, report)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if name in report["missing_keys"] and name.endswith(".bias"):
+                parameter.data.zero_()  # transformers leaves Longformer's output bias unwritten.
+        unused = self._unused(model, tensors, _left_out(model, tensors, report))
+        for parameter in model.parameters():
+            # Loaded tensors may be views of the file, which is deleted when its checkpoint is.
+            parameter.data = parameter.data.clone()
+        missing = sorted(report["missing_keys"])
+        model.build_record = BuildRecord(frozenset(model._modules), unused, missing)
+        if conversions := getattr(model, "_weight_conversions", None):
+            # Saving undoes these, and would put an older prefix on the unused tensors too.
+            model._weight_conversions = [c for c in conversions if not isinstance(c, PrefixChange)]
+        return model
+
+    def _load_as_trained(
+        self, model_class: Any, config: Any, stored: Any, tensors: dict[str, Tensor]
+    ) -> tuple[Any, dict[str, Any]]:
+        """An output layer that was trained apart from the embeddings stays apart from them."""
+        if config.tie_word_embeddings:
+            model, report = self._load(model_class, config, tensors)
+            output = output_layer(model)
+            # transformers does not tie two tensors that differ, but it leaves the config saying so.
+            is_tied = output is None or output.weight is model.get_input_embeddings().weight
+            if (
+                is_tied
+                or not _ties(model, output)
+                or (self.is_checkpoint and stored.tie_word_embeddings)
+            ):
+                return model, report
+            config.tie_word_embeddings = False
+            self.warn(
+                "has an output layer, %s, that differs from its embeddings. Both are kept, so "
+                "tie_word_embeddings becomes false.",
+                _name_of(output.weight, model),
+            )
+        elif stored.tie_word_embeddings:
+            return self._load(model_class, config, tensors)
+        if names := output_bias_names(config):
+            in_head, in_layer = names  # transformers 4 saves this bias under the first only.
+            if in_head in tensors and in_layer not in tensors:
+                tensors = tensors | {in_layer: tensors[in_head]}
+        return self._load(model_class, config, tensors)
+
+    def _load(
+        self, model_class: Any, config: Any, tensors: dict[str, Tensor]
+    ) -> tuple[Any, dict[str, Any]]:
+        try:
+            # An auto class would look for a folder, so the class that it maps to does the loading.
+            classes = getattr(model_class, "_model_mapping", {type(config): model_class})
+            model, report = classes[type(config)].from_pretrained(
+                None,
+                config=config,
+                state_dict=dict(tensors),
+                dtype=self.dtype,
+                use_kernels=False,  # They would be downloaded from the hub.
+                ignore_mismatched_sizes=True,  # `_check_fit` refuses them by name.
+                output_loading_info=True,
+            )
+        except Exception as error:  # torch and transformers raise many different types.
+            raise InputError(
+                f"{self.folder}: cannot load these weights ({first_line(error)}). Check that the "
+                "files are complete and belong to this config.json."
+            ) from error
+        return model, report
+
+    def _check_fit(self, model: Any, report: dict[str, Any]) -> None:
+        # A copy with fewer layers has no use for ESM's contact head, which reads all of them.
+        in_encoder = f"{model.base_model_prefix}."
+        if mismatched := [
+            entry
+            for entry in report["mismatched_keys"]
+            if not (entry[0].startswith(in_encoder) and re.fullmatch(self.used_elsewhere, entry[0]))
+        ]:
+            name, found, expected = min(mismatched)
+            raise InputError(
+                f"{self.folder}: {name} has the shape {list(found)}, but {type(model).__name__} "
+                f"needs {list(expected)}. Check that the weights belong to this config.json."
+            )
+        missing = report["missing_keys"]
+        if _name_of(model.get_input_embeddings().weight, model) in missing:
+            raise InputError(
+                f"{self.folder}: these weights do not have the names that {type(model).__name__} "
+                "expects. Save them with save_pretrained."
+            )
+        if missing:
+            names = ", ".join(sorted(missing))
+            log.warning("%s lacks weights, which are newly initialized: %s.", self.folder, names)
+
+    def _unused(
+        self, model: Any, tensors: dict[str, Tensor], names: Iterable[str]
+    ) -> dict[str, Tensor]:
+        """Copies of the tensors that `model` has no place for, under their full names."""
+        unused, embeddings = {}, model.get_input_embeddings().weight
+        for name in sorted(n for n in names if not re.fullmatch(self.used_elsewhere, n)):
+            tensor = tensors[name]
+            dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+            tensor = tensor.to(dtype, copy=True).contiguous()
+            # A tied output layer must follow the embeddings, and an old copy of them would not.
+            if not (model.config.tie_word_embeddings and torch.equal(tensor, embeddings)):
+                unused[name] = tensor
+        if unused:
+            self.warn(
+                "has weights that %s does not use. They are not trained, and are exported as they "
+                "are: %s.",
+                type(model).__name__,
+                ", ".join(unused),
+            )
+        return {full_name(model, name): tensor for name, tensor in unused.items()}
+
+    def warn(self, message: str, *values: object) -> None:
+        if not self.is_checkpoint:  # The launch that began the run has already warned.
+            log.warning(f"%s {message}", self.folder, *values)
+
+
+def _ties(model: Any, output: Any) -> bool:
+    """Under `tie_word_embeddings`, LUKE ties other tensors, and not its output layer."""
+    return _name_of(output.weight, model) in (model._tied_weights_keys or {})
+
+
+def _left_out(model: Any, tensors: dict[str, Tensor], report: dict[str, Any]) -> set[str]:
+    """The names in `tensors` that were not loaded, whether or not transformers reports them."""
+    renamings = [
+        conversion
+        for conversion in getattr(model, "_weight_conversions", None) or ()
+        if isinstance(conversion, WeightRenaming)
+    ]
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    loaded = {full_name(model, name) for name in model.state_dict()}
+    names = set()
+    for name in tensors:
+        reported = name
+        for renaming in renamings:
+            reported, _ = renaming.rename_source_key(reported)
+        is_ignored = any(re.search(pattern, name) for pattern in ignored) and "inv_freq" not in name
+        if {name, reported} & set(report["unexpected_keys"]) or (
+            is_ignored and full_name(model, reported) not in loaded
+        ):
+            names.add(name)
+    return names
+
+
+def full_name(model: Any, name: str) -> str:
+    """The name in a model with a head, where the encoder's tensors have a prefix like `bert.`."""
+    is_in_encoder = hasattr(model.base_model, name.partition(".")[0])
+    return f"{model.base_model_prefix}.{name}" if is_in_encoder else name
+
+
+def _name_of(parameter: Tensor, model: Any) -> str:
+    return str(next(name for name, other in model.named_parameters() if other is parameter))

@@ -19,9 +19,8 @@ from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.encoder import mean_pooled_states
 from pretrain.models.flops import training_flops
-from pretrain.models.kernels.padding import record_padding
-from pretrain.models.kernels.pieces import record_document_ids
-from pretrain.models.loading import ModelSource
+from pretrain.models.layout import inputs_to_device, to_device
+from pretrain.models.source import ModelSource
 from pretrain.models.source_warnings import warn_about_sentence_modules
 from pretrain.objectives.options import ObjectiveOptions
 
@@ -41,25 +40,14 @@ class Batch:
     scheduled: Mapping[str, Any] = field(default_factory=dict)  # As in its `Rows`.
 
     def to(self, device: torch.device) -> Batch:
-        is_upload = torch.device(device).type == "cuda"
-        moved = self.map(lambda t: _upload(t, device) if is_upload and t.is_cpu else t.to(device))
-        for name, tensor in self.inputs.items():
-            if name.endswith("attention_mask"):
-                record_padding(tensor, moved.inputs[name])
-            elif name == "document_ids":
-                record_document_ids(tensor, moved.inputs[name])
-        return moved
+        moved = replace(self, inputs={}).map(lambda tensor: to_device(tensor, torch.device(device)))
+        return replace(moved, inputs=inputs_to_device(self.inputs, torch.device(device)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         inputs, extras = (
             {n: change(t) for n, t in part.items()} for part in (self.inputs, self.extras)
         )
         return replace(self, inputs=inputs, extras=extras)
-
-
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from pinned memory, because any other copy makes the host wait for the GPU."""
-    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

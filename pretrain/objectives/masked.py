@@ -14,7 +14,7 @@ from torch import Tensor
 from pretrain.config.values import final_value
 from pretrain.models.encoder import INPUT_NAMES, encoder_of, hidden_states_at, vocabulary_head_of
 from pretrain.models.flops import training_flops
-from pretrain.models.vocabulary_head import OnLogits
+from pretrain.models.head import OnLogits
 from pretrain.objectives.base import Batch, Objective, Outcome, ratio, real_tokens, token_names
 from pretrain.objectives.masking import IGNORED_LABEL
 

@@ -8,7 +8,7 @@ from pretrain.config.schema import DataConfig
 from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.readers.labelled import ProbeFiles
 from pretrain.errors import SettingError
-from pretrain.models.architectures.registry import position_count, reserved_positions
+from pretrain.models.architectures.registry import usable_positions
 from pretrain.probes.base import Probe
 from pretrain.probes.classification import Classification
 from pretrain.probes.retrieval import Retrieval
@@ -32,7 +32,7 @@ def read_probes(configs: Mapping[str, ProbeBase], data: DataConfig) -> dict[str,
 
 
 def check_probes_fit(probes: Mapping[str, Probe], model_config: Any) -> None:
-    most = position_count(model_config) - reserved_positions(model_config)
+    most = usable_positions(model_config)
     for name, probe in probes.items():
         if probe.config.max_length > most:
             raise SettingError(

@@ -16,7 +16,7 @@ import torch
 from pretrain.callbacks.overview import describe_run, stage_summaries, stage_table
 from pretrain.callbacks.selection import best_criterion, stopping_criterion
 from pretrain.config.schema import Config, ExecutionConfig
-from pretrain.distributed.group import Group, SimulatedGroup
+from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError
 from pretrain.optim.registry import optimizer_tensors
 from pretrain.training.hardware import explaining_out_of_memory, idle_warning, is_out_of_memory
@@ -66,7 +66,7 @@ def _try_stage(trainer: Trainer, steps: range) -> dict[str, Any]:
     """Time a stage where its batch is largest, and find the micro-batch size that would fit."""
     ends = (trainer.plan.step(steps[0]), trainer.plan.step(steps[-1]))
     step = max(ends, key=lambda step: list(step.settings.values()))
-    is_alone = trainer.group.size == 1 or isinstance(trainer.group, SimulatedGroup)
+    is_alone = trainer.group.size == 1 or trainer.group.is_simulated
     try:
         times = _time_steps(trainer, step)
     except Exception as error:
@@ -151,7 +151,7 @@ def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> d
     timed = [_stage_estimates(trainer, trial) for trial in trials]
     return {
         "workers": trainer.group.size,
-        "is_simulated": isinstance(trainer.group, SimulatedGroup),
+        "is_simulated": trainer.group.is_simulated,
         "device": trainer.hardware.device.type,
         "precision": trainer.hardware.precision,
         "parameters": sum(p.numel() for p in objective.parameters()),

@@ -20,13 +20,13 @@ import torch
 from pretrain import __version__
 from pretrain.config.schema import ExecutionConfig
 from pretrain.cores import cpu_quota, usable_core_count
-from pretrain.distributed import slurm_resources
-from pretrain.distributed.group import AsynchronousGroup, Group, SimulatedGroup
+from pretrain.distributed import slurm
+from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError, SettingError
-from pretrain.models.kernels import linear, native
-from pretrain.models.kernels.allocator import keep_freed_memory
-from pretrain.models.kernels.attention import choose_gpu_kernels
-from pretrain.models.kernels.compiling import is_too_many_graphs
+from pretrain.models import linear
+from pretrain.models.attention import choose_gpu_kernels
+from pretrain.models.compiling import is_too_many_graphs
+from pretrain.startup import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _cores_for_this_worker(group: Group) -> int:
     """
     host, local_cores = socket.gethostname(), os.sched_getaffinity(0)
     workers = group.gather_values("cores", [host, sorted(local_cores)])
-    if slurm_resources.task_count() == group.size and (cpus := slurm_resources.cpus_per_task()):
+    if slurm.task_count() == group.size and (cpus := slurm.cpus_per_task()):
         return min(cpus, usable_core_count())
     bound_elsewhere = sum(name == host and local_cores.isdisjoint(cores) for name, cores in workers)
     count = usable_core_count() // max(1, group.local_size - bound_elsewhere)
@@ -164,14 +164,14 @@ def _claim_gpu(execution: ExecutionConfig, group: Group) -> torch.device:
     distinct_count = len(set(gpus.values()))
     # Workers that share a GPU cannot use NCCL anyway.
     could_use_nccl = group.size > 1 and distinct_count == len(gpus)
-    if could_use_nccl and not (getattr(group, "has_nccl", True) or execution.gpus_without_nccl):
+    if could_use_nccl and not (group.has_nccl or execution.gpus_without_nccl):
         raise SettingError(
             "execution.gpus_without_nccl",
             "this Horovod has no NCCL, so every gradient would pass through host memory. Run: "
             "pretrain install-horovod --nccl. To accept the slowness, set this to true.",
         )
-    if distinct_count < len(gpus) and not getattr(group, "shares_gpus", False):
-        group.shares_gpus = True  # type: ignore[attr-defined]
+    if distinct_count < len(gpus) and not group.shares_gpus:
+        group.shares_gpus = True
         log.warning(
             "%d workers share %d GPU(s), so their sums pass through host memory. That suits "
             "checks. For speed, start one worker for each GPU.",
@@ -194,10 +194,9 @@ def use_deterministic_kernels() -> None:
 
 def overlaps_allreduce(execution: ExecutionConfig, group: Group, device: torch.device) -> bool:
     """Every worker must call this, because all must agree on which allreduces they make."""
-    if group.size == 1 or isinstance(group, SimulatedGroup):
+    if group.size == 1 or group.is_simulated:
         return False
-    has_direct_sums = getattr(group, "has_nccl", False) and not getattr(group, "shares_gpus", False)
-    is_possible = isinstance(group, AsynchronousGroup) and (device.type == "cpu" or has_direct_sums)
+    is_possible = group.has_async_sums and (device.type == "cpu" or group.uses_nccl)
     if execution.overlap_allreduce and not is_possible:
         log.warning("execution.overlap_allreduce is off: it needs Horovod, and NCCL for GPUs.")
     is_wanted = execution.overlap_allreduce
@@ -218,7 +217,6 @@ def describe_arithmetic(execution: ExecutionConfig, hardware: Hardware) -> dict[
         "execution.vocabulary_chunk_size": str(execution.vocabulary_chunk_size or "null"),
         "execution.threads": str(hardware.threads),
         "CPU": cpu,
-        "CPU kernels": "none" if is_gpu or hardware.precision != "fp32" else native.describe(),
         "GPU": torch.cuda.get_device_name(hardware.device) if is_gpu else "none",
         **{package: version(package) for package in ("torch", "transformers", "numpy")},
         "horovod-pretrain": __version__,

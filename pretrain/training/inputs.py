@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,11 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
 from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
-from pretrain.models import configuration, source_warnings
+from pretrain.models import source_warnings
 from pretrain.models.architectures.registry import type_name
-from pretrain.models.hub import fetch_model
-from pretrain.models.loading import ModelSource
-from pretrain.models.own_code import OwnCode
-from pretrain.models.vocabulary_change import require_own_tokenizer, source_for_tokenizer
+from pretrain.models.config import check_model_fits, chosen_fields, new_config
+from pretrain.models.resize import require_model_tokenizer
+from pretrain.models.source import ModelSource, open_source
 from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
@@ -150,13 +149,10 @@ class RunInputs:
 
 
 def _warn_about_unused_models(folder: Path, objective: Objective) -> None:
-    """An export has a subfolder with a model and a tokenizer for each further network."""
+    """An export has a subfolder for each further network."""
     for subfolder in sorted(path.parent for path in folder.glob("*/config.json")):
-        has_weights = any(subfolder.glob("*.safetensors")) or any(
-            subfolder.glob("pytorch_model*.bin")
-        )
         is_network = b'"model_type"' in (subfolder / "config.json").read_bytes()
-        if has_weights and is_network and subfolder.name not in objective.networks():
+        if is_network and subfolder.name not in objective.networks():
             log.warning("The weights in %s are not used or exported.", subfolder)
 
 
@@ -180,7 +176,7 @@ def _new_inputs(config: Config) -> RunInputs:
     _, options = _checked_objective(config)
     run_data, folder, cache = _run_data(config), source.folder, cache_dir(config.data)
     if folder and config.model.new_vocabulary:
-        require_own_tokenizer(folder, cache)
+        require_model_tokenizer(folder, cache)
     tokenizer = run_data.choose_tokenizer(
         config.tokenizer,
         None if config.model.new_vocabulary else folder,  # New ids need not be the model's.
@@ -288,7 +284,7 @@ def with_keys_from_model(config: Config, checkpoint: Checkpoint) -> Config:
 
 
 def _with_model_fields(config: Config, architecture: str) -> Config:
-    fields = configuration.chosen_fields(config.model, architecture)
+    fields = chosen_fields(config.model, architecture)
     return config.with_values({"model.architecture": architecture, "model.config": fields})
 
 
@@ -296,20 +292,14 @@ def _model_source(
     config: Config, objective_class: type[Objective], folder: Path | None
 ) -> ModelSource:
     """`folder` is a checkpoint's. A new model gets its vocabulary from `_fit_source`."""
-    is_checkpoint = folder is not None
-    code = OwnCode.fetch(name) if (name := config.model.trust_code_from) else None
-    if folder is None and config.model.init_from:
-        check_config = partial(configuration.stored_config, model=config.model, code=code)
-        folder = fetch_model(config.model.init_from, "model.init_from", check_config)
-    if folder:
-        model_config = configuration.stored_config(folder, config.model, code)
-    else:
-        architecture = config.model.architecture or objective_class.default_architecture
-        model_config = configuration.new_config(
-            architecture, configuration.chosen_fields(config.model, architecture)
-        )
-    dtype = torch.float64 if config.execution.precision == "fp64" else torch.float32
-    return ModelSource(model_config, folder, dtype, is_checkpoint=is_checkpoint, code=code)
+    model, dtype = (
+        config.model,
+        torch.float64 if config.execution.precision == "fp64" else torch.float32,
+    )
+    if name := folder or model.init_from:
+        return open_source(name, model, dtype, is_checkpoint=folder is not None)
+    architecture = model.architecture or objective_class.default_architecture
+    return ModelSource(new_config(architecture, chosen_fields(model, architecture)), dtype=dtype)
 
 
 def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
@@ -317,15 +307,13 @@ def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> Mo
     if source.folder is None:
         source = replace(
             source,
-            config=configuration.new_config(
-                str(model.architecture), model.config, tokenizer.vocabulary
-            ),
+            config=new_config(str(model.architecture), model.config, tokenizer.vocabulary),
         )
     elif not source.is_checkpoint:
-        source = source_for_tokenizer(source, model, tokenizer, cache_dir(data))
+        source = source.for_tokenizer(tokenizer, model, cache_dir(data))
     # Some published configs name another padding id than their tokenizers, and were trained so.
     checks_pad_id = source.folder is None or "pad_token_id" in model.config
-    configuration.check_model_fits(
+    check_model_fits(
         source.config, tokenizer.vocabulary, data.max_length, data.segments, checks_pad_id
     )
     return source

@@ -108,7 +108,7 @@ def _spare_bytes(trainer: Trainer) -> float:
     to_come = 0 if trainer.optimizer.state else 2 * trainer.update.gradients.flat.nbytes
     if device.type == "cuda":
         # Under `srun --gpus-per-task=1`, a worker sees only one GPU, but has it to itself.
-        is_shared = getattr(trainer.group, "shares_gpus", False)
+        is_shared = trainer.group.shares_gpus
         sharers = math.ceil(workers / torch.cuda.device_count()) if is_shared else 1
         total = torch.cuda.mem_get_info(device)[0] / sharers
         total += torch.cuda.memory_reserved(device)

@@ -12,7 +12,7 @@ from pretrain.config.schema import Config
 from pretrain.data.examples.base import ExampleSet
 from pretrain.errors import SettingError
 from pretrain.files import value_digest
-from pretrain.models.configuration import change_for_phase
+from pretrain.models.config import change_fields
 from pretrain.objectives.registry import find_objective
 from pretrain.optim.schedules import rate_factor
 from pretrain.probes.base import Probe
@@ -83,7 +83,7 @@ class Plan:
                     phase.changes("data").get("max_length"),
                 )
                 with phase.naming_errors(number):
-                    change_for_phase(model_config, fields, length)
+                    change_fields(model_config, fields, length)
         return model_config
 
     @cached_property

@@ -12,8 +12,8 @@ from pretrain.checkpoint.resume import inherit
 from pretrain.checkpoint.transfer import agree_on_checkpoint
 from pretrain.config.loader import ConfigSource
 from pretrain.distributed import watchdog
-from pretrain.distributed.group import ElasticGroup, Group, WorkerLostError
-from pretrain.distributed.launcher_channel import tell_launcher
+from pretrain.distributed.group import Group, WorkerLostError
+from pretrain.distributed.reports import tell_launcher
 from pretrain.errors import StoppedError
 from pretrain.signals import StopRequest, recording_stop_signals
 from pretrain.training import elastic
@@ -50,13 +50,13 @@ def train(
     launch, join_count = _Launch(started_at or time.time(), accepts_changed_data), 0
     while True:
         try:
-            if isinstance(group, ElasticGroup):
+            if group.is_elastic:
                 launch.failures.check_after_joining(group)
                 source = elastic.source_of_longest_member(source, join_count, group)
                 join_count += 1
             return _train_with_these_workers(source, group, launch)
         except (elastic.HostsChangedError, WorkerLostError) as error:
-            if not isinstance(group, ElasticGroup):
+            if not group.is_elastic:
                 raise
             launch.failures.note(error)
         gc.collect()  # This frees the old trainer before a new one is built.
@@ -69,7 +69,7 @@ def _train_with_these_workers(source: ConfigSource, group: Group, launch: _Launc
         claim = stack.enter_context(ExitStack())
         if group.rank == 0:
             claim.enter_context(claim_output_folder(config.output_dir))
-        if isinstance(group, ElasticGroup):
+        if group.is_elastic:
             elastic.check_shared_folder(config, group)
         # Only worker 0 is sure to have seen this checkpoint when it read the config.
         checkpoint = agree_on_checkpoint(config.output_dir, group)
@@ -98,7 +98,7 @@ def _train_with_these_workers(source: ConfigSource, group: Group, launch: _Launc
                 group.gather_values("finished", None)
         except WorkerLostError:
             claim.close()
-            if isinstance(group, ElasticGroup):
+            if group.is_elastic:
                 elastic.rescue(trainer, loop.state())
             raise
         finally:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain.checkpoint.output_folder import STOP_FILE
 from pretrain.config.schema import Config
-from pretrain.distributed.group import ElasticGroup, Group
+from pretrain.distributed.group import Group
 from pretrain.distributed.slurm import allocation_end
 from pretrain.signals import StopRequest
 
@@ -48,7 +48,7 @@ class StopControl:
             is_first and os.path.exists(self.stop_file),
             now > self._time_limit,
             now > self._allocation_limit,
-            isinstance(self.group, ElasticGroup) and self.group.hosts_have_changed,
+            self.group.hosts_have_changed,
         ]
         self._flags = torch.tensor(flags, dtype=torch.int64) + (self._flags > 0)
         return {"stop": self._flags}

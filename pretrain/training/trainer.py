@@ -18,8 +18,7 @@ from pretrain.config.schema import ExecutionConfig
 from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.errors import InputError, first_line
 from pretrain.models.encoder import EncoderOptions, attach_encoder
-from pretrain.models.growth import adapt_network
-from pretrain.models.new_rows import vocabulary_axes
+from pretrain.models.resize import adapt_network, vocabulary_axes
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
 from pretrain.optim.averaging import WeightAverage
 from pretrain.optim.registry import build_optimizer, grow_state, restore_optimizer

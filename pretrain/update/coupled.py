@@ -27,7 +27,7 @@ class CoupledLoss:
     views: Sequence[str]
     # Returns a micro-batch's embeddings for one view. A second call must draw the same dropout.
     encode: Callable[[Any, str], Tensor]
-    # Returns a micro-batch's summed losses, given all embeddings and its own rows, both by view.
+    # Returns a micro-batch's summed losses, given all embeddings and its rows, both by view.
     summed_losses: Callable[[Any, Mapping[str, Tensor], Mapping[str, slice]], Sums]
     # Whether a worker keeps the graph of one call of `encode`, instead of repeating that call. It
     # may change rounding, since torch can choose other kernels when it records a graph.
@@ -45,8 +45,8 @@ class CoupledLoss:
 
         The gradient of every view but the first has already been added, times the loss `scale`.
         """
-        own = self._first_pass(micro_batches)
-        embeddings, slices = gather_views(own, gradients.group, "embeddings", gradients.flat)
+        local = self._first_pass(micro_batches)
+        embeddings, slices = gather_views(local, gradients.group, "embeddings", gradients.flat)
         with_rows = [(m, {v: slices[v][m.index] for v in self.views}) for m in micro_batches]
 
         # Every worker's anchors use every worker's candidates, so these gradients are summed too,
@@ -54,35 +54,35 @@ class CoupledLoss:
         leaves = {view: Parameter(tensor) for view, tensor in embeddings.items()}
         cache = gradients.nested(leaves.values(), name="embeddings ")
         cache.begin(micro_batch_count)
-        for index, (micro_batch, own_rows) in enumerate(with_rows):
-            sums = self.summed_losses(micro_batch, leaves, own_rows)
-            cache.add(normalize(index, sums), 1.0, only_own_parameters=True)
+        for index, (micro_batch, local_rows) in enumerate(with_rows):
+            sums = self.summed_losses(micro_batch, leaves, local_rows)
+            cache.add(normalize(index, sums), 1.0, only_these_parameters=True)
         cache.reduce(1.0)
         cached = dict(zip(self.views, cache.views, strict=True))
 
-        # The losses now give gradients only to their own parameters, such as a learned temperature.
+        # The losses now give gradients only to their parameters, such as a learned temperature.
         # The encoder gets its gradient from the dot product of embeddings and cached gradients.
         def surrogate(micro_batch: Any, view: str) -> Tensor:
-            rows = own[view].pop(micro_batch.index)
+            rows = local[view].pop(micro_batch.index)
             if not rows.requires_grad:
                 rows = self.encode(micro_batch, view)
             return torch.sum(rows * cached[view][slices[view][micro_batch.index]])
 
         first_view, *later_views = self.views
-        for index, (micro_batch, own_rows) in enumerate(with_rows):
+        for index, (micro_batch, local_rows) in enumerate(with_rows):
             for view in reversed(later_views):  # Each graph is freed before the next is built.
                 gradients.add_part([surrogate(micro_batch, view)], scale)
-            sums = self.summed_losses(micro_batch, embeddings, own_rows)
+            sums = self.summed_losses(micro_batch, embeddings, local_rows)
             yield [surrogate(micro_batch, first_view), *normalize(index, sums)]
 
     def _first_pass(self, micro_batches: Sequence[Any]) -> dict[str, dict[int, Tensor]]:
         """This worker's embeddings, by view and by the micro-batch's index."""
-        own: dict[str, dict[int, Tensor]] = {view: {} for view in self.views}
+        local: dict[str, dict[int, Tensor]] = {view: {} for view in self.views}
         calls = [(view, m) for view in self.views for m in reversed(micro_batches)]
         for number, (view, micro_batch) in enumerate(calls, 1):
             # The second pass begins with the last of these calls, so it frees that graph at once.
             is_kept = self.keeps_one_graph and number == len(calls)
             with torch.set_grad_enabled(is_kept):
                 rows = self.encode(micro_batch, view)
-            own[view][micro_batch.index] = rows if is_kept else rows.detach()
-        return own
+            local[view][micro_batch.index] = rows if is_kept else rows.detach()
+        return local

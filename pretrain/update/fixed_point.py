@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from pretrain.distributed.group import Group
 from pretrain.distributed.shared_memory import SumBuffer
 from pretrain.update.gradients import GradientSum, chunk_size
-from pretrain.update.host_copy import HostCopy
+from pretrain.update.totals import HostCopy
 
 FRACTION_BITS = 40
 BITS_DROPPED_PER_RETRY = 16
@@ -31,7 +31,7 @@ class FixedPointSum(GradientSum):
         self._entry_limit = 0
         # Entry 0 counts the micro-batches whose gradient was not finite. Entry 1 also counts those
         # that were out of range. This worker's counts are on the device, the sums on the host.
-        self._own_overflows = self.total.new_zeros(2)
+        self._local_overflows = self.total.new_zeros(2)
         self._summed_overflows = [0, 0]
         self._is_nested = False
 
@@ -45,7 +45,7 @@ class FixedPointSum(GradientSum):
     def nested(self, parameters: Iterable[Parameter], name: str) -> GradientSum:
         """The inner sum adds to our overflow counts, so the host need not read them mid-step."""
         inner = FixedPointSum(parameters, self.group, name)
-        inner._fraction_bits, inner._own_overflows = self._fraction_bits, self._own_overflows
+        inner._fraction_bits, inner._local_overflows = self._fraction_bits, self._local_overflows
         inner._is_nested = True
         return inner
 
@@ -57,21 +57,23 @@ class FixedPointSum(GradientSum):
             self._fraction_bits -= BITS_DROPPED_PER_RETRY
             yield
 
-    def begin(self, micro_batch_count: int, own_count: int = 0) -> int:
-        super().begin(micro_batch_count, own_count)
+    def begin(self, micro_batch_count: int, local_count: int = 0) -> int:
+        super().begin(micro_batch_count, local_count)
         self.total.zero_()
         if not self._is_nested:
-            self._own_overflows.zero_()
+            self._local_overflows.zero_()
         virtual_worker_count = max(1, micro_batch_count)
         self._entry_limit = 2**63 // virtual_worker_count  # Below this, no sum can overflow.
         return virtual_worker_count
 
-    def add(self, terms: Sequence[Tensor], scale: float, only_own_parameters: bool = False) -> None:
-        super().add(terms, scale, only_own_parameters)
+    def add(
+        self, terms: Sequence[Tensor], scale: float, only_these_parameters: bool = False
+    ) -> None:
+        super().add(terms, scale, only_these_parameters)
         factor = 2.0**self._fraction_bits / scale  # It is a power of two, so scaling is exact.
         peak = torch.stack(torch.aminmax(self.flat)).abs().max().double()
         is_in_range = peak * factor < float(self._entry_limit)
-        self._own_overflows += ~torch.stack([peak.isfinite(), is_in_range])
+        self._local_overflows += ~torch.stack([peak.isfinite(), is_in_range])
         if self._is_nested:
             # The rest of the step uses this sum, and wrapped integers could make it overflow.
             self.flat.masked_fill_(~is_in_range, 0)
@@ -82,7 +84,7 @@ class FixedPointSum(GradientSum):
 
     def _sum_over_workers(self, scale: float) -> None:
         self._buffer.sum_in_place(self.name + "fixed point")
-        self._overflows_on_host = HostCopy(self._own_overflows)
+        self._overflows_on_host = HostCopy(self._local_overflows)
         for gradient, total in self._chunks:
             gradient.copy_(total).mul_(2.0**-self._fraction_bits)
 

@@ -17,8 +17,8 @@ def gather_views(
 
     All views share two collectives. A worker may have no part, so `like` sets dtype and device.
     """
-    own = {view: [(n, list(part.shape)) for n, part in views[view].items()] for view in views}
-    by_rank = group.gather_values(f"{name} shapes", own)
+    local = {view: [(n, list(part.shape)) for n, part in views[view].items()] for view in views}
+    by_rank = group.gather_values(f"{name} shapes", local)
     shapes: dict[str, list[int]] = {}
     slices: dict[str, dict[int, slice]] = {view: {} for view in views}
     for view in views:
@@ -42,25 +42,25 @@ def gather(rows: Tensor, group: Group, name: str = "gather") -> tuple[Tensor, sl
 
     The gradient of each row is summed over the workers that used it, where `hvd.allgather` would
     average it. Workers may have any number of rows, even none, but all must call this and then run
-    backward through the result. Give each gather of a step its own `name`.
+    backward through the result. Give each gather of a step a different `name`.
     """
     like = rows.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
     by_view, slices = gather_views({name: {group.rank: rows}}, group, name, like)
-    # This makes a worker take part in the backward sum even if its own rows need no gradient.
-    joined, own = by_view[name].requires_grad_(), slices[name][group.rank]
-    return _SumGradient.apply(rows, joined, own, group, name).to(rows.dtype), own
+    # This makes a worker take part in the backward sum even if its rows need no gradient.
+    joined, local = by_view[name].requires_grad_(), slices[name][group.rank]
+    return _SumGradient.apply(rows, joined, local, group, name).to(rows.dtype), local
 
 
 class _SumGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, joined: Tensor, own: slice, group: Group, name: str
+        ctx: Any, rows: Tensor, joined: Tensor, local: slice, group: Group, name: str
     ) -> Tensor:
-        ctx.own, ctx.group, ctx.label = own, group, f"{name} gradient"
+        ctx.local, ctx.group, ctx.label = local, group, f"{name} gradient"
         return joined.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         summed = gradients[0].clone(memory_format=torch.contiguous_format)
         ctx.group.sum_in_place({ctx.label: summed})
-        return summed[ctx.own], None, None, None, None
+        return summed[ctx.local], None, None, None, None

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from pretrain.distributed.group import Group, WorkerLostError
-from pretrain.update.clipping import clip_factor, gradient_norm
 from pretrain.update.coupled import CoupledLoss, Sums
 from pretrain.update.fixed_point import FixedPointSum
-from pretrain.update.gradients import GradientSum
+from pretrain.update.gradients import GradientSum, chunk_size
 from pretrain.update.loss_scale import LossScale
 from pretrain.update.totals import StepTotals
 
@@ -58,7 +57,7 @@ class Update:
         also_reduce: Callable[[], Mapping[str, Tensor]] = dict,
     ) -> None:
         """`also_reduce` returns small tensors to sum in place together with each step's losses,
-        which saves them an allreduce of their own."""
+        which saves them a separate allreduce."""
         if normalization not in ("global", "local"):
             raise ValueError(f"normalization is 'global' or 'local', not {normalization!r}.")
         if max_norm is not None and not max_norm > 0:
@@ -170,3 +169,15 @@ class Update:
         if not result.is_finite:
             self.gradients.discard()
         return result
+
+
+def gradient_norm(flat: Tensor) -> float:
+    """The squares are summed in float64, so that they neither overflow nor lose small terms."""
+    squares = [(wide := chunk.double()).dot(wide) for chunk in flat.split(chunk_size(flat))]
+    return math.sqrt(torch.stack(squares).sum().item())
+
+
+def clip_factor(norm: float, limit: float | None) -> float:
+    """Clipping is clip(x, c) = x * c / max(|x|, c), with one norm over all parameters."""
+    # torch's clip_grad_norm_ adds 1e-6 to the norm, which would not scale with the worker count.
+    return 1.0 if limit is None else limit / max(norm, limit)

@@ -8,20 +8,19 @@ from torch import Tensor
 
 from pretrain.distributed.group import Group
 from pretrain.errors import InputError
-from pretrain.update.host_copy import HostCopy
 
 
 class StepTotals:
     def __init__(
-        self, terms: Iterable[str], own_counts: Sequence[Mapping[str, int]], group: Group
+        self, terms: Iterable[str], local_counts: Sequence[Mapping[str, int]], group: Group
     ) -> None:
         self.terms = list(terms)
-        self.own_counts = own_counts
-        for counts in own_counts:
+        self.local_counts = local_counts
+        for counts in local_counts:
             self._check_terms("counts", counts)
-        # One allreduce carries each term's count, then each worker's number of micro-batches.
-        message = [sum(int(counts[term]) for counts in own_counts) for term in self.terms]
-        message += [len(own_counts) * (rank == group.rank) for rank in range(group.size)]
+        # One allreduce sums each term's count, then each worker's number of micro-batches.
+        message = [sum(int(counts[term]) for counts in local_counts) for term in self.terms]
+        message += [len(local_counts) * (rank == group.rank) for rank in range(group.size)]
         totals = torch.tensor(message, dtype=torch.int64)
         group.sum_in_place({"counts": totals})
         self.counts = dict(zip(self.terms, totals.tolist(), strict=False))
@@ -39,8 +38,8 @@ class StepTotals:
         if normalization == "global":
             return counts
         # An empty sum is kept as a zero, because its backward pass may contain a collective.
-        own = self.own_counts[index]
-        return {term: self.micro_batch_count * max(1, int(own[term])) for term in counts}
+        local = self.local_counts[index]
+        return {term: self.micro_batch_count * max(1, int(local[term])) for term in counts}
 
     def _check_terms(self, kind: str, given: Mapping[str, object]) -> None:
         if given.keys() != set(self.terms):
@@ -77,3 +76,18 @@ class StepTotals:
             term: math.fsum(column) if all(map(math.isfinite, column)) else math.nan
             for term, column in zip(self.terms, self._table.T.tolist(), strict=True)
         }
+
+
+class HostCopy:
+    """Copies a few numbers from the device without blocking. If the copy starts before the step's
+    one synchronization, it needs no further wait."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=not tensor.is_cpu, copy=True)
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        self._done = None if stream is None else stream.record_event()
+
+    def value(self) -> Tensor:
+        if self._done and not self._done.query():
+            self._done.synchronize()
+        return self._copy

@@ -272,9 +272,12 @@ def test_inspect_saves_the_document_ids(workspace):
         ),
         (["data.short_sequence_prob=0.1"], ["Set data.short_sequence_prob=0, or"]),
         (CONTRASTIVE, ["data.layout", "lines or documents"]),
-        (["objective.name=support.own_objectives:Tagger"], ["Tagger", "handles_packed_rows"]),
-        (["objective.name=support.own_objectives:HasHookOnHead"], ["handles_packed_rows"]),
-        (["objective.name=support.own_objectives:GivesDocumentIdsToTheModel"], ["hidden_states"]),
+        (["objective.name=support.custom_objectives:Tagger"], ["Tagger", "handles_packed_rows"]),
+        (["objective.name=support.custom_objectives:HasHookOnHead"], ["handles_packed_rows"]),
+        (
+            ["objective.name=support.custom_objectives:GivesDocumentIdsToTheModel"],
+            ["hidden_states"],
+        ),
     ],
 )
 def test_what_cannot_be_packed_is_refused(workspace, settings, fragments):

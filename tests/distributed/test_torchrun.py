@@ -7,13 +7,33 @@ import pytest
 from support.launching import BIN, run_process
 from support.workspace import DROPOUT, ELECTRA, read_metrics, read_weights
 
+BROADCAST = """
+import torch
+from pretrain.distributed.environment import join_group
+
+group = join_group()
+data = torch.tensor([0, 255, 7], dtype=torch.uint8) + group.rank
+group.broadcast("bytes", data)
+print(data.tolist())
+"""
+
+
+def torchrun(worker_count, *arguments):
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]
+    command = [BIN / "torchrun", *options, *arguments]
+    return run_process(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_a_broadcast_gives_every_worker_the_bytes_of_worker_0(workspace):
+    result = torchrun(2, workspace.write("broadcast.py", BROADCAST))
+    assert (result.status, result.stdout.count("[0, 255, 7]")) == (0, 2), result.stderr
+
 
 def test_torchrun_continues_a_run_with_the_single_device_update(workspace):
     settings = [*ELECTRA, *DROPOUT, "execution.precision=fp64", "train.max_grad_norm=0.5"]
     folder = workspace.train("out", *settings)
-    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"]
-    command = [*torchrun, "-m", "pretrain", *workspace.arguments("train", "out", *settings)]
-    result = run_process([*command, "train.steps=5"], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    arguments = workspace.arguments("train", "out", *settings, "train.steps=5")
+    result = torchrun(3, "-m", "pretrain", *arguments)
     assert result.status == 0, result.stderr
     assert result.stdout.count("on 3 workers") == 1
     one = workspace.train("one", *settings, "train.steps=5")

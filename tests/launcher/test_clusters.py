@@ -86,9 +86,11 @@ def test_srun_tasks_on_two_nodes_form_one_run_that_stops_before_the_deadline(hos
     with ExitStack() as stack:
         tasks = []
         for number, host in enumerate(hosts.pids):
-            own = os.environ | step | {"SLURM_PROCID": str(number), "SLURM_NODEID": str(number)}
+            environment = (
+                os.environ | step | {"SLURM_PROCID": str(number), "SLURM_NODEID": str(number)}
+            )
             tasks.append(
-                stack.enter_context(Run(hosts.on(host, *command), workspace.root, env=own))
+                stack.enter_context(Run(hosts.on(host, *command), workspace.root, env=environment))
             )
         assert [task.finish() for task in tasks] == [75, 75]
         assert "on 2 workers" in tasks[0].output

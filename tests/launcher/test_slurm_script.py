@@ -25,7 +25,7 @@ class Job:
             (folder / name).chmod(0o755)
 
     def run(self, status, messages="", **variables):
-        own = {
+        slurm_variables = {
             "PATH": f"{self.folder}:{os.environ['PATH']}",
             "SLURM_JOB_ID": "16",
             "SLURM_RESTART_COUNT": str(len(self.requeued)),
@@ -33,7 +33,7 @@ class Job:
             "MESSAGES": messages,
         }
         command = [TESTS.parent / "launch/slurm.sh", "run.yaml"]
-        result = run_process(command, cwd=self.folder, env=own | variables)
+        result = run_process(command, cwd=self.folder, env=slurm_variables | variables)
         self.requeued += result.stdout.split("scontrol requeue ")[1:]
         return result
 

@@ -1,4 +1,4 @@
-"""Each fast path gives the loss and the gradients of the stock model."""
+"""Each fast path gives the loss and the gradients of transformers."""
 
 import json
 import math
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.models.kernels import linear, vocabulary
-from pretrain.models.kernels.attention import Attention
-from pretrain.models.kernels.dropout import dropout
+from pretrain.models import attention, head, linear
+from pretrain.models.dropout import dropout
+from pretrain.models.layout import packed_layout, padded_layout
 from pretrain.training.hardware import gpu_peak_flops
 from pretrain.training.plan import plan_run
-from support.stock_steps import assert_step_is_stock, gradient_of, trainer_for
+from support.transformers_steps import assert_step_is_that_of_transformers, gradient_of, trainer_for
 from support.workspace import DROPOUT, ELECTRA, MODERNBERT, SEGMENTS, assert_refused
 
 FP64 = "execution.precision=fp64"
@@ -36,13 +36,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_step_matches_the_stock_model(shared_workspace, case):
-    assert_step_is_stock(trainer_for(shared_workspace, FP64, *CASES[case]), 1e-11)
+def test_the_step_matches_transformers(shared_workspace, case):
+    assert_step_is_that_of_transformers(trainer_for(shared_workspace, FP64, *CASES[case]), 1e-11)
 
 
 def test_modernbert_in_chunks_with_checkpointing(shared_workspace):
     trainer = trainer_for(shared_workspace, FP64, *MODERNBERT, CHUNKS, CHECKPOINTING)
-    assert_step_is_stock(trainer, 1e-6)  # transformers rotates in float32.
+    assert_step_is_that_of_transformers(trainer, 1e-6)  # transformers rotates in float32.
 
 
 @pytest.mark.parametrize("library", ["onednn", "mkl"])
@@ -53,7 +53,7 @@ def test_our_linear_layers_on_any_processor(shared_workspace, monkeypatch, libra
     with torch.profiler.profile() as profile:
         trainer.compute_step(1)
     assert "aten::addmm" not in {event.key for event in profile.key_averages()}
-    assert_step_is_stock(trainer, 1e-5)
+    assert_step_is_that_of_transformers(trainer, 1e-5)
 
 
 @pytest.mark.parametrize("model", [[], MODERNBERT], ids=["bert", "modernbert"])
@@ -61,30 +61,36 @@ def test_our_attention_in_a_whole_model(shared_workspace, model):
     """The dropout rate is too small to drop anything, but it selects the kernel with dropout."""
     key = "attention_dropout" if model else "attention_probs_dropout_prob"
     trainer = trainer_for(shared_workspace, FP64, *model, f"model.config.{key}=1e-14")
-    assert_step_is_stock(trainer, 1e-6 if model else 1e-11)
+    assert_step_is_that_of_transformers(trainer, 1e-6 if model else 1e-11)
 
 
 @pytest.mark.parametrize("model", [[], MODERNBERT], ids=["bert", "modernbert"])
 def test_our_attention_in_bf16(shared_workspace, model):
     key = "attention_dropout" if model else "attention_probs_dropout_prob"
     settings = ["execution.precision=bf16", f"model.config.{key}=1e-14"]
-    assert_step_is_stock(trainer_for(shared_workspace, *model, *settings), 5e-2)
+    assert_step_is_that_of_transformers(trainer_for(shared_workspace, *model, *settings), 5e-2)
 
 
-@pytest.mark.parametrize("positions", [None, [12, 0, 3, 0, 9], [4]])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["native", "torch"])
-def test_attention_drops_probabilities_as_torch_would_with_the_same_mask(dtype, positions):
+@pytest.mark.parametrize("rows", ["padded", "packed", "packed, span by span", "unpadded"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_attention_drops_probabilities_as_torch_would_with_the_same_mask(monkeypatch, dtype, rows):
+    monkeypatch.setattr(attention, "CPU_CALL_COST", 10**9 if rows == "packed" else 0)
     projected = torch.randn(2 * 9, 3, 2, 4, dtype=dtype, requires_grad=True)
     query, key, value = projected.view(2, 9, 3, 2, 4).permute(2, 0, 3, 1, 4)
     mask = torch.arange(9) < torch.tensor([[9], [4]])
+    ids = mask * (1 + (torch.arange(9) > 2) * rows.startswith("packed"))
+    is_visible = (ids[:, :, None] == ids[:, None])[:, None]
     torch.manual_seed(1)
     factors = dropout(torch.ones(2, 2, 9, 9, dtype=dtype), 0.25)
-    weights = (query @ key.mT / 2).masked_fill(~mask[:, None, None], -math.inf).softmax(-1)
-    expected = (weights * factors @ value).transpose(1, 2).reshape(18, 8)[positions or slice(None)]
+    weights = (query @ key.mT / 2).masked_fill(~is_visible, -math.inf).softmax(-1)
+    expected = (weights * factors @ value).transpose(1, 2)[mask].flatten(1)
     torch.manual_seed(1)
-    actual = Attention(mask, 2, 9)(
-        projected, 0.5, 0.25, None, positions and torch.tensor(positions)
-    )
+    if rows == "unpadded":
+        attend = attention.UnpaddedAttention(padded_layout(mask))
+        actual = attend(projected[mask.flatten()], 0.5, 0.25)
+    else:
+        layout = padded_layout(mask) if rows == "padded" else packed_layout(ids)
+        actual = attention.Attention(2, 9, layout, mask)(projected, 0.5, 0.25)[mask.flatten()]
     torch.testing.assert_close(actual, expected)
     gradients = [torch.autograd.grad(o.square().sum(), projected) for o in (actual, expected)]
     torch.testing.assert_close(*gradients)
@@ -125,8 +131,8 @@ def test_cross_entropy_of_a_target_whose_probability_underflows():
     targets, decoder = torch.tensor([2, 0, -100]), torch.nn.Linear(3, 3)
     decoder.weight.data = torch.eye(3)
     losses = (
-        vocabulary.native_cross_entropy(logits, decoder, targets, None),
-        vocabulary.cross_entropy(vocabulary.padded_logits(logits, decoder), targets),
+        head.CpuCrossEntropy.apply(logits, decoder.weight, decoder.bias, targets, lambda _: None),
+        head.cross_entropy(head.padded_logits(logits, decoder), targets),
         F.cross_entropy(decoder(logits), targets, reduction="sum"),
     )
     *ours, expected = (
@@ -134,6 +140,25 @@ def test_cross_entropy_of_a_target_whose_probability_underflows():
     )
     for actual in ours:
         torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("library", ["onednn", "mkl"])
+def test_linear_layers_and_the_loss_have_a_second_derivative(monkeypatch, library):
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: library == "onednn")
+    monkeypatch.setattr(linear, "MIN_MULTIPLICATIONS", 1)
+    torch.manual_seed(0)
+    dense, decoder = torch.nn.Linear(4, 4), torch.nn.Linear(4, 7)
+    rows, targets = torch.randn(3, 4), torch.tensor([6, -100, 0])
+    parameters = [*dense.parameters(), *decoder.parameters()]
+    features = linear.linear(rows, *dense.parameters())
+    results = []
+    for loss in (
+        head.CpuCrossEntropy.apply(features, *decoder.parameters(), targets, lambda _: None),
+        F.cross_entropy(decoder(dense(rows)), targets, reduction="sum"),
+    ):
+        gradients = torch.autograd.grad(loss, parameters, create_graph=True)
+        results.append(torch.autograd.grad(sum(g.square().sum() for g in gradients), parameters))
+    torch.testing.assert_close(*results)
 
 
 def test_a_prefetched_step_is_the_one_built_on_demand(shared_workspace):
@@ -152,12 +177,12 @@ def test_a_prefetched_step_is_the_one_built_on_demand(shared_workspace):
 def test_flops_are_those_that_torch_counts(shared_workspace, objective):
     full_rows = ["data={layout: blocks, max_length: 40}", "objective.mask_prob=1"]
     plan = plan_run(shared_workspace.config(*objective, *full_rows))
-    stock, input_ids = plan.inputs.build_objective(), torch.ones(3, 40, dtype=torch.int64)
+    reference, input_ids = plan.inputs.build_objective(), torch.ones(3, 40, dtype=torch.int64)
     with FlopCounterMode(display=False) as counter:
-        for network in stock.networks().values():
+        for network in reference.networks().values():
             network.set_attn_implementation("eager")
             network(input_ids).logits.sum().backward()
-    assert stock.count_training_flops(input_ids.sum(dim=1).numpy()) == counter.get_total_flops()
+    assert reference.count_training_flops(input_ids.sum(dim=1).numpy()) == counter.get_total_flops()
 
 
 def test_utilization_follows_the_peak_and_a_trace_is_written(workspace):
@@ -195,11 +220,11 @@ def test_compile_is_refused_in_bitwise_mode(workspace):
 
 def test_freed_memory_is_used_again_without_page_faults():
     script = (
-        "import resource; from pretrain.models.kernels.allocator import keep_freed_memory\n"
+        "import resource; from pretrain.startup import keep_freed_memory\n"
         "def faults():\n"
         "    before = resource.getrusage(0).ru_minflt; b'x' * (64 << 20)\n"
         "    return resource.getrusage(0).ru_minflt - before\n"
-        "stock = faults(); keep_freed_memory(); faults(); print(stock, faults())"
+        "usual = faults(); keep_freed_memory(); faults(); print(usual, faults())"
     )
-    stock, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert kept < stock / 10
+    usual, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert kept < usual / 10

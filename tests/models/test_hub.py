@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -13,11 +14,12 @@ from huggingface_hub import constants
 
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.registry import REFUSED_ARCHITECTURES
-from pretrain.models.hub import fetch_model
+from pretrain.config.schema import ModelConfig
+from pretrain.models.source import open_source
 from pretrain.training.inputs import load_inputs
+from support.custom_model import publish_custom_model, write_code
 from support.hub import running_hub
-from support.own_model import publish_own_model, write_code
-from support.published import edit_config, publish, starting_from, tensors_in, warnings_of
+from support.published import edit_config, publish, starting_from, tensors_in
 from support.sentence_models import publish_dense_model, to_early_layout
 from support.workspace import assert_refused
 
@@ -37,6 +39,10 @@ def hub(workspace, monkeypatch):
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(workspace.root / "no-token"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        # The client would wait at least a second before each retry.
+        monkeypatch.setattr(
+            "huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None)
+        )
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
         hub.commit = hub.publish(NAME, publish(workspace.root / "first"))
@@ -47,6 +53,10 @@ def publish_newer(workspace, hub, revision="main"):
     return hub.publish(NAME, publish(workspace.root / "newer", seed=1), revision)
 
 
+def fetched(name):
+    return open_source(name, ModelConfig()).folder
+
+
 def inputs_for(workspace, name=NAME):
     return load_inputs(workspace.config(*starting_from(name)))
 
@@ -54,7 +64,8 @@ def inputs_for(workspace, name=NAME):
 def test_model_that_automodel_cached_gets_the_tokenizer_of_its_commit(workspace, hub):
     transformers.AutoModel.from_pretrained(NAME)
     publish_newer(workspace, hub)
-    hub.refusals += [429, 503]  # The client hides these errors when it has something cached.
+    # The client gives up after six tries, and hides the error when it has something cached.
+    hub.refusals += [429, 503] * 4
     inputs = inputs_for(workspace)
     assert inputs.tokenizer.vocabulary.size == 71
     assert inputs.hub_commits == {"model.init_from": hub.commit}
@@ -75,10 +86,22 @@ def test_embedding_model_comes_with_the_weights_of_its_modules(workspace, hub):
     torch.testing.assert_close(dense.state_dict(), torch.load(folder / "2_Dense/pytorch_model.bin"))
 
 
-def test_busy_hub_is_asked_again(workspace, hub):
-    hub.refusals += [429, 503]
-    first, second = warnings_of(workspace.run("prepare", *starting_from(NAME)))
-    assert ("status 429" in first, "status 503" in second) == (True, True)
+@pytest.mark.parametrize("refusals", [[429], [429, 503, 502, 429]])
+def test_busy_hub_is_asked_again(workspace, hub, refusals):
+    hub.refusals += refusals
+    assert inputs_for(workspace).hub_commits == {"model.init_from": hub.commit}
+    assert not hub.refusals
+
+
+def test_weights_of_a_subfolder_are_fetched_only_for_a_run_that_uses_them(workspace, hub):
+    beside = publish(workspace.root / "first/second", seed=1)
+    hub.publish("someone/pair", workspace.root / "first")
+    source = open_source("someone/pair", ModelConfig())
+    assert not any(path.endswith("second/model.safetensors") for _, path in hub.requests)
+    assert source.load_subfolder("third") is None
+    torch.testing.assert_close(
+        tensors_in(source.load_subfolder("second").folder), tensors_in(beside)
+    )
 
 
 def test_hub_that_stays_busy_is_not_blamed_on_the_config(workspace, hub):
@@ -111,7 +134,7 @@ def test_revision_is_a_branch_a_tag_or_a_commit(workspace, hub):
 def test_resume_keeps_the_commit_of_the_first_launch(workspace, hub):
     out = workspace.train("out", *starting_from(NAME), "train.steps=1")
     shutil.rmtree(constants.HF_HUB_CACHE)
-    assert publish_newer(workspace, hub) == fetch_model(NAME, "key").name
+    assert publish_newer(workspace, hub) == fetched(NAME).name
     workspace.train("out", *starting_from(NAME), "train.steps=2")
     state = json.loads((Checkpoints(out).path(2) / "state.json").read_text())
     assert state["hub_commits"] == {"model.init_from": hub.commit}
@@ -124,13 +147,13 @@ def test_model_with_only_a_pickle_is_fetched(workspace, hub):
     hub.publish("someone/both", folder)
     (folder / "model.safetensors").unlink()
     hub.publish("someone/old", folder)
-    assert not (fetch_model("someone/both", "key") / "pytorch_model.bin").exists()
+    assert not (fetched("someone/both") / "pytorch_model.bin").exists()
     workspace.train("out", *starting_from("someone/old"))
 
 
 def test_workers_that_start_together_send_each_request_once(hub):
     with ThreadPoolExecutor(4) as workers:
-        folders = set(workers.map(lambda _: fetch_model(NAME, "key"), range(4)))
+        folders = set(workers.map(lambda _: fetched(NAME), range(4)))
     assert [folder.name for folder in folders] == [hub.commit]
     assert ("GET", f"/{NAME}/resolve/{hub.commit}/model.safetensors") in hub.requests
     assert set(Counter(hub.requests).values()) == {1}
@@ -142,7 +165,7 @@ def test_workers_that_start_together_send_each_request_once(hub):
         *(({"model_type": name}, reason) for name, reason in REFUSED_ARCHITECTURES.items()),
         ({"model_type": "gpt2"}, "'gpt2' is not a type of masked language model"),
         ({"model_type": "mobilebert"}, "with trigram_input true: a row's last token"),
-        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "needs code of its own"),
+        ({"model_type": "custom", "auto_map": {"AutoModel": "custom.Model"}}, "needs custom code"),
     ],
 )
 def test_model_is_refused_before_its_weights_are_downloaded(workspace, hub, fields, fragment):
@@ -154,14 +177,14 @@ def test_model_is_refused_before_its_weights_are_downloaded(workspace, hub, fiel
 
 
 def test_code_from_the_hub_runs_only_at_a_named_commit(workspace, hub, private_modules):
-    folder = publish_own_model(workspace.root / "own", workspace.root / "ran")
-    commit = hub.publish("someone/own", folder)
+    folder = publish_custom_model(workspace.root / "custom", workspace.root / "ran")
+    commit = hub.publish("someone/custom", folder)
     write_code(folder, workspace.root / "newer ran")
-    newer = hub.publish("someone/own", folder)
-    options = ["model={config: null, init_from: someone/own}"]
-    for name in ("someone/own", "someone/own@main"):
+    newer = hub.publish("someone/custom", folder)
+    options = ["model={config: null, init_from: someone/custom}"]
+    for name in ("someone/custom", "someone/custom@main"):
         result = workspace.run("train", *options, f"model.trust_code_from={name}")
-        assert_refused(result, "names no commit", f"someone/own@{newer}")
+        assert_refused(result, "names no commit", f"someone/custom@{newer}")
     assert not any(path.endswith((".py", ".safetensors")) for _, path in hub.requests)
-    workspace.train("out", *options, f"model.trust_code_from=someone/own@{commit}")
+    workspace.train("out", *options, f"model.trust_code_from=someone/custom@{commit}")
     assert [path.name for path in workspace.root.glob("*ran")] == ["ran"]

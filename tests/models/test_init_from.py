@@ -41,7 +41,7 @@ def start(workspace, source):
     )
 
 
-def stock_logits(folder, **fields):
+def transformers_logits(folder, **fields):
     return transformers.AutoModelForMaskedLM.from_pretrained(folder, **fields)(INPUT_IDS).logits
 
 
@@ -141,16 +141,16 @@ def test_untied_output_layer_is_never_tied(workspace, source, export, start, pos
     assert ("64 rows in bert.embeddings.position_embeddings" in warnings) == (positions == 80)
     assert start(tied, "train.steps=2") == []
     assert fields_in(export)["tie_word_embeddings"] is False
-    assert_same(stock_logits(export), stock_logits(source))
+    assert_same(transformers_logits(export), transformers_logits(source))
 
 
 def test_untied_bias_as_transformers_4_saved_it_is_used(source, export, start):
     publish(source, "RobertaForMaskedLM", tie_word_embeddings=False)
-    expected, tensors = stock_logits(source), tensors_in(source)
+    expected, tensors = transformers_logits(source), tensors_in(source)
     tensors["lm_head.bias"] = tensors.pop("lm_head.decoder.bias")
     write_tensors(source, tensors)
     assert start() == []
-    assert_same(stock_logits(export), expected)
+    assert_same(transformers_logits(export), expected)
 
 
 def test_tying_names_the_generator_tensors_that_it_replaces(source, start):
@@ -270,19 +270,21 @@ def test_published_padding_id_is_kept_even_if_the_tokenizer_has_another(
     publish(source, class_name, pad_token_id=1)
     assert start() == []
     assert start("train.steps=2") == []
-    assert_same(stock_logits(export), stock_logits(source))
-    own = workspace.run("train", *starting_from(source), "model.config.pad_token_id=2", name="own")
-    assert_refused(own, "the tokenizer pads with 0")
+    assert_same(transformers_logits(export), transformers_logits(source))
+    overridden = workspace.run(
+        "train", *starting_from(source), "model.config.pad_token_id=2", name="overridden"
+    )
+    assert_refused(overridden, "the tokenizer pads with 0")
 
 
 def test_config_without_a_model_type_is_read_as_the_named_architecture(
     workspace, source, export, start
 ):
-    expected = stock_logits(publish(source))
+    expected = transformers_logits(publish(source))
     edit_config(source, without=["model_type", "architectures"], return_dict=False)
     assert_refused(workspace.run("train", *starting_from(source)), "Set model.architecture")
     assert start("model.architecture=bert") == []
-    assert_same(stock_logits(export), expected)
+    assert_same(transformers_logits(export), expected)
 
 
 def test_old_folder_with_only_a_vocabulary_file_is_read(workspace, source, export, start):
@@ -305,11 +307,13 @@ def test_one_nested_field_changes_and_its_siblings_stay(workspace, source, expor
     [warning] = start(f"{key}.rope_theta=3")
     assert "model.config.rope_parameters is" in warning
     assert start(f"{key}.rope_theta=3", "train.steps=2") == []
-    assert_same(stock_logits(export), stock_logits(source, rope_parameters=rotations(3.0)))
-    assert not torch.allclose(stock_logits(export), stock_logits(source))
+    assert_same(
+        transformers_logits(export), transformers_logits(source, rope_parameters=rotations(3.0))
+    )
+    assert not torch.allclose(transformers_logits(export), transformers_logits(source))
 
 
-def test_a_carried_output_layer_has_its_bias_under_both_names(source, export, start):
+def test_an_unused_output_layer_has_its_bias_under_both_names(source, export, start):
     """Version 5 of transformers reads the layer's own name, and version 4 the shared one."""
     publish(source, tie_word_embeddings=False)
     trained = tensors_in(source)["cls.predictions.decoder.bias"]

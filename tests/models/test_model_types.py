@@ -1,4 +1,4 @@
-"""Every supported model type on real workers, against stock transformers."""
+"""Every supported model type on real workers, against transformers."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from pretrain.config.registry import ARCHITECTURES
 from pretrain.training.plan import plan_run
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
-from support.model_types import clipped_gradient, contrastive_loss, masked_loss, stock_model
+from support.model_types import clipped_gradient, contrastive_loss, masked_loss, tiny_model
 from support.published import fields_in
 from support.reference import relative_error
 from support.workspace import CONTRASTIVE, read_metrics
@@ -61,7 +61,7 @@ def from_scratch(workspace, model_type):
 def model_type(request, shared_workspace):
     """The type's name, after three workers have trained a published model and a new one."""
     workspace, name = shared_workspace, request.param
-    stock_model(name).save_pretrained(workspace.root / "published" / name)
+    tiny_model(name).save_pretrained(workspace.root / "published" / name)
     runs = {objective: continuing(workspace, name, objective) for objective in OBJECTIVES}
     runs["new"] = [*from_scratch(workspace, name), "execution.bitwise=true"]
     jobs = {
@@ -91,15 +91,15 @@ def load_whole(auto_class, folder):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_three_workers_export_the_clipped_step_of_stock_transformers(
+def test_three_workers_export_the_clipped_step_of_transformers(
     shared_workspace, batches, model_type, objective
 ):
     root, (auto_class, loss_of) = shared_workspace.root, OBJECTIVES[objective]
-    # Stock Longformer's gradient is NaN in float64, so that one is compared in float32.
+    # Longformer's gradient is NaN in float64, so that one is compared in float32.
     dtype, tolerance = (torch.float32, 1e-5) if model_type == "longformer" else FLOAT64
-    stock = auto_class.from_pretrained(root / "published" / model_type).to(dtype)
-    loss = loss_of(stock, batches[objective])
-    expected, norm = clipped_gradient(stock, loss, MAX_NORM)
+    reference = auto_class.from_pretrained(root / "published" / model_type).to(dtype)
+    loss = loss_of(reference, batches[objective])
+    expected, norm = clipped_gradient(reference, loss, MAX_NORM)
     assert norm > MAX_NORM
 
     [logged] = read_metrics(root / f"{model_type}-{objective}")
@@ -109,7 +109,7 @@ def test_three_workers_export_the_clipped_step_of_stock_transformers(
     # A pooler that the published model lacks has other random values here, and gets no gradient.
     applied = {
         name: (before - after[name]).detach() / LEARNING_RATE
-        for name, before in stock.named_parameters()
+        for name, before in reference.named_parameters()
         if "pooler" not in name
     }
     assert relative_error(applied, {name: expected[name] for name in applied}) < tolerance

@@ -1,10 +1,11 @@
-"""Configuring models, starting from weights, and loading exports in stock transformers."""
+"""Configuring models, starting from weights, and loading exports in transformers."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -12,6 +13,7 @@ from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train
+from support.masked_tokens import masked_token_losses
 from support.reference import relative_error
 from support.workspace import (
     ELECTRA,
@@ -56,26 +58,29 @@ def test_export_gives_the_same_token_ids_and_logits(workspace, options):
     ours = trainer.objective.eval()(batch).outputs
     real, masked = batch.inputs["attention_mask"], batch.inputs["labels"] != -100
     is_rtd = options == ELECTRA
-    stock = load_strictly(
+    reference = load_strictly(
         transformers.AutoModelForMaskedLM, export / "generator" if is_rtd else export
     )
-    logits = stock(batch.inputs["input_ids"], real).logits
-    torch.testing.assert_close(ours["log_probabilities"], logits[masked].log_softmax(dim=-1))
+    logits = reference(batch.inputs["input_ids"], real).logits
+    expected = F.cross_entropy(logits[masked], batch.extras["masked_ids"], reduction="none")
+    torch.testing.assert_close(masked_token_losses(trainer.objective, batch), expected)
     if is_rtd:
-        stock = load_strictly(transformers.AutoModelForPreTraining, export)
-        torch.testing.assert_close(ours["logits"], stock(ours["corrupted_ids"], real).logits)
+        reference = load_strictly(transformers.AutoModelForPreTraining, export)
+        torch.testing.assert_close(ours["logits"], reference(ours["corrupted_ids"], real).logits)
 
 
 @pytest.mark.parametrize("model", [[], ROBERTA, MODERNBERT], ids=["bert", "roberta", "modernbert"])
-def test_evaluate_agrees_with_the_stock_loss(workspace, model):
+def test_evaluate_agrees_with_transformers_loss(workspace, model):
     out = workspace.train("out", *model)
     options = [*model, workspace.with_eval, f"model.init_from={out}/export", "tokenizer=null"]
     metrics = json.loads(workspace.run("evaluate", *options, name="unused").stdout)
     workspace.run("inspect", *options, "--eval", "--save", workspace.root / "rows.npz")
     inputs = {n: torch.tensor(array) for n, array in np.load(workspace.root / "rows.npz").items()}
-    stock = transformers.AutoModelForMaskedLM.from_pretrained(out / "export")(**inputs)
-    right = (stock.logits.argmax(dim=-1) == inputs["labels"]).sum() / (inputs["labels"] >= 0).sum()
-    assert metrics["eval/loss"] == pytest.approx(stock.loss.item(), rel=1e-5)
+    reference = transformers.AutoModelForMaskedLM.from_pretrained(out / "export")(**inputs)
+    right = (reference.logits.argmax(dim=-1) == inputs["labels"]).sum() / (
+        inputs["labels"] >= 0
+    ).sum()
+    assert metrics["eval/loss"] == pytest.approx(reference.loss.item(), rel=1e-5)
     assert metrics["eval/masked_accuracy"] == pytest.approx(right.item())
     assert metrics["step"] == 0
     assert not (workspace.root / "unused").exists()
@@ -172,14 +177,14 @@ def test_export_into_an_existing_folder_keeps_that_folder(workspace):
     assert (target.stat().st_ino, len(read_weights(target)) > 0) == (inode, True)
 
 
-def test_sentence_task_matches_stock_bert_for_pretraining(workspace):
+def test_sentence_task_matches_transformers_bert_for_pretraining(workspace):
     options = [workspace.data("documents.txt"), SEGMENTS, "objective.sentence_task=nsp"]
     trainer = train(workspace.source(*options), SingleWorker())
     examples = trainer.plan.eval_examples
     batch = trainer.objective.make_batch(examples.rows(evaluation_draws(0, len(examples), None)))
-    stock = load_strictly(transformers.AutoModelForPreTraining, workspace.root / "out/export")
+    reference = load_strictly(transformers.AutoModelForPreTraining, workspace.root / "out/export")
     logged = read_metrics(workspace.root / "out")[-1]
-    assert logged["eval/loss"] == pytest.approx(stock(**batch.inputs).loss.item(), rel=1e-5)
+    assert logged["eval/loss"] == pytest.approx(reference(**batch.inputs).loss.item(), rel=1e-5)
     assert logged["eval/count/nsp"] <= len(examples) < logged["eval/count/mlm"]
 
 

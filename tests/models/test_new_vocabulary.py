@@ -77,13 +77,15 @@ def test_an_added_word_starts_from_its_former_pieces(workspace, name):
     torch.testing.assert_close(*logits)
 
 
-@pytest.mark.parametrize("keeps_own_tokenizer", [True, False])
-def test_a_larger_tokenizer_grows_the_table(workspace, keeps_own_tokenizer):
+@pytest.mark.parametrize("keeps_model_tokenizer", [True, False])
+def test_a_larger_tokenizer_grows_the_table(workspace, keeps_model_tokenizer):
     tokenizer = TOKENIZERS["wordpiece"]()
     old, pieces = save_model(workspace.root / "model", tokenizer, "bert"), ids_of(tokenizer, "iban")
     tokenizer.add_tokens(["iban", "€"])
     tokenizer.save_pretrained(workspace.root / "larger")
-    for path in [] if keeps_own_tokenizer else list((workspace.root / "model").glob("tokenizer*")):
+    for path in (
+        [] if keeps_model_tokenizer else list((workspace.root / "model").glob("tokenizer*"))
+    ):
         path.unlink()
     new = load(untrained_export(workspace, f"tokenizer.source={workspace.root}/larger"))
     assert new.config.vocab_size == len(tokenizer)
@@ -116,7 +118,7 @@ def test_a_generator_that_is_copied_from_the_discriminator_gets_them_too(workspa
         assert_starts_from(load(folder), new_id, old, ids_of(before, " overdraft"))
 
 
-def test_a_head_that_contrastive_training_carries_along_grows_too(workspace):
+def test_a_head_that_contrastive_training_leaves_unused_grows_too(workspace):
     before = TOKENIZERS["wordpiece"]()
     old = save_model(workspace.root / "model", before, "bert")
     export = untrained_export(workspace, ADDED, "objective.name=contrastive")
@@ -142,12 +144,14 @@ def test_shared_tokens_compute_what_they_did(workspace, old_family, new_family, 
     assert (new.config.vocab_size, new.config.pad_token_id) == (len(given), given.pad_token_id)
     assert after.model_max_length == 64 - (before.pad_token_id + 1) * (model_type == "roberta")
 
-    def logits_of_own_tokens(model, tokenizer):
+    def logits_of_shared_tokens(model, tokenizer):
         texts = [f" my bank{tokenizer.mask_token} was sent", " the card"]
         inputs = tokenizer(texts, padding=True, return_tensors="pt")
         return model(**inputs).logits[..., inputs.input_ids[0]]
 
-    torch.testing.assert_close(logits_of_own_tokens(new, after), logits_of_own_tokens(old, before))
+    torch.testing.assert_close(
+        logits_of_shared_tokens(new, after), logits_of_shared_tokens(old, before)
+    )
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -197,8 +201,8 @@ def test_a_moved_prepared_folder_a_resume_and_an_evaluation_agree(workspace, cha
     root = workspace.root
     save_model(root / "model", TOKENIZERS["byte-level"](), "roberta")
     words = workspace.write("words.txt", "iban\n")
-    own = {"words": [], "vocabulary": [NEW, "tokenizer.train.vocab_size=60"]}[change]
-    settings = starting_from(workspace, *own, f"tokenizer.add_tokens={words}", "train.steps=3")
+    changes = {"words": [], "vocabulary": [NEW, "tokenizer.train.vocab_size=60"]}[change]
+    settings = starting_from(workspace, *changes, f"tokenizer.add_tokens={words}", "train.steps=3")
     settings += [
         "tokenizer.learn_tokens=1",
         "train.embeddings_only_steps=2",

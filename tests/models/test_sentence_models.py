@@ -103,17 +103,17 @@ def test_dense_layer_is_trained_and_resumes_without_the_source(workspace, source
         assert (trained - dense[name]).abs().max() > 0.005
 
     # A checkpoint's model is a source like any other.
-    own = Checkpoints(whole).newest().model_folder
-    assert warnings_of(workspace.run("train", *options, *starting_from(own), *FROZEN)) == []
-    assert_close(stock_embeddings(workspace.root / "out/export"), stock_embeddings(own))
+    saved = Checkpoints(whole).newest().model_folder
+    assert warnings_of(workspace.run("train", *options, *starting_from(saved), *FROZEN)) == []
+    assert_close(stock_embeddings(workspace.root / "out/export"), stock_embeddings(saved))
 
 
 def test_dry_run_counts_the_dense_layer_as_exported(workspace, source, options):
     publish_dense_model(source)
     result = workspace.run("train", *options, "--dry-run", "--json")
-    figures = json.loads(result.stdout.splitlines()[-1])
+    report = json.loads(result.stdout.splitlines()[-1])
     sizes = [t.numel() for part in (source, source / "2_Dense") for t in tensors_in(part).values()]
-    assert figures["exported_parameters"] == sum(sizes)
+    assert report["exported_parameters"] == sum(sizes)
 
 
 def test_averages_best_model_evaluate_and_probe_have_the_dense_layer(workspace, source, options):

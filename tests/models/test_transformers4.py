@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from pretrain.models.transformers4 import transformers4_note
-from support import stock_outputs
+from pretrain.models.export import transformers4_note
+from support import transformers_outputs
 from support.published import fields_in, publish, starting_from
 from support.workspace import CONTRASTIVE, ELECTRA, MODERNBERT
 
@@ -34,7 +34,7 @@ MODELS = {
     "roberta": [ROBERTA, UNTIED, *TOKENIZERS["bpe"]],
     "electra": [*ELECTRA, *TOKENIZERS["wordpiece"]],
     "modernbert": [*MODERNBERT, *TOKENIZERS["unigram"]],
-    "modernbert-own-pattern": [
+    "modernbert-custom-pattern": [
         *MODERNBERT,
         "model.config.num_hidden_layers=3",
         "model.config.layer_types=[full_attention, sliding_attention, full_attention]",
@@ -65,7 +65,7 @@ def exports(shared_workspace):
 def older(shared_workspace, exports):
     """What transformers 4.57 gives for each export, and the activations that it has."""
     result_file = shared_workspace.root / "older.pt"
-    command = [sys.executable, "-P", stock_outputs.__file__, result_file, *exports.values()]
+    command = [sys.executable, "-P", transformers_outputs.__file__, result_file, *exports.values()]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(OLDER)}, check=True, timeout=300)
     version, activations, results = torch.load(result_file)
     assert version.startswith("4.57.")
@@ -74,7 +74,7 @@ def older(shared_workspace, exports):
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_both_releases_give_the_same_outputs(exports, older, name):
-    expected = stock_outputs.model_outputs(exports[name])
+    expected = transformers_outputs.model_outputs(exports[name])
     assert isinstance(older[name]["model_outputs"], dict), older[name]["model_outputs"]
     torch.testing.assert_close(older[name]["model_outputs"], expected)
     assert ("pooler" in expected) == name.startswith("continued")
@@ -83,12 +83,12 @@ def test_both_releases_give_the_same_outputs(exports, older, name):
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_both_releases_give_the_same_token_ids(exports, older, name):
-    assert older[name]["token_ids"] == stock_outputs.token_ids(exports[name])
+    assert older[name]["token_ids"] == transformers_outputs.token_ids(exports[name])
 
 
 @pytest.mark.parametrize("field", INEXPRESSIBLE)
 def test_model_that_version_4_computes_wrongly_gets_a_note(exports, older, field):
-    ours, theirs = stock_outputs.model_outputs(exports[field]), older[field]["model_outputs"]
+    ours, theirs = transformers_outputs.model_outputs(exports[field]), older[field]["model_outputs"]
     assert not torch.allclose(theirs["AutoModel"], ours["AutoModel"], atol=1e-3)
     assert f"its `{field}` in" in (exports[field] / "README.md").read_text()
 
@@ -100,6 +100,6 @@ def test_activation_that_version_4_lacks_gets_a_note(exports, older):
 
 
 def test_export_of_an_earlier_release_gets_a_note(exports):
-    fields = fields_in(exports["modernbert-own-pattern"])
+    fields = fields_in(exports["modernbert-custom-pattern"])
     earlier = {n: value for n, value in fields.items() if not n.endswith(("_theta", "_n_layers"))}
     assert "`layer_types` and `rope_parameters`" in transformers4_note(earlier)

@@ -12,14 +12,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from pretrain.config.registry import ARCHITECTURES, REFUSED_ARCHITECTURES
 from pretrain.config.schema import ModelConfig
 from pretrain.errors import SettingError
-from pretrain.models.architectures.reference import with_current_tables
-from pretrain.models.configuration import stored_config
 from pretrain.models.encoder import EncoderOptions, attach_encoder, encoder_of
-from pretrain.models.loading import ModelSource
+from pretrain.models.source import open_source
 from pretrain.objectives.base import Batch
 from pretrain.objectives.masked import masked_pass
 from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
-from support.model_types import stock_model
+from support.model_tables import with_current_tables
+from support.model_types import tiny_model
 from support.published import edit_config, fields_in, tensors_in, warnings_of, write_tensors
 from support.workspace import CONTRASTIVE, VOCABULARY, assert_refused, read_metrics
 
@@ -28,7 +27,7 @@ FAST = ("bert", "camembert", "data2vec-text", "electra", "ernie", "modernbert", 
 
 
 def continuing(workspace, model_type, **fields):
-    stock_model(model_type, **fields).save_pretrained(workspace.root / "source")
+    tiny_model(model_type, **fields).save_pretrained(workspace.root / "source")
     return [f"model={{config: null, init_from: {workspace.root}/source}}", "train.steps=1"]
 
 
@@ -64,10 +63,10 @@ class LogitCounter(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_a_packed_row_gets_the_stock_loss_from_logits_at_masked_positions_only(model_type):
-    model = stock_model(model_type).double()
+def test_a_packed_row_gets_transformers_loss_from_logits_at_masked_positions_only(model_type):
+    model = tiny_model(model_type).double()
     positions, targets = torch.tensor([1, 6, 11]), torch.tensor([20, 30, 40])
-    logits = torch.cat([model(input_ids=piece).logits[0] for piece in TEXT.split([6, 7], dim=1)])
+    logits = torch.cat([model(input_ids=text).logits[0] for text in TEXT.split([6, 7], dim=1)])
     expected = torch.nn.functional.cross_entropy(logits[positions], targets, reduction="sum")
 
     attach_encoder(model, EncoderOptions())
@@ -83,21 +82,23 @@ def test_a_packed_row_gets_the_stock_loss_from_logits_at_masked_positions_only(m
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_more_positions_keep_the_outputs_or_are_refused(tmp_path, model_type):
-    stock = stock_model(model_type, max_position_embeddings=16)
-    stock.save_pretrained(tmp_path)
+    reference = tiny_model(model_type, max_position_embeddings=16)
+    reference.save_pretrained(tmp_path)
     longer = ModelConfig(config={"max_position_embeddings": 40})
     if model_type in ("bart", "ibert", "mbart", "mvp", "roformer"):
         with pytest.raises(SettingError, match="positions, in a form that cannot grow"):
-            stored_config(tmp_path, longer)
+            open_source(tmp_path, longer)
         return
-    model = ModelSource(stored_config(tmp_path, longer), tmp_path).build(AutoModelForMaskedLM)
-    torch.testing.assert_close(model.eval()(input_ids=TEXT).logits, stock(input_ids=TEXT).logits)
+    model = open_source(tmp_path, longer).build(AutoModelForMaskedLM)
+    torch.testing.assert_close(
+        model.eval()(input_ids=TEXT).logits, reference(input_ids=TEXT).logits
+    )
     assert model(input_ids=torch.arange(5, 42)[None]).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_norms_and_biases_do_not_decay_and_muon_takes_the_layers_matrices(model_type):
-    model = stock_model(model_type)
+    model = tiny_model(model_type)
     decayed = set(weight_decay_groups(model, 0.1)[0]["params"])
     hidden = hidden_matrices(model)
     for module_name, module in model.named_modules():
@@ -117,7 +118,7 @@ def test_norms_and_biases_do_not_decay_and_muon_takes_the_layers_matrices(model_
     ],
 )
 def test_the_types_refused_for_it_do_read_the_padding(model_type, fields):
-    model, padded = stock_model(model_type, **fields), torch.nn.functional.pad(TEXT, (0, 6))
+    model, padded = tiny_model(model_type, **fields), torch.nn.functional.pad(TEXT, (0, 6))
     logits = model(input_ids=padded, attention_mask=(padded > 0).long()).logits[:, : TEXT.shape[1]]
     assert (logits - model(input_ids=TEXT).logits).abs().max() > 1e-3
 
@@ -179,7 +180,7 @@ def test_a_phase_that_outgrows_sinusoids_is_refused(workspace):
 
 
 @pytest.mark.parametrize("model_type", ["deberta", "xmod"])
-def test_types_whose_stock_layers_fail_under_autocast_train_in_bf16(workspace, model_type):
+def test_types_whose_layers_fail_under_autocast_train_in_bf16(workspace, model_type):
     options = continuing(workspace, model_type)
     [exact] = read_metrics(workspace.train("fp32", *options))
     [rounded] = read_metrics(workspace.train("bf16", *options, "execution.precision=bf16"))
@@ -223,14 +224,12 @@ def test_esm_keeps_its_contact_head_under_weight_decay(workspace, objective):
 
 
 @pytest.mark.parametrize("model_type", ["gte", "jina_embeddings_v3", "nomic_bert", "ultrabert"])
-def test_types_that_rename_their_tensors_carry_their_head_through_contrastive(
-    workspace, model_type
-):
+def test_types_that_rename_their_tensors_keep_their_head_through_contrastive(workspace, model_type):
     options = [*continuing(workspace, model_type), *CONTRASTIVE, "objective.pairs=dropout"]
     export = workspace.train("out", *options, "optimizer.lr=1e-9") / "export"
     logits = AutoModelForMaskedLM.from_pretrained(export)(input_ids=TEXT).logits
     assert logits.shape[-1] == len(VOCABULARY)
-    torch.testing.assert_close(logits, stock_model(model_type)(input_ids=TEXT).logits)
+    torch.testing.assert_close(logits, tiny_model(model_type)(input_ids=TEXT).logits)
 
 
 def test_text_is_dropped_from_the_settings_of_single_layers(workspace):

@@ -1,4 +1,4 @@
-"""A model or checkpoint from a stranger cannot run code, or reach outside its folder."""
+"""An untrusted model or checkpoint cannot run code, or reach outside its folder."""
 
 import json
 import os
@@ -31,10 +31,10 @@ class MakesFolder:
 
 def test_fields_that_name_code_are_not_followed_or_exported(workspace, source):
     marker = workspace.root / "ran"
-    workspace.write("source/own.py", f"open({str(marker)!r}, 'w')")
+    workspace.write("source/custom.py", f"open({str(marker)!r}, 'w')")
     named = {
-        "auto_map": {"AutoConfig": "own.Config", "AutoModelForMaskedLM": "own.Model"},
-        "custom_pipelines": {"fill-mask": {"impl": "own.Pipeline"}},
+        "auto_map": {"AutoConfig": "custom.Config", "AutoModelForMaskedLM": "custom.Model"},
+        "custom_pipelines": {"fill-mask": {"impl": "custom.Pipeline"}},
         "attn_implementation": "nobody/attention-kernel",
         "transformers_weights": "../other.safetensors",
     }
@@ -57,7 +57,10 @@ def test_fields_that_name_code_are_not_followed_or_exported(workspace, source):
 @pytest.mark.parametrize(
     ("fields", "fragment"),
     [
-        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "needs code of its own"),
+        (
+            {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}},
+            "needs custom code",
+        ),
         ({"model_type": ["bert"]}, "Use one of: "),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "are quantized"),
         ({"num_attention_heads": 0}, "its num_attention_heads is 0"),

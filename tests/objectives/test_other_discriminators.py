@@ -27,7 +27,7 @@ from support.published import (
     write_tensors,
 )
 from support.reference import relative_error
-from support.stock_detection import add_detection_head, stock_step
+from support.transformers_detection import add_detection_head, transformers_step
 from support.workspace import DROPOUT, MASK, MODERNBERT, VOCABULARY, assert_refused, read_weights
 
 RTD = "objective.name=rtd"
@@ -127,7 +127,7 @@ def test_gradient_is_that_of_stock_transformers(
     the generator's gradient must be that of its own loss alone."""
     steps = [worker["steps"][0] for worker in on_three_workers[f"{family} {embeddings}"]]
     rows = [row for step in steps for row in step["rows"]]
-    loss, expected = stock_step(shared_workspace.root / family, rows, embeddings == "tied")
+    loss, expected = transformers_step(shared_workspace.root / family, rows, embeddings == "tied")
     actual = {name: summed / 3 for name, summed in steps[0]["summed_gradient"].items()}
     tolerance = 1e-6 if family == "ModernBert" else 1e-10  # It rotates in float32.
     assert len(rows) == 11

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from benchmarks.step_counts import counting_graphs
 from pretrain.data.sampler.order import evaluation_draws
-from pretrain.models import encoder
-from pretrain.models.kernels import attention, native
+from pretrain.models import attention, encoder
 from pretrain.training.plan import plan_run
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
 from support.masked_tokens import masked_token_losses
-from support.stock_steps import gradient_of, trainer_for
+from support.transformers_steps import gradient_of, trainer_for
 from support.workspace import CLS, DROPOUT, ELECTRA, MODERNBERT, SEP, VOCABULARY, read_metrics
 
 PACKED = "data={layout: packed, document: line, max_length: 44}"
@@ -88,7 +87,7 @@ def assert_step_is_that_of_the_pieces_alone(trainer, tolerance, change=lambda ob
     "execution", ["precision: fp64", "precision: fp32, activation_checkpointing: true"]
 )
 def test_the_step_is_that_of_the_pieces_alone(shared_workspace, monkeypatch, model, execution):
-    monkeypatch.setattr(encoder, "run_pieces_as_rows", None)
+    monkeypatch.setattr(encoder, "run_documents_as_rows", None)
     trainer = trainer_for(shared_workspace, PACKED, *MODELS[model], f"execution={{{execution}}}")
     is_exact = "fp64" in execution and model != "modernbert"  # That rotates in float32.
     assert_step_is_that_of_the_pieces_alone(trainer, 1e-10 if is_exact else 1e-5)
@@ -189,17 +188,14 @@ def test_roberta_skips_its_padding_id_inside_a_piece(shared_workspace):
 
 
 @pytest.mark.parametrize("model", ["bert", "rtd"])
-def test_the_cpu_kernel_with_dropout_matches_masked_attention(shared_workspace, monkeypatch, model):
-    calls, kernel = [], attention.native_attention
-    monkeypatch.setattr(attention, "native_attention", lambda *a: calls.append(1) or kernel(*a))
+def test_attention_span_by_span_draws_the_same_dropout(shared_workspace, monkeypatch, model):
     trainers = [trainer_for(shared_workspace, PACKED, *MODELS[model], *DROPOUT) for _ in range(2)]
     trainers[0].compute_step(1)
-    count = len(calls)
-    monkeypatch.setattr(native, "_library", lambda: None)
+    monkeypatch.setattr(attention, "CPU_CALL_COST", 0)
+    monkeypatch.setattr(attention.Attention, "_bias", None)
     trainers[1].compute_step(1)
-    assert 0 < count == len(calls)
-    fused, plain = (gradient_of(trainer.objective) for trainer in trainers)
-    assert (fused - plain).norm() < 1e-5 * plain.norm()
+    masked, by_span = (gradient_of(trainer.objective) for trainer in trainers)
+    assert (by_span - masked).norm() < 1e-5 * masked.norm()
 
 
 @pytest.mark.parametrize("model", ["roberta", "modernbert", "rtd"])
@@ -249,7 +245,7 @@ def test_verify_passes_on_3_workers_and_finds_leaks_between_pieces(workspace):
     jobs = {
         "modernbert": job(None, *MODERNBERT),
         "rtd": job(None, *ELECTRA, *DROPOUT, *PHASES),
-        "own": job(None, "objective.name=support.own_objectives:TagsPackedRows"),
+        "own": job(None, "objective.name=support.custom_objectives:TagsPackedRows"),
         "faulty attention": job("pieces_attend_to_each_other"),
         "faulty positions": job("positions_do_not_restart"),
     }

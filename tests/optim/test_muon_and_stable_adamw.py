@@ -42,7 +42,7 @@ HIDDEN = {
         bert_matrices("discriminator.electra") | bert_matrices("generator.electra"),
     ),
     "contrastive": ([*CONTRASTIVE, "objective.learn_temperature=true"], bert_matrices("encoder")),
-    "own": (["objective.name=support.own_objectives:Tagger"], bert_matrices("model.bert")),
+    "own": (["objective.name=support.custom_objectives:Tagger"], bert_matrices("model.bert")),
 }
 
 

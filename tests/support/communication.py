@@ -62,11 +62,11 @@ def partly_summed(group, config_file, overrides):
     before = _weights(trainer)
 
     def aborted(tensors):
-        own = {name: tensor.clone() for name, tensor in tensors.items()}
+        local = {name: tensor.clone() for name, tensor in tensors.items()}
         sum_in_place(tensors)
         for name in {"gradient", "fixed point"} & tensors.keys():
             if group.rank == group.size - 1:
-                tensors[name][: len(own[name]) // 2] = own[name][: len(own[name]) // 2]
+                tensors[name][: len(local[name]) // 2] = local[name][: len(local[name]) // 2]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(group, "sum_in_place", aborted)
@@ -92,6 +92,12 @@ def reentrant_backward(group):
         update.compute([Tokens(1)], losses)
     update.gradients.reduce(1.0)  # Waits for the sum that has been started.
     return str(failure.value)
+
+
+def broadcast_bytes(group):
+    data = torch.tensor([0, 255, 7], dtype=torch.uint8) + group.rank
+    group.broadcast("bytes", data)
+    return data.tolist()
 
 
 def evaluated_rows(group, config_file, overrides):

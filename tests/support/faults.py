@@ -12,8 +12,8 @@ import torch
 
 from pretrain.config.loader import load_config
 from pretrain.config.optimizers import AveragingConfig
-from pretrain.models.kernels.attention import Attention
-from pretrain.models.kernels.pieces import Pieces
+from pretrain.models.attention import Attention
+from pretrain.models.layout import Layout
 from pretrain.optim import adamw, averaging, lamb, muon, stable_adamw
 from pretrain.optim.lamb import Lamb
 from pretrain.training import plan
@@ -57,12 +57,12 @@ def _shrink(tensor, limit):
 
 def pieces_attend_to_each_other(patch, group):
     @_around(patch, Attention, "__init__")
-    def _(initialize, self, attention_mask, row_count, length, pieces):
-        initialize(self, attention_mask, row_count, length)
+    def _(initialize, self, row_count, length, layout, attention_mask):
+        initialize(self, row_count, length, None, attention_mask)
 
 
 def positions_do_not_restart(patch, group):
-    patch.setattr(Pieces, "position_ids", lambda *_: None)
+    patch.setattr(Layout, "position_ids", lambda *_: None)
 
 
 def average_instead_of_sum(patch, group):

@@ -1,4 +1,4 @@
-"""A small model of any type from stock transformers, and a plain step on such a model."""
+"""A small model of any type from transformers, and a plain step on such a model."""
 
 import dataclasses
 
@@ -49,7 +49,7 @@ FIELDS = {
 }
 
 
-def stock_model(model_type, **fields):
+def tiny_model(model_type, **fields):
     """It has no dropout, and every trained tensor is random."""
     config_class = transformers.CONFIG_MAPPING[model_type]
     rates = {
@@ -71,7 +71,7 @@ def stock_model(model_type, **fields):
 
 
 def texts_of(input_ids, attention_mask):
-    """Each row alone, so that what stock transformers computes cannot depend on any padding."""
+    """Each row alone, so that what transformers computes cannot depend on any padding."""
     return [row[real == 1][None] for row, real in zip(input_ids, attention_mask, strict=True)]
 
 

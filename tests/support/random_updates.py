@@ -67,9 +67,9 @@ class Matrices:
 def _solve(problem, group, bitwise):
     parameters = [torch.nn.Parameter(torch.tensor(array)) for array in problem.weights]
 
-    def summed_losses(own):
+    def summed_losses(local):
         flat = torch.cat([parameter.flatten() for parameter in parameters])
-        return {t: (torch.tensor(m) @ flat).square().sum() / 2 for t, m in own.by_term.items()}
+        return {t: (torch.tensor(m) @ flat).square().sum() / 2 for t, m in local.by_term.items()}
 
     update = Update(
         parameters,
@@ -80,8 +80,8 @@ def _solve(problem, group, bitwise):
         bitwise=bitwise,
     )
     assigned = zip(problem.micro_batches, problem.owners, strict=True)
-    own = [Matrices(matrices) for matrices, owner in assigned if owner % group.size == group.rank]
-    result = update.compute(own, summed_losses)
+    local = [Matrices(matrices) for matrices, owner in assigned if owner % group.size == group.rank]
+    result = update.compute(local, summed_losses)
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     return result.loss, result.grad_norm, torch.cat([g.flatten() for g in gradients]).tolist()
 

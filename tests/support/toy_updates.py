@@ -25,8 +25,8 @@ def uneven_counts(group, normalization):
     """Workers hold 1, 7 and 100 tokens, whose losses are 1, 2 and 3 times the weight."""
     (weight,) = _scalars(1)
     update = Update([weight], group, {"term": 1.0}, None, normalization)
-    own = Tokens([1, 7, 100][group.rank], slope=group.rank + 1.0)
-    result = update.compute([own], lambda m: {"term": m.count * m.slope * weight})
+    local = Tokens([1, 7, 100][group.rank], slope=group.rank + 1.0)
+    result = update.compute([local], lambda m: {"term": m.count * m.slope * weight})
     return result.loss, weight.grad.item()
 
 
@@ -73,10 +73,10 @@ def nan_on_one_worker(group):
 def gathered_rows(group):
     """Workers hold 3, 1 and 0 rows. Worker r's loss is r + 1 times the sum of i * row i."""
     rows = torch.full(([3, 1, 0][group.rank], 2), group.rank + 1.0, requires_grad=group.rank < 2)
-    all_rows, own = gather(rows, group)
+    all_rows, local = gather(rows, group)
     (all_rows.T * torch.arange(4.0) * (group.rank + 1)).sum().backward()  # A strided gradient.
     gradient = None if rows.grad is None else rows.grad[:, 0].tolist()
-    return all_rows[:, 0].tolist(), (own.start, own.stop), gradient
+    return all_rows[:, 0].tolist(), (local.start, local.stop), gradient
 
 
 def gather_with_an_empty_worker_under_local(group):

@@ -9,7 +9,7 @@ import torch
 from pretrain.objectives.contrastive.objective import Contrastive
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training import micro_batch_size
-from support.stock_steps import trainer_for
+from support.transformers_steps import trainer_for
 from support.workspace import CONTRASTIVE, assert_refused
 
 

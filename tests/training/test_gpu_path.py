@@ -9,12 +9,11 @@ import warnings
 import pytest
 import torch
 
-from pretrain.models.kernels import attention
-from pretrain.models.kernels.padding import record_padding
-from pretrain.models.kernels.pieces import Pieces
+from pretrain.models import attention
+from pretrain.models.layout import inputs_to_device, packed_layout, padded_layout
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from support.reference import relative_error
-from support.stock_steps import assert_step_is_stock, trainer_for
+from support.transformers_steps import assert_step_is_that_of_transformers, trainer_for
 from support.workspace import (
     CONTRASTIVE,
     DROPOUT,
@@ -71,7 +70,9 @@ def settings_of(workspace, model):
 @pytest.mark.parametrize("case", STOCK_STEPS)
 def test_the_step_is_the_stock_models(shared_workspace, device, case):
     overrides, tolerance = STOCK_STEPS[case]
-    assert_step_is_stock(trainer_for(shared_workspace, on(device), *overrides), tolerance)
+    assert_step_is_that_of_transformers(
+        trainer_for(shared_workspace, on(device), *overrides), tolerance
+    )
 
 
 @pytest.mark.parametrize("model", ["bert", "contrastive"])
@@ -130,9 +131,11 @@ def test_attention_over_real_tokens_is_masked_attention(device, monkeypatch, len
         monkeypatch.setattr(attention, "has_variable_length_kernel", lambda _: True)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     real = torch.arange(32) < torch.tensor(lengths)[:, None]
-    record_padding(real, mask := real.to(device))
+    mask = inputs_to_device({"attention_mask": real}, torch.device(device))["attention_mask"]
     projected = torch.randn(4 * 32, 3, 2, 16, dtype=dtype).to(device).requires_grad_()
-    actual = attention.Attention(mask, 4, 32)(projected, 0.3, 0.0, window)[mask.flatten()]
+    actual = attention.Attention(4, 32, padded_layout(mask), mask)(projected, 0.3, 0.0, window)[
+        mask.flatten()
+    ]
     assert len(calls) == (window is not None or min(lengths) < 32)
 
     query, key, value = projected.double().view(4, 32, 3, 2, 16).permute(2, 0, 3, 1, 4)
@@ -158,8 +161,8 @@ def test_attention_over_packed_pieces_is_attention_in_each_piece(device, monkeyp
     lengths = torch.tensor([16, 9, 3, 4, 5, 8, 3])  # Three rows of 16. The last ends in padding.
     document_ids = torch.tensor([1, 1, 2, 3, 1, 2, 0]).repeat_interleave(lengths).view(3, 16)
     projected = torch.randn(48, 3, 2, 16, dtype=dtype).to(device).requires_grad_()
-    pieces = Pieces(document_ids.to(device))
-    actual = attention.Attention(None, 3, 16, pieces)(projected, 0.3, 0.0, window)
+    layout = packed_layout(document_ids.to(device))
+    actual = attention.Attention(3, 16, layout, None)(projected, 0.3, 0.0, window)
     assert len(calls) == 1
 
     outputs = []

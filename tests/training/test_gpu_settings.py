@@ -21,7 +21,7 @@ from pretrain.training import hardware
 from pretrain.training.hardware import GpuTiming, idle_warning
 from pretrain.training.plan import plan_run
 from support.launching import BIN, run_process
-from support.stock_steps import trainer_for
+from support.transformers_steps import trainer_for
 from support.workspace import CONTRASTIVE, MODERNBERT, run_command
 
 

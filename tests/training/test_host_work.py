@@ -26,7 +26,7 @@ from pretrain.training.plan import plan_with
 from pretrain.training.prefetch import Prefetcher
 from support import recorded_batches as recorded
 from support.launching import TESTS
-from support.stock_steps import trainer_for
+from support.transformers_steps import trainer_for
 from support.workspace import CONTRASTIVE, DROPOUT, ELECTRA, read_metrics
 
 HASHES = json.loads((TESTS / "fixtures/batches-0.2.0.json").read_text())

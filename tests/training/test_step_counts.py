@@ -12,7 +12,7 @@ from benchmarks.step_counts import counting_graphs, distinct_shapes
 from pretrain.callbacks.base import Run
 from pretrain.callbacks.spikes import SpikeWarning
 from pretrain.callbacks.step_metrics import NormsByLayer, Window
-from pretrain.models.kernels import compiling
+from pretrain.models import compiling
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.evaluation import evaluate
 from pretrain.training.loop import Loop
@@ -26,7 +26,7 @@ MODELS = {
     "electra": [*ELECTRA, SEGMENTS, "objective.embeddings=disentangled"],
     "modernbert": MODERNBERT,
     "contrastive": [*CONTRASTIVE, "objective={symmetric: true, learn_temperature: true}"],
-    "own": ["objective.name=support.own_objectives:Tagger"],
+    "own": ["objective.name=support.custom_objectives:Tagger"],
 }
 # One graph for training and one for evaluation, of each compiled function of each network. The
 # contrastive step's first pass needs a third.

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from benchmarks.disturbing import Run
+from pretrain.api import Update
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.distributed.group import SingleWorker
 from pretrain.verify.report import render_table
 from support import communication
 from support.launching import QUICK_PRETRAIN, TESTS, run_jobs
 from support.reference import relative_error
+from support.toy_updates import Tokens
 from support.workspace import CONTRASTIVE, DROPOUT, ELECTRA, assert_refused
 
 BASE = [*DROPOUT, "execution={precision: fp64, micro_batch_size: 2}"]
@@ -62,6 +64,7 @@ def results(shared_workspace):
     jobs["partly summed"] = ["communication.partly_summed", config, []]
     jobs["partly summed integers"] = ["communication.partly_summed", config, [BITWISE]]
     jobs["reentrant"] = ["communication.reentrant_backward"]
+    jobs["broadcast"] = ["communication.broadcast_bytes"]
     return run_jobs(3, jobs, shared_workspace.root / "jobs")
 
 
@@ -70,6 +73,17 @@ def test_a_step_has_one_small_allreduce_before_the_gradient_and_one_after(result
     assert results["bitwise"][0]["calls"] == ["counts", "end of backward", "fixed point", "outcome"]
     coupled = ["embeddings shapes", "embeddings", "embeddings gradient"]
     assert results["contrastive"][0]["calls"][1:-3] == coupled
+
+
+def test_a_broadcast_gives_every_worker_the_bytes_of_worker_0(results):
+    assert results["broadcast"] == [[0, 255, 7]] * 3
+
+
+def test_a_loop_that_asks_for_overlap_also_runs_in_a_single_process():
+    weight = torch.nn.Parameter(torch.ones(2))
+    update = Update([weight], SingleWorker(), {"term": 1.0}, max_norm=None, overlap=True)
+    update.compute([Tokens(1)], lambda _: {"term": 3 * weight.sum()})
+    assert weight.grad.tolist() == [3, 3]
 
 
 def test_the_logged_tokens_are_those_of_the_whole_batch(shared_workspace, results):

@@ -95,7 +95,7 @@ def global_batch(workspace, case, step, steps_by_rank):
     result = workspace.run("inspect", *overrides(workspace, *case), "--step", step, "--save", path)
     assert result.status == 0, result.stderr
     batch = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
-    seen = [row for own in steps_by_rank for row in own["rows"]]
+    seen = [row for local in steps_by_rank for row in local["rows"]]
     batch["corrupted_ids"] = batch["input_ids"].clone()
     for row, length in enumerate(batch["attention_mask"].sum(dim=1)):
         wanted = [batch[name][row, :length].tolist() for name in ("input_ids", "labels")]

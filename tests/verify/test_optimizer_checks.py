@@ -71,7 +71,7 @@ def results(shared_workspace):
         return ["faults.verify_with", fault, config_file, [*LONG_WARM_UP, *overrides]]
 
     def own(name):
-        return f"objective.name=support.own_objectives:{name}"
+        return f"objective.name=support.custom_objectives:{name}"
 
     jobs = {name: job(None, *ELECTRA, *overrides) for name, overrides in SOUND.items()}
     jobs |= {fault: job(fault, *ELECTRA, *more) for fault, more in WRONG_OPTIMIZERS.items()}

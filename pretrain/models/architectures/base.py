@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from pretrain.models.architectures.stock_head import stock_vocabulary_head
-from pretrain.models.kernels.dropout import DropoutMask
+from pretrain.models.dropout import DropoutMask
 
 PAD_BOS_EOS = (("pad_token_id", "pad_id"), ("bos_token_id", "cls_id"), ("eos_token_id", "sep_id"))
 SPECIAL_IDS = (
@@ -17,6 +17,9 @@ SPECIAL_IDS = (
     *(("cls_token_id", "cls_id"), ("sep_token_id", "sep_id"), ("mask_token_id", "mask_id")),
 )
 Rotation = tuple[Tensor, Tensor] | None  # The cosines and sines of rotary position embeddings.
+
+# If the package `kernels` is installed, it wraps some of transformers' forward passes.
+_LIBRARIES = ("torch.", "transformers.", "kernels.", "pretrain.")
 
 
 class Requirement(NamedTuple):
@@ -28,21 +31,57 @@ class Requirement(NamedTuple):
     suits_trained_weights: bool = False  # Weights trained with another value work with this one.
 
 
+def run_vocabulary_head(model: Any, hidden: Tensor) -> Tensor:
+    """The logits of any masked language model for `hidden`, which is [tokens, width].
+
+    Each model type has other names for the parts of its head, but every one's `forward` calls the
+    encoder and then the head. So that `forward` runs on a shallow copy of the model, in which a
+    stand-in for the encoder returns `hidden` as one row.
+    """
+    stand_in = _EncoderStandIn(model.base_model, hidden[None])
+    modules = {n: stand_in if m is model.base_model else m for n, m in model._modules.items()}
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _modules=modules)
+    input_ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+    logits: Tensor = type(model).forward(twin, input_ids=input_ids)[0]
+    return logits.flatten(0, -2)
+
+
+class _EncoderStandIn:
+    def __init__(self, encoder: Any, hidden: Tensor) -> None:
+        self._encoder, self._hidden = encoder, hidden
+
+    def __call__(self, *arguments: Any, **options: Any) -> _EncoderOutput:
+        return _EncoderOutput([self._hidden])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._encoder, name)  # DeBERTa's head reads the encoder's embeddings.
+
+
+class _EncoderOutput(tuple[Tensor, ...]):
+    """It has the last hidden states, and None for anything else that a model passes on."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """The defaults run transformers' own forward pass, and suit a config that is like BERT's."""
+    """The defaults run transformers' forward pass, and suit a config that is like BERT's."""
 
     # Computes the vocabulary logits from a masked-LM model and some tokens' hidden states.
-    vocabulary_head: Callable[[Any, Tensor], Tensor] = stock_vocabulary_head
+    vocabulary_head: Callable[[Any, Tensor], Tensor] = run_vocabulary_head
     # Each token id that the config may have, with the attribute of `Vocabulary` that supplies it.
     special_ids: tuple[tuple[str, str], ...] = SPECIAL_IDS
     intermediate_ratio: float = 4.0  # The default of intermediate_size / hidden_size.
     positions_follow_padding_id: bool = False  # Position ids start after the padding id.
     float64_tolerance: float = 1e-10  # The relative error that `pretrain verify` allows in fp64.
     fixed_padding_id: int | None = None  # The padding id, if the model ignores its config's.
-    can_add_positions: bool = True  # Whether growth.py knows how the model stores its positions.
+    can_add_positions: bool = True  # Whether resize.py knows how the model stores its positions.
     prepare: Callable[[Any], None] = lambda network: None  # It runs on each network that is built.
-    why_no_rtd: str = ""  # The reason, if the type cannot be trained by replaced token detection.
+    has_decoder: bool = False  # Whether a decoder follows the encoder, as in BART.
+    has_plain_embeddings: bool = True  # Whether an embedding table returns just its rows.
+    can_drop_layers: bool = True  # Whether the first layers alone are a valid model.
     note: str = ""  # For the table in docs/models.md.
     # BERT's names for fields, with this type's, where the config's `attribute_map` lacks them.
     field_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -53,9 +92,9 @@ class Architecture:
     requirements: tuple[Requirement, ...] = ()
     # Given the fields of a config, these return the fields that transformers 4 needs in addition,
     # and the names of those that it would misread.
-    older_fields: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda fields: {}
+    transformers4_fields: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda fields: {}
     misread_fields: Callable[[Mapping[str, Any]], list[str]] = lambda fields: []
-    # The last two enable the fast paths. Without them, transformers' own forward pass runs.
+    # The last two enable the fast paths. Without them, transformers' forward pass runs.
     layers: Layers | None = None
     head_features: Callable[[Any, Tensor], Tensor] | None = None  # The head up to its last layer.
 
@@ -67,7 +106,7 @@ class AttentionSettings(NamedTuple):
 
 
 class Layers(Protocol):
-    """The forward pass of one family of models, on the parameters of transformers' own modules.
+    """The forward pass of one family of models, on the parameters of transformers' modules.
 
     A layer is split into the parts before and after attention. Those parts treat each token
     separately, so they take [tokens, features] and need no rows or attention masks. One compiled
@@ -103,4 +142,23 @@ class Layers(Protocol):
         """Compute the model's last hidden states from the last layer's output."""
 
     def output(self, base: Any, hidden: Tensor) -> Any:
-        """Wrap the last hidden states, [rows, length, width], as the stock model returns them."""
+        """Wrap the last hidden states, [rows, length, width], as transformers returns them."""
+
+
+def is_customized(module: Any) -> bool:
+    """Whether computing the module's result without calling it would skip the user's code."""
+    # transformers adds hooks too, which do nothing unless hidden states are asked for.
+    functions = [
+        *module._forward_hooks.values(),
+        *module._forward_pre_hooks.values(),
+        vars(module).get("forward", type(module).forward),
+    ]
+    has_backward_hooks = bool(module._backward_hooks or module._backward_pre_hooks)
+    return has_backward_hooks or not all(map(is_library_code, functions))
+
+
+def is_library_code(function: Any) -> bool:
+    # `__module__` would mislead, because a wrapper copies it from the function that it wraps.
+    origin = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    wrapped = getattr(function, "__wrapped__", None)
+    return origin.startswith(_LIBRARIES) and (wrapped is None or is_library_code(wrapped))

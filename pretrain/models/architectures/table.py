@@ -1,10 +1,60 @@
-"""How model types differ from the defaults of `Architecture`. A type that does not has no row."""
+"""How model types differ from the defaults of `Architecture`. A type that does not has no row.
+
+The functions repair transformers models that would fail in some runs. Each is a type's `prepare`.
+"""
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from pretrain.models.architectures import bert, repairs, roberta
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from pretrain.models.architectures.base import SPECIAL_IDS, Architecture, Requirement
+from pretrain.models.architectures.bert import BERT, ELECTRA, ROBERTA
+
+
+def _keep_value_ranges(network: Any) -> None:
+    """Even without quantizing, I-BERT would record the ranges that each worker has seen."""
+    for module in network.modules():
+        if hasattr(module, "x_min"):
+            module.register_forward_pre_hook(lambda part, _: setattr(part, "training", False))
+
+
+def _cast_adapter_outputs(network: Any) -> None:
+    """X-MOD writes them into a tensor of their inputs' dtype, which fails under autocast."""
+    for layer in network.base_model.encoder.layer:
+        for adapter in layer.output.adapter_modules.values():
+            adapter.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+
+
+def _attend_without_autocast(network: Any) -> None:
+    """The first DeBERTa masks its scores with float32's lowest value, which overflows 16 bits."""
+    for layer in network.base_model.encoder.layer:
+        layer.attention.self.forward = partial(_forward_without_autocast, layer.attention.self)
+
+
+def _forward_without_autocast(module: Any, hidden: Tensor, *others: Any, **options: Any) -> Any:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return type(module).forward(module, hidden.to(module.q_bias.dtype), *others, **options)
+
+
+def _hook_local_attention(network: Any) -> None:
+    for layer in network.base_model.encoder.layer:
+        layer.attention.self.register_forward_pre_hook(_unmask_distant_padding, with_kwargs=True)
+
+
+def _unmask_distant_padding(attention: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """In Longformer, padding with no token in its window can make gradients NaN outside float32.
+
+    No token can see such padding, so letting it attend to itself changes no token's output.
+    """
+    mask, reach = options["attention_mask"], attention.one_sided_attn_window_size
+    is_near_token = F.max_pool1d((mask >= 0).float(), 2 * reach + 1, 1, reach) > 0
+    return arguments, options | {"attention_mask": mask.masked_fill(~is_near_token, 0)}
+
 
 # transformers computes these types' rotations, norms or softmax in float32, whatever their dtype.
 _PARTLY_FLOAT32 = Architecture(float64_tolerance=1e-6)
@@ -13,8 +63,6 @@ _PLAIN_DROPOUT_NAMES = {
     "hidden_dropout_prob": ("dropout",),
     "attention_probs_dropout_prob": ("attention_dropout",),
 }
-
-
 _BART = Architecture(
     special_ids=(
         *SPECIAL_IDS,
@@ -29,7 +77,7 @@ _BART = Architecture(
         **_PLAIN_DROPOUT_NAMES,
     },
     can_add_positions=False,
-    why_no_rtd="it has a decoder as well as an encoder, and a discriminator is an encoder alone",
+    has_decoder=True,
     note="The decoder reads the masked text, as in transformers' fill-mask pipeline.",
 )
 _XLM = Architecture(
@@ -50,6 +98,7 @@ _XLM = Architecture(
 
 TABLE = {
     "bart": _BART,
+    "bert": BERT,
     "big_bird": Architecture(
         requirements=(
             Requirement(
@@ -60,12 +109,12 @@ TABLE = {
             ),
         ),
     ),
-    "camembert": roberta.ARCHITECTURE,
-    "data2vec-text": roberta.ARCHITECTURE,
+    "camembert": ROBERTA,
+    "data2vec-text": ROBERTA,
     "deberta": replace(
         _PARTLY_FLOAT32,
         undeclared_fields={"embedding_size": int, "talking_head": bool},
-        prepare=repairs.attend_without_autocast,
+        prepare=_attend_without_autocast,
     ),
     "deberta-v2": Architecture(
         undeclared_fields={
@@ -81,7 +130,8 @@ TABLE = {
     "distilbert": Architecture(
         field_names={"intermediate_size": ("hidden_dim",), **_PLAIN_DROPOUT_NAMES}
     ),
-    "ernie": bert.ARCHITECTURE,
+    "electra": ELECTRA,
+    "ernie": BERT,
     "esm": replace(
         _PARTLY_FLOAT32,
         positions_follow_padding_id=True,
@@ -99,12 +149,18 @@ TABLE = {
         requirements=(
             Requirement("quant_mode", False, "each worker would then learn its own value ranges"),
         ),
-        prepare=repairs.keep_value_ranges,
-        why_no_rtd="its embeddings carry quantization scales, and cannot be added to a generator's",
+        prepare=_keep_value_ranges,
+        has_plain_embeddings=False,  # They also return quantization scales.
         can_add_positions=False,
     ),
     "jina_embeddings_v3": _PARTLY_FLOAT32,
     "layoutlm": Architecture(note="Every word's box is zero."),
+    "longformer": replace(
+        _PARTLY_FLOAT32,
+        positions_follow_padding_id=True,
+        prepare=_hook_local_attention,
+        note="No token has global attention.",
+    ),
     "luke": replace(
         _LIKE_ROBERTA,
         new_fields=lambda config: {"entity_vocab_size": 4},  # The default takes 512 MB.
@@ -127,7 +183,7 @@ TABLE = {
         _PARTLY_FLOAT32,
         new_fields=lambda config: {"num_key_value_heads": math.gcd(4, config.num_attention_heads)},
         undeclared_fields={"per_layer_config": dict},
-        why_no_rtd="its first layers alone are not a valid model, so they cannot be the generator",
+        can_drop_layers=False,
         note="The image patch embeddings are not trained.",
     ),
     "nomic_bert": _PARTLY_FLOAT32,
@@ -137,6 +193,7 @@ TABLE = {
             "output_embedding_size": round(config.hidden_size * 1664 / 1152),  # As published.
         }
     ),
+    "roberta": ROBERTA,
     "roberta-prelayernorm": _LIKE_ROBERTA,
     "roc_bert": Architecture(
         new_fields=lambda config: {
@@ -161,12 +218,12 @@ TABLE = {
         undeclared_fields={"attention_windows": list, "rope_theta": list},
     ),
     "xlm": _XLM,
-    "xlm-roberta": roberta.ARCHITECTURE,
+    "xlm-roberta": ROBERTA,
     "xlm-roberta-xl": _LIKE_ROBERTA,
     "xmod": replace(
         _LIKE_ROBERTA,
         new_fields=lambda config: {"default_language": config.languages[0]},
-        prepare=repairs.cast_adapter_outputs,
+        prepare=_cast_adapter_outputs,
         note="`model.config.default_language` chooses the adapters that are trained.",
     ),
 }

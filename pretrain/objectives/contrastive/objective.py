@@ -19,8 +19,8 @@ from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.encoder import states_of_real_tokens
-from pretrain.models.kernels.vocabulary import at_least_float32
-from pretrain.models.loading import ModelSource
+from pretrain.models.head import at_least_float32
+from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, CoupledObjective, Outcome, Tokenize, ratio, real_tokens
 from pretrain.objectives.contrastive.duplicates import (
     HASH_NAMES,

@@ -12,9 +12,9 @@ from typing import Any
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import lowercases
 from pretrain.errors import InputError
-from pretrain.models.architectures.registry import position_count, reserved_positions
-from pretrain.models.loading import ModelSource
+from pretrain.models.architectures.registry import usable_positions
 from pretrain.models.sentence_folder import modules_folder
+from pretrain.models.source import ModelSource
 from pretrain.models.source_warnings import warn_about_sentence_modules
 from pretrain.objectives.contrastive.options import ContrastiveOptions, Prompts
 from pretrain.objectives.contrastive.sentence_model import (
@@ -30,20 +30,27 @@ def _read(source: ModelSource) -> SentenceModel | None:
     width = getattr(source.config, "hidden_size", 0)
     if not (source.folder and (model := read_sentence_model(source.folder, width))):
         return None
-    most = position_count(source.config) - reserved_positions(source.config)
+    most = usable_positions(source.config)
     return replace(model, max_length=min(model.max_length or most, most))
+
+
+def _whole_model(source: ModelSource) -> SentenceModel | None:
+    try:
+        return _read(source)
+    except InputError as error:
+        raise InputError(f"{error} To use only its transformer, set objective.pooling.") from error
 
 
 def sentence_model(options: ContrastiveOptions, source: ModelSource) -> SentenceModel:
     """The source's pooling and layers, or else the pooling of the options and a normalization."""
-    whole = None if options.pooling else _read(source)
+    whole = None if options.pooling else _whole_model(source)
     return whole or SentenceModel((options.pooling or "mean",))
 
 
 def defaults_of_source(
     options: ContrastiveOptions, source: ModelSource, config: Any
 ) -> dict[str, Any]:
-    if options.pooling or not (model := _read(source)):
+    if options.pooling or not (model := _whole_model(source)):
         return {"objective.pooling": "mean"}
     lengths = config.row_lengths()
     if "max_length" not in config.data.model_fields_set:

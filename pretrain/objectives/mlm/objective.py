@@ -11,8 +11,8 @@ from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.errors import SettingError
-from pretrain.models.kernels.vocabulary import at_least_float32
-from pretrain.models.loading import ModelSource
+from pretrain.models.head import at_least_float32
+from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, ratio
 from pretrain.objectives.masked import MaskedObjective, masked_pass, padded_count
 from pretrain.objectives.masking import (

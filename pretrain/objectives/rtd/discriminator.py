@@ -18,14 +18,14 @@ from transformers.activations import ACT2FN
 
 from pretrain.errors import InputError
 from pretrain.models.encoder import hidden_states
-from pretrain.models.export import DETECTION_HEAD
-from pretrain.models.kernels.pieces import Pieces
-from pretrain.models.loading import ModelSource
+from pretrain.models.layout import packed_layout
+from pretrain.models.source import ModelSource
 from pretrain.models.weights import read_weights
 from pretrain.objectives.base import ratio
 
 log = logging.getLogger(__name__)
 
+DETECTION_HEAD = "mask_predictions"
 _USUAL_LOG_ODDS = -2.0  # About 12% of the tokens are replaced if 15% are masked.
 # The metrics come from histograms of the logits, which can be summed over batches and workers.
 BINS = 1 << 16
@@ -101,15 +101,15 @@ def detection_logits(network: Any, inputs: dict[str, Tensor]) -> Tensor:
         )
         return logits
     hidden = hidden_states(network, inputs)
-    first = _first_of_each_piece(hidden, inputs["document_ids"]) if is_packed else hidden[:, :1]
+    first = _first_of_each_document(hidden, inputs["document_ids"]) if is_packed else hidden[:, :1]
     log_odds: Tensor = network.get_submodule(DETECTION_HEAD)(hidden, first)
     return log_odds
 
 
-def _first_of_each_piece(hidden: Tensor, document_ids: Tensor) -> Tensor:
+def _first_of_each_document(hidden: Tensor, document_ids: Tensor) -> Tensor:
     row_count, length = document_ids.shape
     row_starts = torch.arange(0, row_count * length, length, device=hidden.device)
-    positions = row_starts[:, None] + Pieces(document_ids).starts
+    positions = row_starts[:, None] + packed_layout(document_ids).span_starts
     return hidden.flatten(0, 1).index_select(0, positions.flatten()).view_as(hidden)
 
 

@@ -4,7 +4,6 @@ import copy
 import logging
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +13,8 @@ from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of, output_layer
-from pretrain.models.config_file import read_config
-from pretrain.models.configuration import sizes_for_width
-from pretrain.models.field_names import own_names
-from pretrain.models.hub import fetch_model
-from pretrain.models.loading import ModelSource
-from pretrain.models.new_rows import NewRowsSource
+from pretrain.models.config import field_names_for, read_config, sizes_for_width
+from pretrain.models.source import ModelSource
 from pretrain.models.source_warnings import warn_about_ignored_parts, warn_about_other_vocabulary
 from pretrain.objectives.rtd.options import RtdOptions
 
@@ -43,15 +38,13 @@ _COPIED_FIELDS = (
 
 def generator_source(discriminator: ModelSource, options: RtdOptions) -> ModelSource:
     """The generator in the options, or else the one saved with the discriminator, or a new one."""
-    if isinstance(discriminator, NewRowsSource):
-        return discriminator.applied_to(generator_source(discriminator.as_trained(), options))
-    key = "model.init_from"
-    folder = discriminator.folder and discriminator.folder / GENERATOR_FOLDER
+    trained: ModelSource | None
     if options.generator_init_from and not discriminator.is_checkpoint:
-        key = "objective.generator_init_from"
-        folder = fetch_model(options.generator_init_from, key)
-    if folder and folder.is_dir():
-        return _trained_generator(discriminator, options, folder, key)
+        trained = discriminator.load(options.generator_init_from, "objective.generator_init_from")
+    else:
+        trained = discriminator.load_subfolder(GENERATOR_FOLDER)
+    if trained:
+        return _trained_generator(discriminator, options, trained)
     return _new_generator(discriminator, options)
 
 
@@ -89,7 +82,9 @@ def _set_width(config: Any, width: int) -> None:
         "num_key_value_heads": heads,
     }
     sizes |= {name: size for name, size in derived.items() if getattr(config, name, None)}
-    config.update({own: size for name, size in sizes.items() for own in own_names(config, name)})
+    config.update(
+        {field: size for name, size in sizes.items() for field in field_names_for(config, name)}
+    )
     config.update(architecture_of(config).new_fields(config))
     if hasattr(config, "true_hidden_size"):  # MobileBERT derives it only in its constructor.
         config.true_hidden_size = config.intra_bottleneck_size if config.use_bottleneck else width
@@ -102,14 +97,15 @@ def _set_width(config: Any, width: int) -> None:
 
 
 def _trained_generator(
-    discriminator: ModelSource, options: RtdOptions, folder: Path, key: str
+    discriminator: ModelSource, options: RtdOptions, generator: ModelSource
 ) -> ModelSource:
-    wanted = discriminator.config
-    config = read_config(folder, key, wanted.model_type)
+    change = discriminator.vocabulary_change
+    wanted, config, key = discriminator.config, generator.config, generator.key
     width = "embedding_size" if hasattr(wanted, "embedding_size") else "hidden_size"
     shared = (width, "type_vocab_size", "position_biased_input")
     for name in ("model_type", "vocab_size", *(() if options.embeddings == "untied" else shared)):
         value, other = getattr(config, name, None), getattr(wanted, name, None)
+        other = change.old_size if change and name == "vocab_size" else other
         if value != other:
             untie = ", or set objective.embeddings to untied" if name in shared else ""
             raise SettingError(
@@ -117,10 +113,11 @@ def _trained_generator(
                 f"the generator's {name} is {value}, but the discriminator's is {other}. "
                 f"Name a generator and a discriminator that were trained together{untie}.",
             )
-    config.update(
+    generator = generator.with_vocabulary(change)
+    generator.config.update(
         {n: copy.deepcopy(getattr(wanted, n)) for n in _COPIED_FIELDS if hasattr(wanted, n)}
     )
-    return ModelSource(config, folder, discriminator.dtype, discriminator.is_checkpoint)
+    return generator
 
 
 def warn_about_generator(
@@ -130,7 +127,8 @@ def warn_about_generator(
     key, name = "objective.generator_init_from", options.generator_init_from
     if not name or discriminator.is_checkpoint:
         return
-    folder = fetch_model(name, key)
+    folder = discriminator.load(name, key).folder
+    assert folder is not None
     warn_about_ignored_parts(folder, key, discriminator.config)
     if not config.model.new_vocabulary:
         warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))

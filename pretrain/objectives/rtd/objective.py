@@ -20,9 +20,8 @@ from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
-from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.kernels.vocabulary import at_least_float32
-from pretrain.models.loading import ModelSource
+from pretrain.models.head import at_least_float32
+from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, token_names
 from pretrain.objectives.masked import (
     MaskedObjective,
@@ -90,7 +89,7 @@ class ReplacedTokenDetection(MaskedObjective):
 
     @classmethod
     def check(cls, options: RtdOptions, source: ModelSource) -> None:
-        if reason := architecture_of(source.config).why_no_rtd:
+        if reason := _why_unsuitable(source.config):
             raise SettingError(
                 "objective.name",
                 f"rtd cannot train a {source.config.model_type} model: {reason}. Set this key to "
@@ -208,6 +207,17 @@ class ReplacedTokenDetection(MaskedObjective):
             f"{auc:.2f}). If this persists, lower optimizer.lr or objective.generator_{size}, or "
             "lengthen the warm-up."
         )
+
+
+def _why_unsuitable(config: Any) -> str | None:
+    architecture = architecture_of(config)
+    if architecture.has_decoder:
+        return "it has a decoder as well as an encoder, and a discriminator is an encoder alone"
+    if not architecture.has_plain_embeddings:
+        return "its embeddings carry quantization scales, and cannot be added to a generator's"
+    if not architecture.can_drop_layers:
+        return "its first layers alone are not a valid model, so they cannot be the generator"
+    return None
 
 
 def _fill_in(input_ids: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:

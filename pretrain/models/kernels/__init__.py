@@ -1,1 +1,0 @@
-"""The encoder's operations. Each one picks the fastest implementation for the device."""

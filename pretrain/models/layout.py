@@ -1,0 +1,116 @@
+"""Where a batch's real tokens, its padding and the documents of its packed rows lie.
+
+The choice of attention kernel depends on that. transformers reads the mask to find out, which makes
+the host wait for the GPU. Here it is worked out on the host, before the batch is uploaded.
+
+The layout then travels as an attribute of the uploaded mask or `document_ids`, because the tensors
+are all that reaches a model which is called as `model(**batch.inputs)`.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ATTRIBUTE = "batch_layout"
+
+
+class Layout:
+    """A span is a run of equal `marks` in one row: a document, or padding if the mark is zero."""
+
+    def __init__(self, marks: NDArray[Any], device: torch.device, is_packed: bool) -> None:
+        """`marks` are the `document_ids` of packed rows, or else the attention mask."""
+        self.marks, self.device, self.is_packed = marks, device, is_packed
+        self.row_count, self.length = marks.shape
+        begins = np.ones(marks.shape, bool)
+        begins[:, 1:] = marks[:, 1:] != marks[:, :-1]
+        # These are positions in the flattened batch. Each span ends where the next one starts.
+        self.bounds = np.append(np.flatnonzero(begins), marks.size)
+        self.span_lengths = np.diff(self.bounds)
+        self.is_padding = marks[begins] == 0
+
+    @property
+    def has_padding(self) -> bool:
+        return bool(self.is_padding.any())
+
+    @cached_property
+    def pads_only_at_the_end(self) -> bool:
+        """Whether each row's real tokens come before all of its padding."""
+        return not (self.bounds[1:][self.is_padding] % self.length).any()
+
+    @cached_property
+    def span_starts(self) -> Tensor:
+        """For each token, the column at which its span starts, as [rows, length]."""
+        columns = self.bounds[:-1] % self.length
+        return self.upload(np.repeat(columns, self.span_lengths).reshape(self.marks.shape))
+
+    def position_ids(self, input_ids: Tensor, padding_id: int | None) -> Tensor:
+        """Count from 0 in each document. With a `padding_id`, count as RoBERTa does: from just
+        after that id, which is also the position of any token that has it."""
+        if padding_id is None:
+            return torch.arange(self.length, device=self.device) - self.span_starts
+        is_counted = (input_ids != padding_id).long()
+        counts = is_counted.cumsum(dim=1)
+        before_span = (counts - is_counted).gather(1, self.span_starts)
+        return (counts - before_span) * is_counted + padding_id
+
+    def upload(self, values: NDArray[np.generic]) -> Tensor:
+        return to_device(torch.from_numpy(values), self.device)
+
+
+def packed_layout(document_ids: Tensor) -> Layout:
+    """If the ids were made or changed on a GPU, the host has to wait for them."""
+    known = _attached_layout(document_ids)
+    return known or Layout(document_ids.cpu().numpy(), document_ids.device, is_packed=True)
+
+
+def padded_layout(attention_mask: Tensor) -> Layout | None:
+    """It is None if the mask was made or changed on a GPU. Attention can do without it."""
+    if attention_mask.is_cpu:
+        return Layout(attention_mask.bool().numpy(), attention_mask.device, is_packed=False)
+    return _attached_layout(attention_mask)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A GPU copies from pinned memory, because any other copy makes the host wait for it."""
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def inputs_to_device(inputs: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Move a model's inputs, and let each attention mask and `document_ids` keep its layout."""
+    moved = {name: to_device(tensor, device) for name, tensor in inputs.items()}
+    for name, tensor in inputs.items():
+        if tensor.is_cpu and not moved[name].is_cpu and tensor.ndim == 2:
+            if name == "document_ids":
+                _attach(Layout(tensor.numpy(), device, is_packed=True), moved[name])
+            elif name.endswith("attention_mask"):
+                _attach(Layout(tensor.bool().numpy(), device, is_packed=False), moved[name])
+    return moved
+
+
+def repeat_last_row(rows: Tensor, count: int) -> Tensor:
+    """Append copies of the last row. If `rows` has a layout, so has the result."""
+    if not count:
+        return rows
+    longer = torch.cat([rows, rows[-1:].expand(count, -1)])
+    if layout := _attached_layout(rows):
+        marks = np.pad(layout.marks, [(0, count), (0, 0)], mode="edge")
+        _attach(Layout(marks, layout.device, layout.is_packed), longer)
+    return longer
+
+
+def _attach(layout: Layout, tensor: Tensor) -> None:
+    # torch counts a tensor's in-place changes in `_version`, except in inference mode.
+    if not tensor.is_inference():
+        setattr(tensor, _ATTRIBUTE, (layout, tensor._version))
+
+
+def _attached_layout(tensor: Tensor) -> Layout | None:
+    layout, version = getattr(tensor, _ATTRIBUTE, (None, None))
+    return layout if layout and version == tensor._version else None
