@@ -20,6 +20,7 @@ from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
+from pretrain.models.architectures.registry import architecture_of
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, token_names
