@@ -1,23 +1,27 @@
-"""The examples of docs/api.md, run as they are printed."""
+"""The examples of docs/python.md and docs/development.md, run as they are printed."""
 
 import importlib
 import re
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
 
+from pretrain.callbacks.registry import CALLBACKS
 from pretrain.distributed.group import SingleWorker
 from pretrain.verify.run import verify
 from support.launching import BIN, TESTS, horovodrun, run_process
 from support.reference import relative_error
 from support.workspace import assert_refused, read_metrics
 
-EXAMPLES = dict(
-    re.findall(
-        r"```python\n# (\S+)\n(.*?)```", (TESTS.parent / "docs/api.md").read_text(), re.DOTALL
+EXAMPLES = {
+    name: code
+    for page in ("python.md", "development.md")
+    for name, code in re.findall(
+        r"(?s)```python\n# (\S+)\n(.*?)```", (TESTS.parent / "docs" / page).read_text()
     )
-)
+}
 CUSTOM = "objective={name: 'shuffled:FindShuffled', share: 0.4}"
 
 
@@ -31,11 +35,13 @@ def examples(workspace, monkeypatch):
 
 
 def test_examples_are_short():
-    assert list(EXAMPLES) == ["shuffled.py", "own_loop.py", "own_gather.py"]
-    assert all(code.count("\n") < 39 for code in EXAMPLES.values())
+    assert list(EXAMPLES) == [
+        *("sweep.py", "shuffled.py", "distill.py", "loop.py", "gathering.py", "lowest_loss.py")
+    ]
+    assert all(code.count("\n") < 40 for code in EXAMPLES.values())
 
 
-def test_own_objective_trains_resumes_and_can_be_inspected(examples):
+def test_custom_objective_trains_resumes_and_can_be_inspected(examples):
     options = [CUSTOM, examples.with_eval, "optimizer={name: adamw, lr: 0.003}"]
     examples.train("out", *options, "train.steps=10")
     first, *_, last = read_metrics(examples.train("out", *options, "train.steps=20"))
@@ -43,7 +49,7 @@ def test_own_objective_trains_resumes_and_can_be_inspected(examples):
     assert "[CLS]" in examples.run("inspect", CUSTOM).stdout
 
 
-def test_verify_passes_an_own_objective_and_catches_one_that_takes_a_mean(examples):
+def test_verify_passes_a_custom_objective_and_catches_one_that_takes_a_mean(examples):
     code = EXAMPLES["shuffled.py"]
     examples.write("averaged.py", code.replace('reduction="sum"', 'reduction="mean"'))
     for module, status in [("shuffled", 0), ("averaged", 1)]:
@@ -62,7 +68,7 @@ def test_verify_passes_an_own_objective_and_catches_one_that_takes_a_mean(exampl
         ("objective.share=many", "objective.share: Input should be a valid number"),
     ],
 )
-def test_own_objective_that_cannot_load_is_refused(examples, override, fragment):
+def test_custom_objective_that_cannot_load_is_refused(examples, override, fragment):
     assert_refused(examples.run("train", CUSTOM, override), f"override '{override}'", fragment)
 
 
@@ -109,6 +115,36 @@ def test_terms_that_do_not_match_are_refused(examples, name, old, new, fragment)
     assert_refused(examples.run("train", variant(examples, name, old, new)), fragment)
 
 
+def distilling_from(teacher):
+    """The printed settings, whose teacher is in the workspace here."""
+    page = (TESTS.parent / "docs/python.md").read_text()
+    settings = re.search(r"(?s)```yaml\n(objective: .*?)```", page)[1]
+    lines = settings.replace("runs/large/export", str(teacher)).splitlines()
+    return [line.replace(": ", "=", 1) for line in lines]
+
+
+def test_student_approaches_its_frozen_teacher_and_a_phase_changes_its_option(examples):
+    teacher = examples.train("teacher", "seed=1") / "export"
+    settings = [*distilling_from(teacher), examples.with_eval, "train.steps=8"]
+    first, *steps = read_metrics(examples.train("student", *settings))
+    assert [row["share"] for row in steps] == [0.15] * 4 + [0.3] * 4
+    assert steps[-1]["eval/loss"] < first["eval/loss"]
+    assert verify(examples.config(*distilling_from(teacher)), SingleWorker(), 1)["passed"]
+
+    itself = read_metrics(examples.train("itself", *settings, f"model.init_from={teacher}"))
+    assert itself[0]["eval/loss"] == pytest.approx(0, abs=1e-6)
+
+
+def test_callback_keeps_its_state_across_a_resume(examples, monkeypatch):
+    monkeypatch.syspath_prepend(examples.root)
+    monkeypatch.setitem(CALLBACKS, "lowest_loss", importlib.import_module("lowest_loss").LowestLoss)
+    for steps in range(1, 6):
+        rows = read_metrics(examples.train("out", f"train.steps={steps}"))
+    losses = [row["loss"] for row in rows]
+    assert losses != sorted(losses, reverse=True)  # Otherwise a lost state would not show.
+    assert [row["lowest_loss"] for row in rows] == list(accumulate(losses, min))
+
+
 def regression_on_one_device():
     torch.manual_seed(0)
     model, x = torch.nn.Linear(8, 1), torch.randn(50, 8)
@@ -123,9 +159,9 @@ def contrast_on_one_device():
 
 @pytest.mark.parametrize(
     ("script", "reference"),
-    [("own_loop.py", regression_on_one_device), ("own_gather.py", contrast_on_one_device)],
+    [("loop.py", regression_on_one_device), ("gathering.py", contrast_on_one_device)],
 )
-def test_own_loop_on_three_workers_is_plain_training_on_one(examples, script, reference):
+def test_custom_loop_on_three_workers_is_plain_training_on_one(examples, script, reference):
     result = horovodrun(3, script)
     assert result.status == 0, result.stderr
     model, loss = reference()

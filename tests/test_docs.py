@@ -9,6 +9,7 @@ from pretrain.config.loader import load_config
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+CHANGELOG = ROOT / "CHANGELOG.md"
 DOCS_PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
@@ -32,7 +33,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [README, *DOCS_PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, CHANGELOG, *DOCS_PAGES], ids=lambda page: page.name)
 def test_every_relative_link_and_anchor_resolves(page):
     broken = [
         (target, anchor)

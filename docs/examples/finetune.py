@@ -1,4 +1,4 @@
-"""Fine-tunes a classifier with stock transformers, and compares its accuracy with baselines.
+"""Fine-tunes a classifier with transformers, and compares its accuracy with baselines.
 
 The labelled file is CSV, TSV or JSONL, with the columns `text` and `label`.
 """
