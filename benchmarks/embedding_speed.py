@@ -5,7 +5,7 @@
 
 A .jsonl file has records of `anchor` and `positive`. In a .csv file of texts and labels, two texts
 with one label are a pair. In a .txt file, a pair is a line's first sentence and the rest of it.
-Both trainers get the same batches on the same CPU cores, and take turns. See docs/performance.md.
+Both trainers get the same batches on the same CPU cores, and take turns. See docs/measurements.md.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@
     python -m benchmarks.speed bert-base-gpu -np 1 --steps 5               on a GPU
 
 A contender is a module in benchmarks/contenders, and `product` is our trainer. The contenders take
-turns of a few steps, and speed ratios are computed within each round. See docs/performance.md.
+turns of a few steps, and speed ratios are computed within each round. See docs/measurements.md.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
     python -m benchmarks.step_counts --text wikitext-2/valid.txt
 
-docs/gpu.md gives the method.
+docs/measurements.md gives the method.
 """
 
 from __future__ import annotations

@@ -1,5 +1,5 @@
 # BERT-base as published (Devlin et al., 2019), in its first phase at length 128: 110M parameters.
-# For the second phase at length 512, see docs/recipes.md.
+# For the second phase at length 512, see docs/adapting.md.
 output_dir: runs/bert-base
 model:
   architecture: bert

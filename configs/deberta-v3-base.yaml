@@ -1,5 +1,5 @@
 # DeBERTa-v3-base (He et al., 2021): 184M parameters, of which 98M are word embeddings.
-# docs/objectives.md lists where this differs from the authors' code.
+# docs/training.md lists where this differs from the authors' code.
 output_dir: runs/deberta-v3-base
 model:
   architecture: deberta-v2  # transformers uses this type for version 3 too.

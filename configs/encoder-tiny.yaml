@@ -1,6 +1,6 @@
 # Our best recipe for two CPU cores: a ModernBERT of under 1M parameters, trained with Muon.
 # The ramp and the schedule are shares of the run, so you can change train.steps alone.
-# docs/time-to-quality.md explains the settings, and compares the recipe with AdamW.
+# docs/training.md explains the settings, and docs/measurements.md compares the recipe with AdamW.
 output_dir: runs/encoder-tiny
 model:
   architecture: modernbert

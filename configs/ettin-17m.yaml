@@ -1,6 +1,6 @@
 # The smallest Ettin encoder (Weller et al., 2025), in three phases: 17M parameters, 2T tokens.
 # The phases are shares of the run, so train.tokens alone shortens it.
-# docs/recipes.md lists the differences from the original run.
+# docs/training.md lists the differences from the original run.
 output_dir: runs/ettin-17m
 model:
   architecture: modernbert

@@ -1,4 +1,4 @@
-# GluonNLP's ELECTRA-small run, which averages the micro-batches' mean losses. See docs/gluonnlp.md.
+# GluonNLP's ELECTRA-small run, which averages the micro-batches' mean losses. See docs/training.md.
 extends: electra-small
 output_dir: runs/gluonnlp-electra-small
 seed: 100

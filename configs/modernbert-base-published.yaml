@@ -1,5 +1,5 @@
 # ModernBERT-base's three phases as published (Warner et al., 2024): 150M parameters, 2T tokens.
-# docs/recipes.md lists the differences from the original run.
+# docs/training.md lists the differences from the original run.
 output_dir: runs/modernbert-base-published
 model:
   architecture: modernbert

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every GPU test and benchmark, and writes runs/gpu-check/report.md. See docs/gpu.md.
+# Runs every GPU test and benchmark, and writes runs/gpu-check/report.md. See docs/clusters.md.
 #
 #   launch/gpu-check.sh [PART ...]              all parts, or the named ones
 #   launch/gpu-check.sh --rehearse [PART ...]   the same steps, shrunken, on the CPU

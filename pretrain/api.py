@@ -8,7 +8,7 @@ from pretrain.config.values import Free, PerPhase
 from pretrain.data.examples.base import Rows
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group
-from pretrain.errors import DivergedError, InputError, PretrainError, StoppedError
+from pretrain.errors import DivergedError, InputError, PretrainError, SettingError, StoppedError
 from pretrain.models.encoder import hidden_states
 from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
 from pretrain.objectives.contrastive.objective import Contrastive
@@ -36,6 +36,7 @@ __all__ = [
     "PretrainError",
     "ReplacedTokenDetection",
     "Rows",
+    "SettingError",
     "StepResult",
     "StoppedError",
     "TrainResult",

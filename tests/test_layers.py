@@ -22,7 +22,7 @@ LAYERS = [
         "data.store",
     ),
     *("data.tokenizer", "data.readers", "data", "launcher", "distributed", "install", "config"),
-    *("hub", "files", "signals", "startup", "randomness", "cores", "errors"),
+    *("hub", "files", "signals", "resources", "randomness", "errors"),
 ]
 # These may name an objective: its folder, its reference, the registry, the keys' descriptions, and
 # the migration, which knows the keys of earlier releases.

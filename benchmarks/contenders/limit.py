@@ -9,7 +9,7 @@ import torch
 from benchmarks.job import Job
 from benchmarks.turns import Clock
 from pretrain.models.linear import onednn_linear
-from pretrain.startup import keep_freed_memory
+from pretrain.resources import keep_freed_memory
 
 
 def main(job: Job) -> None:

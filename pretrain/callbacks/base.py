@@ -23,9 +23,8 @@ class Run:
         self.step_metrics: dict[str, float] = stored.unlogged_metrics if stored else {}
         self.held_out: dict[str, float] = stored.held_out if stored else {}
         self.texts: dict[str, str] = {}  # An evaluation may add texts by name, for TensorBoard.
-        self.is_last = (
-            trainer.step >= trainer.plan.step_count
-        )  # A callback may set it to end early.
+        # A callback may set this to end the run early.
+        self.is_last = trainer.step >= trainer.plan.step_count
         self.is_interrupted = False  # A stop has cut the evaluation short. A resume repeats it.
         is_unlogged = trainer.step == 0 or self.step_metrics
         self.first_unlogged_step = trainer.step if is_unlogged else trainer.step + 1

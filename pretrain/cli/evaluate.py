@@ -1,29 +1,33 @@
-"""pretrain evaluate and pretrain probe"""
+"""pretrain evaluate and pretrain probe, and finding the model that they are asked about."""
 
 from __future__ import annotations
 
+import json
 import logging
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretrain.cli.common import check_exists, checking_config, hiding_warnings
-from pretrain.cli.evaluated_model import (
-    EvaluatedModel,
-    load_model,
-    model_names,
-    read_request,
-    require_model,
-)
-from pretrain.cli.launching import relaunch, requested_placement
-from pretrain.config.schema import Config
+from pretrain.checkpoint.store import Checkpoint, Checkpoints, find_checkpoint
+from pretrain.cli.common import check_exists, checking_config, hiding_warnings, resumed_source
+from pretrain.cli.launching import relaunch, requested_placement, take_from_environment
+from pretrain.config.keys import all_keys
+from pretrain.config.loader import ConfigSource, read_config
+from pretrain.config.schema import Config, TokenizerConfig
+from pretrain.config.yaml_reader import Settings, read_override
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group, SingleWorker
-from pretrain.errors import SettingError
+from pretrain.errors import InputError, SettingError
+from pretrain.export.best import read_record
+from pretrain.files import file_digest
 from pretrain.monitoring.metrics import IS_AVERAGE, as_json, format_scores
+from pretrain.objectives.options import CUSTOM, kind_name
 
 if TYPE_CHECKING:
     from pretrain.probes.base import Probe
+    from pretrain.training.inputs import RunInputs
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +106,7 @@ def _load_probes(
 
 def _score(config: Config, is_named: bool, group: Group) -> None:
     from pretrain.callbacks.probes import TextEncoder, score_probes, stored_step_0_metrics
-    from pretrain.models.source_warnings import warn_about_encoder
+    from pretrain.models.source import warn_about_encoder
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
 
@@ -127,3 +131,177 @@ def _print(model: EvaluatedModel, metrics: Mapping[str, float], group: Group) ->
     is_average = model.checkpoint and model.checkpoint.exported.average
     if group.rank == 0:
         print(as_json({"step": model.step, **metrics, **({IS_AVERAGE: 1} if is_average else {})}))
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    inputs: RunInputs
+    checkpoint: Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        """The step that a checkpoint or a best model holds. For any other model it is 0."""
+        folder = self.inputs.source.folder
+        saved = self.checkpoint or (folder and read_record(folder))
+        return saved.step if saved else 0
+
+    def announce(self) -> None:
+        from pretrain.models.source import warn_about_changed_fields
+
+        model, checkpoint = self.inputs.config.model, self.checkpoint
+        if not checkpoint:
+            log.info("Evaluating the model %s.", model.init_from)
+            return
+        weights = checkpoint.exported
+        log.info("Evaluating the checkpoint of step %d in %s.", checkpoint.step, weights.folder)
+        if weights.average:
+            log.info("Like its export, this is %s.", weights.average)
+        warn_about_changed_fields(weights.model_folder, self.inputs.source.config, model.config)
+
+
+def checkpoint_at(name: str | None) -> Checkpoint | None:
+    """Return None for a hub name, a file, or the folder of a transformers model."""
+    if not (name and Path(name).is_dir()) or Path(name, "config.json").exists():
+        return None
+    return find_checkpoint(Path(name))
+
+
+def checkpoint_like(name: str | None, output_dir: str) -> Checkpoint | None:
+    """The run's newest checkpoint that has this folder's config.json, as its exports do."""
+    if not (name and (model_config := Path(name, "config.json")).is_file()):
+        return None
+    digest, checkpoints = file_digest(model_config), reversed(Checkpoints(output_dir).full())
+    return next((c for c in checkpoints if c.state.files["model/config.json"] == digest), None)
+
+
+def model_names(words: list[str]) -> list[str]:
+    """A word that is not KEY=VALUE names the model."""
+    return [word for word in words if "=" not in word or Path(word).is_dir()]
+
+
+def read_request(arguments: Namespace) -> tuple[ConfigSource, bool]:
+    """Return the config, and whether the user named a model. That model is its `init_from`."""
+    words, command = arguments.overrides, f"pretrain {arguments.command} CONFIG"
+    names = model_names(words)
+    if from_launcher := take_from_environment():
+        return from_launcher, bool(names)
+    _check_names(names)
+    overrides = [word for word in words if word not in names]
+    overrides_model = any(_init_from(read_override(override)) for override in overrides)
+    if checkpoint := checkpoint_at(arguments.config):
+        source = _stored_config(checkpoint, command)
+        if not (names or overrides_model):
+            names = [str(checkpoint.folder)]
+    elif Path(arguments.config, "config.json").exists():
+        raise InputError(
+            f"{arguments.config} is a model's folder, which does not say what to evaluate on. Give "
+            f"a config before it: {command} {arguments.config}"
+        )
+    else:
+        source = read_config(arguments.config)
+    named = [f"model.init_from={json.dumps(name, ensure_ascii=False)}" for name in names]
+    is_complete = bool(checkpoint or _init_from(source.settings))  # It needs no override repeated.
+    source = source.with_overrides([*overrides, *named])
+    is_named = bool(names) or (
+        overrides_model and (is_complete or not _repeats_training_command(source))
+    )
+    return source if is_named else resumed_source(source), is_named
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if name in all_keys() and not Path(name).exists():
+            raise InputError(f"the override '{name}' has no value. Write it as {name}=VALUE.")
+    if len(names) > 1:
+        raise InputError(
+            f"'{names[0]}' and '{names[1]}' are not overrides, and only one model can be "
+            "evaluated. Write an override as dotted.key=value."
+        )
+
+
+def _init_from(settings: Settings) -> object:
+    model = settings.values.get("model")
+    return model.get("init_from") if isinstance(model, dict) else None
+
+
+def _repeats_training_command(source: ConfigSource) -> bool:
+    """A run that got its `model.init_from` from an override is evaluated with that override too."""
+    config = resumed_source(source).validate()
+    newest = Checkpoints(config.output_dir).newest()
+    if newest is None or newest.config.model.init_from != config.model.init_from:
+        return False
+    log.info(
+        "The run in %s started from this model.init_from. To evaluate that model and not the "
+        "run, give it after CONFIG without 'model.init_from='.",
+        config.output_dir,
+    )
+    return True
+
+
+def _stored_config(checkpoint: Checkpoint, command: str) -> ConfigSource:
+    """Someone else's checkpoint may choose neither code to run nor a folder to write to."""
+    if kind_name(name := checkpoint.config.objective.name) == CUSTOM:
+        raise InputError(
+            f"{checkpoint.folder} names the objective '{name}', and loading that would run its "
+            f"code. To allow it, give your own config: {command} {checkpoint.folder}"
+        )
+    if place := checkpoint.config.model.trust_code_from:
+        raise InputError(
+            f"{checkpoint.folder} names the model code in '{place}', and loading it would run that "
+            f"code. To allow it, give your own config: {command} {checkpoint.folder}"
+        )
+    values = checkpoint.config.model_dump(mode="json")
+    values["data"]["cache_dir"] = None
+    return ConfigSource.from_resolved(str(checkpoint.folder), Settings(values))
+
+
+def require_model(config: Config) -> None:
+    if not (Checkpoints(config.output_dir).steps() or config.model.init_from):
+        raise SettingError(
+            "output_dir",
+            f"{config.output_dir} has no checkpoint. Train first, or set model.init_from.",
+        )
+
+
+def load_model(
+    config: Config, is_named: bool, group: Group, takes_last_row_length: bool = True
+) -> EvaluatedModel:
+    """With `is_named`, load `model.init_from` even if the output folder has a checkpoint."""
+    from pretrain.checkpoint.transfer import agree_on_checkpoint
+    from pretrain.training.inputs import load_inputs, with_keys_from_model
+
+    checkpoint = None if is_named else agree_on_checkpoint(config.output_dir, group)
+    checkpoint = checkpoint or checkpoint_at(config.model.init_from)
+    if checkpoint:
+        config = with_keys_from_model(config, checkpoint)
+        _check_same_objective(config, checkpoint)
+    elif is_named:
+        config = _without_vocabulary_changes(config)
+    # The run's own evaluation of these weights had the model's fields and the rows of their step.
+    if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
+        stored, length = run.config, run.config.after(run.step).data.max_length
+        config = config if checkpoint else stored.with_stored_model(config, run.step)
+        if takes_last_row_length and config.data.max_length == stored.data.max_length != length:
+            config = config.with_values({"data.max_length": length})
+    return EvaluatedModel(
+        load_inputs(config, checkpoint, checkpoint.exported if checkpoint else None), checkpoint
+    )
+
+
+def _without_vocabulary_changes(config: Config) -> Config:
+    """A named model is evaluated as it is. The run's own export has the new words already."""
+    tokenizer = config.tokenizer
+    if config.model.new_vocabulary and not config.data.prepared:
+        tokenizer = TokenizerConfig()  # Only the model's own tokenizer is sure to fit its weights.
+    if not (tokenizer.source or tokenizer.train or config.data.prepared):
+        tokenizer = tokenizer.model_copy(update={"add_tokens": None, "learn_tokens": None})
+    return config.with_values({"model.new_vocabulary": False, "tokenizer": tokenizer})
+
+
+def _check_same_objective(config: Config, checkpoint: Checkpoint) -> None:
+    for key in ("name", *config.objective.structural_keys):
+        if (trained := getattr(checkpoint.config.objective, key)) != getattr(config.objective, key):
+            raise SettingError(
+                f"objective.{key}",
+                f"{checkpoint.folder} was trained with '{trained}'. Set it to that.",
+            )

@@ -11,8 +11,8 @@ from pretrain.cli.console import report_error, set_up_console
 from pretrain.distributed.group import WorkerLostError
 from pretrain.distributed.reports import exit_with, has_caller, has_launcher, tell_caller
 from pretrain.errors import STOPPED, DivergedError, PretrainError, StoppedError, printable
+from pretrain.resources import collect_rarely
 from pretrain.signals import StopSignal
-from pretrain.startup import collect_rarely
 
 INTERRUPTED = 130
 # A command is the function `run_NAME` in the module of its name, unless it is listed here.

@@ -50,10 +50,7 @@ def run_rewind(arguments: Namespace) -> int:
 
 def run_branch(arguments: Namespace) -> int:
     """This only reads the run's folder, so the run may be going on."""
-    source, target = (
-        config_source(arguments),
-        new_folder(arguments.into, "--into: "),
-    )
+    source, target = config_source(arguments), new_folder(arguments.into, "--into: ")
     output_dir = source.output_dir() or source.validate().output_dir
     with source.locating_errors():
         checkpoint = kept_checkpoint(output_dir, arguments.step)

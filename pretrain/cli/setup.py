@@ -21,7 +21,7 @@ def run_install_horovod(arguments: Namespace) -> int:
     settings = choose_settings(arguments.nccl, arguments.cuda_arch)
     if not (arguments.nccl or arguments.cuda_arch):
         settings = without_nccl_if_impossible(settings)
-    install_horovod(settings, arguments.source, vars(arguments).get("force", False))
+    install_horovod(settings, arguments.source, arguments.force)
     return 0
 
 

@@ -100,8 +100,7 @@ def _stops_waiting(config: Config, started_at: float) -> bool:
 def _dry_run(
     arguments: Namespace, source: ConfigSource, config: Config, placement: Placement | None
 ) -> int:
-    simulated_count = vars(arguments).get("simulate_workers")
-    as_json = vars(arguments).get("json", False)
+    simulated_count, as_json = arguments.simulate_workers, arguments.json
     if placement:
         with hiding_warnings():
             check_and_prepare(config, placement)

@@ -29,8 +29,8 @@ _Field = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is
 
 
 class ProbeBase(Section):
-    """A small labelled task that is [scored on the frozen encoder](probes.md) at each evaluation.
-    You can add, change and remove probes when you resume a run."""
+    """A small labelled task that is [scored on the frozen encoder](monitoring.md#probes) at each
+    evaluation. You can add, change and remove probes when you resume a run."""
 
     kind: Literal["classification", "similarity", "retrieval"]
     """It decides which other keys exist."""
@@ -97,7 +97,7 @@ class RetrievalProbe(ProbeBase):
     """Pairs of a query and a text that answers it. All of those texts form the corpus."""
     text_field: _TwoFields | None = None
     """The two columns of `test`. By default they are the anchor and the positives of a
-    [known layout](pairs.md#layouts), or columns 0 and 1 with `header: false`."""
+    [known layout](data.md#pairs), or columns 0 and 1 with `header: false`."""
     corpus: FilePatterns | None = None
     """BEIR's documents, with the fields `_id`, `text` and perhaps `title`."""
     queries: FilePatterns | None = None

@@ -23,7 +23,7 @@ ARCHITECTURES = (
     *("roberta-prelayernorm", "roc_bert", "roformer", "squeezebert", "tapas", "ultrabert", "xlm"),
     *("xlm-roberta", "xlm-roberta-xl", "xmod"),
 )
-# This stands for the type of a model that runs code of its own.
+# This stands for the type of a model that runs custom code.
 OWN_CODE = "custom"
 
 _READS_PADDING = "so its outputs depend on the other rows of the micro-batch"

@@ -95,8 +95,8 @@ class ModelConfig(Section):
     [other vocabulary](adapting.md#replace-the-vocabulary) that `tokenizer` gives. Shared tokens
     keep their embeddings, and the others start from their pieces."""
     trust_code_from: HubNameOrPath | None = None
-    """For a [model with code of its own](models.md#models-with-code-of-their-own): the place whose
-    Python files may run, as `NAME@COMMIT` or a folder. They can do anything that you can."""
+    """For a [model with custom code](models.md#custom-code): the place whose Python files may
+    run, as `NAME@COMMIT` or a folder. They can do anything that you can."""
     config: TransformersFields = Field(default={})
     """Fields of the transformers config, under their names there. `null` removes an inherited
     field. The vocabulary size and the special token ids default to the tokenizer's. In a new model,
@@ -377,7 +377,7 @@ class ExecutionConfig(Section):
     trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_as_list)] = Field(
         default=[]
     )
-    """The [experiment trackers](tracking.md#wb-and-mlflow) that get the config and the metrics.
+    """The [experiment trackers](monitoring.md#wb-and-mlflow) that get the config and the metrics.
     Their own environment variables configure them."""
     eval_every: Count | None = 500
     """Evaluate every this many steps, as well as at the start and the end of the run."""

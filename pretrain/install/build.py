@@ -14,12 +14,12 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pretrain.cores import usable_core_count
 from pretrain.errors import InputError, PretrainError
 from pretrain.files import build_once, file_digest, remove_folder, user_cache_dir, value_digest
 from pretrain.install import toolchain
 from pretrain.install.pip_runner import ensure_pip, run_pip
 from pretrain.install.source_patches import PATCHES, apply_patches
+from pretrain.resources import usable_core_count
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 from pretrain import __version__
-from pretrain.cores import usable_core_count
 from pretrain.errors import PretrainError, first_line
 from pretrain.install.build import installed_version
+from pretrain.resources import usable_core_count
 
 
 def import_horovod() -> Any:

@@ -20,8 +20,7 @@ from pretrain.errors import SettingError
 from pretrain.models.encoder import mean_pooled_states
 from pretrain.models.flops import training_flops
 from pretrain.models.layout import inputs_to_device, to_device
-from pretrain.models.source import ModelSource
-from pretrain.models.source_warnings import warn_about_sentence_modules
+from pretrain.models.source import ModelSource, warn_about_sentence_modules
 from pretrain.objectives.options import ObjectiveOptions
 
 log = logging.getLogger(__name__)

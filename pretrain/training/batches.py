@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pretrain.config.schema import ExecutionConfig
 from pretrain.data.examples.base import Draws, ExampleSet, PairRows, Rows, pad_rows, with_scheduled
-from pretrain.data.sampler.assignment import Assignment
+from pretrain.data.sampler.order import Assignment
 from pretrain.distributed.group import Group
 from pretrain.objectives.base import Batch, Objective
 from pretrain.training.prefetch import Prefetcher
@@ -104,10 +104,8 @@ class StepBatches:
         token_count, flops = 0, 0.0
         if built:
             lengths = np.concatenate([part.lengths for _, part in built])
-            token_count, flops = (
-                int(lengths.sum()),
-                self.objective.step_flops(lengths, plan.scheduled),
-            )
+            token_count = int(lengths.sum())
+            flops = self.objective.step_flops(lengths, plan.scheduled)
         return WorkerBatch(micro_batches, token_count, flops, time.perf_counter() - started)
 
     def _build(self, step: int) -> list[tuple[Assignment, Prefetched]]:

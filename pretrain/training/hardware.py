@@ -19,14 +19,13 @@ import torch
 
 from pretrain import __version__
 from pretrain.config.schema import ExecutionConfig
-from pretrain.cores import cpu_quota, usable_core_count
 from pretrain.distributed import slurm
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError, SettingError
 from pretrain.models import linear
 from pretrain.models.attention import choose_gpu_kernels
 from pretrain.models.compiling import is_too_many_graphs
-from pretrain.startup import keep_freed_memory
+from pretrain.resources import cpu_quota, keep_freed_memory, usable_core_count
 
 log = logging.getLogger(__name__)
 
@@ -226,9 +225,7 @@ def describe_arithmetic(execution: ExecutionConfig, hardware: Hardware) -> dict[
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    is_from_torch = isinstance(
-        error, RuntimeError
-    )  # On the CPU, torch raises a plain RuntimeError.
+    is_from_torch = isinstance(error, RuntimeError)  # This is what torch raises on a CPU.
     return is_from_torch and ("allocate memory" in str(error) or "bad_alloc" in str(error))
 
 

@@ -22,11 +22,16 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
 from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
-from pretrain.models import source_warnings
 from pretrain.models.architectures.registry import type_name
 from pretrain.models.config import check_model_fits, chosen_fields, new_config
 from pretrain.models.resize import require_model_tokenizer
-from pretrain.models.source import ModelSource, open_source
+from pretrain.models.source import (
+    ModelSource,
+    open_source,
+    warn_about_changed_fields,
+    warn_about_ignored_parts,
+    warn_about_other_vocabulary,
+)
 from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
@@ -226,14 +231,10 @@ def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> 
         tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
-    if any(
-        _lookup(config, key) != _lookup(stored, key)
-        for key in options.keys_from_model
-        if key.startswith("objective.")
-    ):
-        objective_class.warn_about_source(
-            options, source, config, tokenizer
-        )  # An evaluation may differ.
+    from_model = (key for key in options.keys_from_model if key.startswith("objective."))
+    # An evaluation may change these options, though a resume may not.
+    if any(_lookup(config, key) != _lookup(stored, key) for key in from_model):
+        objective_class.warn_about_source(options, source, config, tokenizer)
     digests = _load_extra_models(objective_class, options, source)
     return RunInputs(
         config, objective_class, options, tokenizer, source, weights, run_data, commits, digests
@@ -292,10 +293,8 @@ def _model_source(
     config: Config, objective_class: type[Objective], folder: Path | None
 ) -> ModelSource:
     """`folder` is a checkpoint's. A new model gets its vocabulary from `_fit_source`."""
-    model, dtype = (
-        config.model,
-        torch.float64 if config.execution.precision == "fp64" else torch.float32,
-    )
+    model = config.model
+    dtype = torch.float64 if config.execution.precision == "fp64" else torch.float32
     if name := folder or model.init_from:
         return open_source(name, model, dtype, is_checkpoint=folder is not None)
     architecture = model.architecture or objective_class.default_architecture
@@ -322,11 +321,11 @@ def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> Mo
 def _warn_about_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> None:
     key, folder = "model.init_from", source.folder
     assert folder is not None
-    source_warnings.warn_about_changed_fields(folder, source.config, config.model.config)
-    source_warnings.warn_about_ignored_parts(folder, key, source.config)
+    warn_about_changed_fields(folder, source.config, config.model.config)
+    warn_about_ignored_parts(folder, key, source.config)
     has_tokenizer = config.tokenizer.source or config.tokenizer.train or config.data.prepared
     if has_tokenizer and not config.model.new_vocabulary:
-        source_warnings.warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
+        warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
 
 
 def _load_extra_models(

@@ -41,9 +41,8 @@ class Plan:
         return self.timeline.step(number)
 
     def learning_rate(self, step: int) -> float:
-        return self.timeline.stage_at(step).config.optimizer.lr * rate_factor(
-            self.config.schedule, step
-        )
+        peak = self.timeline.stage_at(step).config.optimizer.lr
+        return peak * rate_factor(self.config.schedule, step)
 
     def epochs_after(self, step: int) -> float:
         return float(self.timeline.amount_after(step, "epochs"))
@@ -78,10 +77,8 @@ class Plan:
         done = self.config.begun_phases(self.checkpoint.step if self.checkpoint else 0)
         for number, phase in self.config.begun_phases(step).items():
             if number not in done:
-                fields, length = (
-                    phase.changes("model").get("config", {}),
-                    phase.changes("data").get("max_length"),
-                )
+                fields = phase.changes("model").get("config", {})
+                length = phase.changes("data").get("max_length")
                 with phase.naming_errors(number):
                     change_fields(model_config, fields, length)
         return model_config

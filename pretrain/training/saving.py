@@ -155,9 +155,8 @@ class Saver:
         kept: KeptSteps | None,
     ) -> None:
         with explaining_disk_errors(self._output_dir):
-            for (
-                task
-            ) in tasks:  # They go first, because a resume from this step would not repeat them.
+            # The tasks go first, because a resume from this step would not repeat them.
+            for task in tasks:
                 task(snapshot)
             if is_checkpoint:
                 self.newest = snapshot.write(self.checkpoints)

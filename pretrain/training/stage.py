@@ -15,9 +15,14 @@ import numpy as np
 from pretrain.config.schema import Config
 from pretrain.config.values import Ramp
 from pretrain.data.examples.base import Draws, ExampleSet, with_scheduled
-from pretrain.data.sampler.assignment import Sampler
 from pretrain.data.sampler.continuation import OrderedExamples
-from pretrain.data.sampler.order import DataOrder, EqualBatches, SingleCorpusOrder, streams_of
+from pretrain.data.sampler.order import (
+    DataOrder,
+    EqualBatches,
+    Sampler,
+    SingleCorpusOrder,
+    streams_of,
+)
 from pretrain.randomness import torch_seed
 from pretrain.training.inputs import TrainingData
 
@@ -83,7 +88,7 @@ class BatchSizes:
 
 @dataclass(frozen=True)
 class Stage:
-    """Consecutive steps with the same settings. Each phase begins one, and so does step 1."""
+    """Consecutive steps with the same settings. `timeline.py` decides where each begins."""
 
     first_step: int
     config: Config  # The settings that hold in these steps.
@@ -141,7 +146,7 @@ class StepPlan:
 
     @property
     def settings(self) -> dict[str, float]:
-        """The numbers that a ramp or a phase can change."""
+        """The numbers that may change in the course of a run."""
         numbers = {key: v for key, v in self.scheduled.items() if isinstance(v, int | float)}
         return {"batch_size": self.batch_size, **numbers, "max_length": self.max_length}
 

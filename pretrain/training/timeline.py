@@ -13,8 +13,7 @@ from typing import Any
 from pretrain.config.phases import Phase
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.config.values import Ramp
-from pretrain.data.sampler.assignment import Sampler
-from pretrain.data.sampler.order import SingleCorpusOrder
+from pretrain.data.sampler.order import Sampler, SingleCorpusOrder
 from pretrain.objectives.options import ObjectiveOptions
 from pretrain.optim.schedules import DEFAULT_DECAY_RATIO
 from pretrain.training.inputs import RunInputs, TrainingData

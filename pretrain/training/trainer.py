@@ -23,7 +23,7 @@ from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
 from pretrain.optim.averaging import WeightAverage
 from pretrain.optim.registry import build_optimizer, grow_state, restore_optimizer
 from pretrain.randomness import torch_seed
-from pretrain.startup import collect_as_usual
+from pretrain.resources import collect_as_usual
 from pretrain.training.batches import MicroBatch, StepBatches, prefetch_process_count
 from pretrain.training.evaluation import gather_extras
 from pretrain.training.hardware import GpuTimer, GpuTiming, claim_hardware, overlaps_allreduce

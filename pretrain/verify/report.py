@@ -62,7 +62,7 @@ def with_checks(summary: dict[str, Any], checks: Iterable[Check]) -> dict[str, A
 
 
 def join_summaries(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """One summary for the steps of all phases."""
+    """One summary for the steps of all stages."""
     stored = (check for summary in summaries for check in summary["checks"])
     checks = (Check(**{k: v for k, v in check.items() if k != "passed"}) for check in stored)
     return summarize(checks, all(summary["replicas_identical"] for summary in summaries)) | {
@@ -129,5 +129,5 @@ def render_verdict(results: Sequence[dict[str, Any]]) -> str:
         return " and ".join(str(r["workers"]) for r in results if r["passed"] == passed)
 
     if counts(passed=False):
-        return f"FAILED on {counts(passed=False)} workers. See docs/verify.md for what to do."
+        return f"FAILED on {counts(passed=False)} workers. See docs/update.md for what to do."
     return f"Verified: {counts(passed=True)} workers take the single-device step."

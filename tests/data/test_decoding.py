@@ -11,7 +11,6 @@ from pretrain.data.readers.formats import as_input_file
 from pretrain.data.readers.input_file import Reader
 from pretrain.errors import InputError
 from support.corpora import PACKERS, read_back
-from support.workspace import assert_refused
 
 GERMAN = "Die Größe der Bäume überrascht, sagt Jürgen."
 RUSSIAN = "Это файл, который был сохранён много лет спустя."
@@ -24,12 +23,6 @@ WIDE_ENCODINGS = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 def lines_of(workspace, content, **options):
     documents, _ = read_back(workspace.write("a.txt", content), **options)
     return [line for document in documents for line in document]
-
-
-def assert_refused_as_utf8(workspace, content, declared):
-    """Skipping bad records must not turn the refusal into garbled text."""
-    with pytest.raises(InputError, match=r"a\.txt seems to be UTF-8.* Convert the files"):
-        lines_of(workspace, content, encoding=declared, bad_records="skip")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +40,8 @@ def assert_refused_as_utf8(workspace, content, declared):
         ),
         (["It costs 9元."], "gbk"),
         (["学校 图片 说 谢谢 你好"], "gbk"),
+        (["The garbled form is SÃ£o"], "cp1252"),
+        (["鏂囨湰"], "gbk"),
     ],
 )
 def test_the_declared_encoding_holds_even_where_bytes_are_valid_utf8(workspace, lines, encoding):
@@ -69,31 +64,16 @@ def test_the_declared_encoding_holds_even_where_bytes_are_valid_utf8(workspace, 
     ],
 )
 @pytest.mark.parametrize("count", [1, 3000])
-def test_a_mark_overrides_the_declared_encoding_and_utf8_without_one_is_refused(
-    workspace, line, declared, count
-):
+def test_only_a_mark_overrides_the_declared_encoding(workspace, line, declared, count):
     text = f"{line}\n" * count
     for encoding in (declared, "utf-8-sig", "utf-16", "utf-32"):
         assert lines_of(workspace, text.encode(encoding), encoding=declared) == [line] * count
-    assert_refused_as_utf8(workspace, text.encode(), declared)
-    if declared in WIDE_ENCODINGS:
-        assert_refused_as_utf8(workspace, b"only ASCII", declared)
-    else:
-        assert lines_of(workspace, b"only ASCII", encoding=declared) == ["only ASCII"]
 
 
-@pytest.mark.parametrize("declared", ["cp1252", "latin-1", "gbk", "shift_jis"])
-@pytest.mark.parametrize("line", ["ÉTÉ €20", "Erdős", "5 μm", "it’s", "ok 😀", "שלום", "字"])
-def test_a_little_utf8_is_enough_for_a_refusal(workspace, line, declared):
-    assert_refused_as_utf8(workspace, f"plain text\n{line}\n".encode(), declared)
-
-
-def test_a_folder_of_two_encodings_is_refused_and_its_remedy_works(workspace):
+def test_each_corpus_may_have_another_encoding(workspace):
     old = workspace.write("both/old.txt", GERMAN.encode("cp1252"))
     new = workspace.write("both/new.txt", "Käse für 3 €")
     options = ["tokenizer.train.algorithm=character", "objective.mask_prob=0", "--rows", 11]
-    result = workspace.run("inspect", f"data={{train: {old.parent}, encoding: cp1252}}", *options)
-    assert_refused(result, new, "name each corpus")
     corpora = f"data.train={{old: {{files: {old}, encoding: cp1252}}, new: {new}}}"
     shown = workspace.run("inspect", corpora, *options).stdout.replace(" ", "")
     assert ("DieGrößederBäume" in shown, "Käsefür3€" in shown) == (True, True)
@@ -113,17 +93,9 @@ def test_a_file_without_a_mark_needs_its_byte_order(workspace, encoding):
         lines_of(workspace, GERMAN.encode(encoding), encoding=encoding[:6])
 
 
-@pytest.mark.parametrize("offset", range(-2, 2))
-def test_a_lone_character_is_found_at_the_edge_of_a_block(workspace, offset):
-    line = "a" * ((1 << 16) + offset) + "é" + " b" * 9000
-    assert lines_of(workspace, line.encode("cp1252"), encoding="cp1252") == [line]
-    assert_refused_as_utf8(workspace, line.encode(), "cp1252")
-
-
 @pytest.mark.parametrize("compress", [bytes, PACKERS["gz"]], ids=["plain", "gzip"])
-def test_a_late_non_ascii_character_is_found_in_bounded_memory(workspace, compress):
+def test_a_large_file_is_decoded_in_bounded_memory(workspace, compress):
     start = (b"word " * 2000 + b"\n") * 2000
-    assert_refused_as_utf8(workspace, compress(start + GERMAN.encode()), "cp1252")
     content = start + GERMAN.encode("cp1252")
     file = as_input_file(
         workspace.write("a.txt", compress(content)), ReadingOptions(encoding="cp1252")
@@ -137,7 +109,7 @@ def test_a_late_non_ascii_character_is_found_in_bounded_memory(workspace, compre
 
 
 @pytest.mark.parametrize("compression", PACKERS)
-def test_a_compressed_file_is_rewound_after_sampling(workspace, compression):
+def test_a_compressed_file_is_decoded_from_its_start(workspace, compression):
     content = PACKERS[compression](f"{RUSSIAN}\n".encode("koi8-r") * 5000)
     assert lines_of(workspace, content, encoding="koi8-r") == [RUSSIAN] * 5000
 
@@ -155,14 +127,6 @@ def test_one_bad_byte_costs_only_its_line(workspace, line, declared, encoding, b
     with pytest.raises(InputError, match=rf"a\.txt:{before + 1}: byte 0x.. is not UTF-"):
         lines_of(workspace, content, encoding=declared)
     assert lines_of(workspace, content, encoding=declared, bad_records="skip") == [line] * 6
-
-
-@pytest.mark.parametrize("bad", [b"\xe9", b"\xff", b"\x92", b"\xc3"])
-@pytest.mark.parametrize("line", [GERMAN, RUSSIAN, CHINESE])
-def test_one_bad_byte_does_not_switch_a_utf8_file_to_the_declared_encoding(workspace, line, bad):
-    valid = f"{line}\n".encode() * 6
-    content = valid + b"a " + bad + b" b\n" + valid
-    assert_refused_as_utf8(workspace, content, "latin-1")
 
 
 def test_a_bad_byte_in_the_declared_encoding_costs_only_its_line(workspace):

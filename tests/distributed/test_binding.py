@@ -37,7 +37,7 @@ def test_cores_are_divided_only_once(monkeypatch, masks, cpus_per_task, quota, t
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", str(len(workers)))
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", cpus_per_task)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(masks[0]))
-    for module in ("pretrain.cores", "pretrain.training.hardware"):
+    for module in ("pretrain.resources", "pretrain.training.hardware"):
         monkeypatch.setattr(f"{module}.cpu_quota", lambda *_: quota)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     group = first_of(len(masks), workers)

@@ -9,7 +9,7 @@ import zipfile
 import psutil
 import pytest
 
-from pretrain.cores import usable_core_count
+from pretrain.resources import usable_core_count
 from support.launching import BIN, TESTS, horovodrun, run_process
 from support.workspace import assert_refused, read_metrics
 

@@ -220,7 +220,7 @@ def test_compile_is_refused_in_bitwise_mode(workspace):
 
 def test_freed_memory_is_used_again_without_page_faults():
     script = (
-        "import resource; from pretrain.startup import keep_freed_memory\n"
+        "import resource; from pretrain.resources import keep_freed_memory\n"
         "def faults():\n"
         "    before = resource.getrusage(0).ru_minflt; b'x' * (64 << 20)\n"
         "    return resource.getrusage(0).ru_minflt - before\n"

@@ -5,7 +5,7 @@ from scipy import stats
 
 from pretrain.data.examples.base import Rows
 from pretrain.objectives.rtd.discriminator import detection_metrics, histogram
-from pretrain.objectives.rtd.sampling import gumbel_noise, sample_tokens
+from pretrain.objectives.rtd.generator import gumbel_noise, sample_tokens
 from pretrain.randomness import derive, stream
 from pretrain.training.inputs import load_inputs
 from support.workspace import CLS, ELECTRA, MASK, OBJECTIVES, PAD, SEP, UNK, VOCABULARY

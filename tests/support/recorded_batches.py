@@ -8,7 +8,7 @@ import json
 import random
 from types import SimpleNamespace
 
-from pretrain.objectives.rtd.sampling import gumbel_noise
+from pretrain.objectives.rtd.generator import gumbel_noise
 from pretrain.training.batches import StepBatches
 from pretrain.training.plan import plan_run
 from support.workspace import ELECTRA, SEGMENTS, VOCABULARY, WORDS

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from pretrain.distributed.environment import join_group
-from pretrain.startup import collect_rarely
+from pretrain.resources import collect_rarely
 
 SECONDS_PER_JOB = 150
 

@@ -28,7 +28,7 @@ MAX_RECORD_CHARACTERS = 1 << 27
 SKIPS_SHOWN = 3  # This many skipped records are logged for each file.
 BAD_BYTE = re.compile("[\x00\udc00-\udcff]")  # This matches a NUL, or the marker of a bad byte.
 
-_HEAD_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -45,9 +45,6 @@ _OTHER_CONTENT = {
         "an archive of files. Unpack it, and name its folder."
     ),
 }
-# Other encodings are sometimes valid UTF-8 by chance, which mostly gives a lone Armenian, Hebrew or
-# Arabic letter. Real text has no such letters, so this matches every other non-ASCII character.
-_SIGN_OF_UTF8 = re.compile("[^\0-\x7f\u0500-\u07ff\udc80-\udcff]|[\u0500-\u07ff]{2}")
 
 
 class HoldOut(NamedTuple):
@@ -167,7 +164,7 @@ class Reader:
         # Only a zstd file may begin with a frame that does not identify it.
         compression = "zst" if self.path.suffix.lower() in (".zst", ".zstd") else None
         try:
-            with open(os.open(self.path, os.O_RDONLY), "rb", _HEAD_BYTES) as self._raw:
+            with open(os.open(self.path, os.O_RDONLY), "rb", _BUFFER_BYTES) as self._raw:
                 self._refuse_other_content(self._raw.peek())
                 with xopen(self._raw, "rb", threads=0, format=compression) as stream:
                     self._refuse_other_content(stream.read(512))
@@ -190,35 +187,16 @@ class Reader:
     def _open_text(self) -> Iterator[TextIO]:
         self._line_number = 1
         with self.open_bytes() as stream:
-            head = stream.read(_HEAD_BYTES)
+            head = stream.read(4)
             marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-            encoding = next(marked, None) or self._declared_encoding(head, stream)
+            declared = self.options.encoding or "utf-8"
+            if not (encoding := next(marked, None)) and head and declared in ("utf-16", "utf-32"):
+                raise InputError(
+                    f"{self.path}:1: the file has no byte-order mark. Save it as UTF-8, or name "
+                    f"the byte order, as in {self.file.section}.encoding={declared}-le."
+                )
             stream.seek(0)
-            yield io.TextIOWrapper(stream, encoding, "mark_bad_bytes")
-
-    def _declared_encoding(self, head: bytes, stream: Any) -> str:
-        """This holds for a file without a byte-order mark. One that contradicts it is refused."""
-        encoding, key = self.options.encoding or "utf-8", f"{self.file.section}.encoding"
-        if head and encoding in ("utf-16", "utf-32"):
-            raise InputError(
-                f"{self.path}:1: the file has no byte-order mark. Save it as UTF-8, or name the "
-                f"byte order, as in {key}={encoding}-le."
-            )
-        if encoding.startswith(("utf-16", "utf-32")):
-            is_utf8 = bool(head) and b"\0" not in head  # Each space and line break has a NUL there.
-        else:
-            # A NUL in the first line alone may be damage, which `bad_records` can skip.
-            first, *later = head.splitlines() or [b""]
-            if b"\0" in first and (not later or b"\0" in b"".join(later)):
-                raise InputError(f"{self.path}:1: {self._describe_bad_byte(chr(0), encoding)}")
-            is_utf8 = not encoding.startswith("utf-8") and _reads_as_utf8(head, stream)
-        if is_utf8:
-            raise InputError(
-                f"{self.path} seems to be UTF-8, and would be garbled by {key}={encoding}. Convert "
-                f"the files that are in {encoding} to UTF-8, and remove that key. Or name each "
-                "corpus, and give it its own encoding."
-            )
-        return encoding
+            yield io.TextIOWrapper(stream, encoding or declared, "mark_bad_bytes")
 
     def _describe_bad_byte(self, character: str, encoding: str) -> str:
         if character == "\0":
@@ -263,18 +241,6 @@ class Reader:
                 if len(line) > MAX_RECORD_CHARACTERS:
                     raise too_long_error(Place(self.path, number))
                 yield number, line if keeps_marks else self.without_byte_order_marks(line)
-
-
-def _reads_as_utf8(head: bytes, stream: Any) -> bool:
-    """Whether nearly all of the first non-ASCII text is valid UTF-8. It may come late in a file."""
-    signs = bad_bytes = 0
-    decoder, block = codecs.getincrementaldecoder("utf-8")("surrogateescape"), head
-    while block and signs + bad_bytes < 1000:
-        if not (text := decoder.decode(block)).isascii():
-            signs += len(_SIGN_OF_UTF8.findall(text))
-            bad_bytes += len(BAD_BYTE.findall(text))
-        block = stream.read(_HEAD_BYTES)
-    return signs > 10 * bad_bytes
 
 
 def too_long_error(place: Place) -> InputError:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pretrain.cores import usable_core_count
 from pretrain.data.checksums import cache_entry, open_or_build
 from pretrain.data.readers.discovery import content_digest
 from pretrain.data.readers.input_file import InputFile
@@ -19,6 +18,7 @@ from pretrain.data.store.writer import write_shard
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import InputError
 from pretrain.files import remove_abandoned_folders
+from pretrain.resources import usable_core_count
 
 log = logging.getLogger(__name__)
 

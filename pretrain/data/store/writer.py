@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.cores import usable_core_count
 from pretrain.data.checksums import write_header
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.fragments import Fragment
@@ -28,6 +27,7 @@ from pretrain.data.store.shard import (
     digest_of_arrays,
 )
 from pretrain.data.tokenizer.base import Encoded, Tokenizer
+from pretrain.resources import usable_core_count
 
 BATCH_CHARACTERS = 1 << 19
 _BREAK_BEFORE_TEXT = re.compile(r"[\r\n](?=[^\S\r\n]*\S)")

@@ -32,7 +32,7 @@ from pretrain.data.tokenizer.folders import (
     read_stored,
     reserved_ids,
 )
-from pretrain.data.tokenizer.words import correct_word_starts, needs_correction
+from pretrain.data.tokenizer.word_boundaries import correct_word_starts, needs_correction
 from pretrain.errors import InputError
 from pretrain.files import value_digest
 
@@ -92,9 +92,8 @@ class Tokenizer:
         self.encoder.no_padding()
         self.encoder.encode_special_tokens = True  # "[MASK]" in a corpus is ordinary text.
         self.unknown_id: int | None = self.transformers.unk_token_id
-        self.has_words = not esm.is_converted(
-            self.transformers
-        )  # If not, each token counts as a word.
+        # Without words, each token counts as one.
+        self.has_words = not esm.is_converted(self.transformers)
 
     def without_words(self) -> "Tokenizer":
         """The same tokenizer, for proteins or DNA."""

@@ -57,10 +57,8 @@ class ExportedTokenizer:
         if splitter := pre_tokenizer_with_one_prefix(self.tokenizer, backend):
             backend["pre_tokenizer"], class_name = splitter, GENERIC_CLASS
         esm_files = {}
-        if self.segments == 1 and esm.is_converted(
-            self.tokenizer
-        ):  # Programs for ESM name its class.
-            class_name = esm.CLASS_NAME
+        if self.segments == 1 and esm.is_converted(self.tokenizer):
+            class_name = esm.CLASS_NAME  # Programs for ESM name this class.
             esm_files[esm.VOCABULARY_FILE] = esm.vocabulary_text(self.tokenizer)
         settings = {
             "tokenizer_class": class_name,

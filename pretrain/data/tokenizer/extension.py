@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerFast
 from pretrain.config.schema import TokenizerConfig
 from pretrain.data.readers.formats import plain_lines
 from pretrain.data.readers.input_file import Place
+from pretrain.data.tokenizer.added_words import WORD_CHARACTER, NewWord, with_words
 from pretrain.data.tokenizer.base import Tokenizer, cached_tokenizer
 from pretrain.data.tokenizer.folders import ROLES
 from pretrain.data.tokenizer.sample import Sample, WeightedFiles, sample_identity, sample_of
 from pretrain.data.tokenizer.spelling import Speller, Spelling
-from pretrain.data.tokenizer.whole_words import WORD_CHARACTER, NewWord, with_words
 from pretrain.errors import InputError, SettingError, first_line
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pretrain.data.readers.discovery import content_digest
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.input_file import InputFile, Reader
-from pretrain.data.tokenizer.words import ABUGIDAS, HAN, LONGEST_LONE_WORD, SYLLABARIES
+from pretrain.data.tokenizer.word_boundaries import ABUGIDAS, HAN, LONGEST_LONE_WORD, SYLLABARIES
 from pretrain.errors import SettingError
 
 TEXTS_TO_MEASURE = 10_000

@@ -17,7 +17,7 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.folders import ROLES, Settings, steps_of
 
 # Unicode reserves this character for use inside programs, so text does not contain it.
-# `whole_words.py` marks the end of an added word with it.
+# `added_words.py` marks the end of an added word with it.
 END_MARK = "\ufdd0"
 SPACE_MARK = "▁"
 

@@ -35,8 +35,8 @@ class ContrastiveOptions(ObjectiveOptions):
     """Train the temperature, starting from `objective.temperature`."""
     pooling: PoolingMode | None = None
     """How the tokens' states become a text's embedding. By default a sentence-transformers model in
-    `model.init_from` is [continued whole](embeddings.md#continuing-an-embedding-model), and any
-    other model gets `mean`. If you set this key, only the model's transformer is used."""
+    `model.init_from` is [continued whole](adapting.md#continue-a-sentence-transformers-model), and
+    any other model gets `mean`. If you set this key, only the model's transformer is used."""
     symmetric: bool = False
     """Also rank each positive against all anchors, and average the two losses."""
     mask_duplicates: bool = False

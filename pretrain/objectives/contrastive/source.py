@@ -14,8 +14,7 @@ from pretrain.data.tokenizer.loading import lowercases
 from pretrain.errors import InputError
 from pretrain.models.architectures.registry import usable_positions
 from pretrain.models.sentence_folder import modules_folder
-from pretrain.models.source import ModelSource
-from pretrain.models.source_warnings import warn_about_sentence_modules
+from pretrain.models.source import ModelSource, warn_about_sentence_modules
 from pretrain.objectives.contrastive.options import ContrastiveOptions, Prompts
 from pretrain.objectives.contrastive.sentence_model import (
     Normalize,

@@ -49,12 +49,13 @@ from pretrain.objectives.rtd.generator import (
     GENERATOR_FOLDER,
     embedding_tables,
     generator_source,
+    gumbel_noise,
     report_start,
+    sample_tokens,
     share_embeddings,
     warn_about_generator,
 )
 from pretrain.objectives.rtd.options import RtdOptions
-from pretrain.objectives.rtd.sampling import gumbel_noise, sample_tokens
 
 log = logging.getLogger(__name__)
 
