@@ -46,11 +46,8 @@ class Samples(Callback):
     """
 
     def evaluate(self) -> dict[str, float]:
-        objective, hardware, examples = (
-            self.trainer.objective,
-            self.trainer.hardware,
-            self.plan.eval_examples,
-        )
+        objective, hardware = self.trainer.objective, self.trainer.hardware
+        examples = self.plan.eval_examples
         if examples is None:
             return {}
         draws = evaluation_draws(self.config.seed, len(examples), objective.sample_count)

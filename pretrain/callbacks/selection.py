@@ -132,10 +132,8 @@ class EarlyStopping(Callback):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._options, self._criterion = (
-            self.config.train.early_stopping,
-            stopping_criterion(self.trainer),
-        )
+        self._options = self.config.train.early_stopping
+        self._criterion = stopping_criterion(self.trainer)
         if (options := self._options) and (criterion := self._criterion):
             # The patience is left out, because the count is the same under any patience.
             rule = [criterion.metric, criterion.mode, options.every, options.min_improvement]
