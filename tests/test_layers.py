@@ -24,9 +24,10 @@ LAYERS = [
     *("data.tokenizer", "data.readers", "data", "launcher", "distributed", "install", "config"),
     *("hub", "files", "signals", "resources", "randomness", "errors"),
 ]
-# These may name an objective: its folder, its reference, the registry, the keys' descriptions, and
-# the migration, which knows the keys of earlier releases.
+# These may name an objective: its folder, its reference, the registry, the keys' descriptions, the
+# public names, and the migration, which knows the keys of earlier releases.
 KNOW_THE_OBJECTIVES = (
+    "api.py",
     "objectives/",
     "verify/",
     "config/registry.py",

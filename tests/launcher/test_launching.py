@@ -64,7 +64,7 @@ def test_config_error_under_plain_horovodrun_is_shown_once(workspace):
 
 
 def test_bad_model_field_is_refused_before_any_worker_starts(workspace, monkeypatch):
-    monkeypatch.setattr("pretrain.cli.common.launch", lambda *_: pytest.fail("workers started"))
+    monkeypatch.setattr("pretrain.cli.launching.launch", lambda *_: pytest.fail("workers started"))
     assert_refused(workspace.run("train", "model.config.layers=2", "-np", "2"), "no such field")
 
 

@@ -238,9 +238,10 @@ def test_a_kill_in_the_middle_of_the_export_is_repaired_by_the_next_run(workspac
         [sys.executable, "-c", script, *workspace.arguments("train", "out", *settings)]
     )
     assert killed.status == -9
-    assert any((workspace.root / "out/export").rglob("*.partial"))
+    assert any((workspace.root / "out").glob(".export.*.partial"))
     repaired, plain = (outcome(workspace.train(name, *settings)) for name in ("out", "plain"))
     assert repaired == plain
+    assert not any((workspace.root / "out").rglob("*.partial"))
 
 
 def test_a_disk_that_fills_or_turns_read_only_keeps_the_last_checkpoint(workspace):

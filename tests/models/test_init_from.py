@@ -202,7 +202,7 @@ def test_parts_of_an_embedding_model_that_are_left_behind_are_named(workspace, s
     workspace.write("source/modules.json", json.dumps(listed))
     workspace.write("source/1_Pooling/config.json", '{"pooling_mode_cls_token": true}')
     workspace.write("source/adapter_config.json", "{}")
-    modules, adapter = start()
+    adapter, modules = start()
     assert "adapter" in adapter
     assert "not used or exported: 1_Pooling, 2_Dense." in modules
 

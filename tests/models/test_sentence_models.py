@@ -103,7 +103,7 @@ def test_dense_layer_is_trained_and_resumes_without_the_source(workspace, source
         assert (trained - dense[name]).abs().max() > 0.005
 
     # A checkpoint's model is a source like any other.
-    saved = Checkpoints(whole).newest().model_folder
+    saved = Checkpoints(whole).newest().weights().model_folder
     assert warnings_of(workspace.run("train", *options, *starting_from(saved), *FROZEN)) == []
     assert_close(stock_embeddings(workspace.root / "out/export"), stock_embeddings(saved))
 
@@ -172,12 +172,11 @@ def test_config_that_sets_pooling_learns_as_from_the_transformer_alone(workspace
     assert_close(read_weights(workspace.root / "out/export"), read_weights(plain / "export"))
 
 
-def test_run_of_the_first_release_resumes_with_mean_pooling(workspace, source, options):
-    """That release stored `pooling: mean` for a config that did not set it."""
+def test_a_resume_with_null_pooling_keeps_the_stored_pooling(workspace, source, options):
     publish_dense_model(source)
     options += ["data.max_length=30", "objective.pooling=mean"]
     whole = workspace.train("whole", *options)
-    Checkpoints(workspace.train("out", *options, "train.steps=1")).newest().with_state({"rules": 1})
+    workspace.train("out", *options, "train.steps=1")
     resumed = workspace.train("out", *options, "objective.pooling=null")
     assert_close(read_weights(resumed / "export"), read_weights(whole / "export"))
 
