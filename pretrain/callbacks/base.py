@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from pretrain.checkpoint.state import first_problem
 from pretrain.errors import InputError
@@ -64,7 +65,7 @@ class Callback:
         return self.trainer.step
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.state.model_dump())
+        return dict(to_jsonable_python(self.state.model_dump(), inf_nan_mode="constants"))
 
     def load_state_dict(self, stored: Mapping[str, Any]) -> None:
         """At a resume, this comes before `on_start`."""

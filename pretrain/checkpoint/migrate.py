@@ -71,13 +71,13 @@ def _to_format_3(stored: dict[str, Any]) -> dict[str, Any]:
     starts = [phase["start_step"] for phase in config.get("phases", [])]
     state["is_permanent"] = step + 1 in starts or bool(every and step % every == 0)
 
-    # The schedule's length was filled in, unless it is longer than the run.
-    total_steps, steps = config["schedule"]["total_steps"], config["train"]["steps"]
-    given_total = total_steps if steps and total_steps and total_steps > steps else None
-    state["config_as_given"] = config | {
-        "schedule": config["schedule"] | {"total_steps": given_total}
+    # Only the resolved config was stored, in which the schedule's length is always filled in.
+    return state | {
+        "format_version": 3,
+        "config_as_given": config | {"schedule": config["schedule"] | {"total_steps": None}},
+        "has_given_lengths": False,
+        "step_count": config["train"]["steps"] or config["schedule"]["total_steps"],
     }
-    return state | {"format_version": 3, "step_count": steps or total_steps}
 
 
 def upgrade_optimizer(name: str, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,8 @@ def inherit(source: ConfigSource, checkpoint: Checkpoint | None) -> ConfigSource
     if checkpoint is None:
         return source
     checkpoint.config  # noqa: B018 - this refuses a config that cannot be read.
-    return source.on_top_of(checkpoint.state.config_as_given, str(checkpoint.folder))
+    state = checkpoint.state
+    return source.on_top_of(state.config_as_given, state.recipe, str(checkpoint.folder))
 
 
 def note_inherited_keys(given: ConfigSource, config: Config) -> None:

@@ -87,6 +87,9 @@ class State(_Strict):
     step_count: _Number  # The length of the whole run.
     config: dict[str, Any]  # All of its lengths are in steps.
     config_as_given: dict[str, Any]  # It has the defaults, and still has shares and tokens.
+    # If this is false, `config_as_given` has its lengths in steps too, and `step_count` is a guess.
+    has_given_lengths: bool = True
+    recipe: str | None = None  # The shipped config that the run's config extends.
     digests: dict[str, str]  # Of the tokenizer, the texts and the frozen models, by config key.
     hub_commits: dict[str, str] = {}  # By the config key that names the repository.
     data_restarts: list[_Number] = []  # The steps from which changed data was accepted.

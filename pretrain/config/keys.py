@@ -69,12 +69,17 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 def without_custom_options(stored: dict[str, Any]) -> dict[str, Any]:
     """A custom objective or optimizer may take any option, such as a token or a password."""
     known_keys = keys_for(stored)
-    return {
-        section: {key: v for key, v in values.items() if f"{section}.{key}" in known_keys}
-        if kinds_of(section)
-        else values
-        for section, values in stored.items()
-    }
+
+    def known_part(section: str, values: Any) -> Any:
+        if isinstance(values, list):  # Its items may have the same sections again.
+            return [
+                {name: known_part(name, part) for name, part in each.items()} for each in values
+            ]
+        if not kinds_of(section):
+            return values
+        return {key: value for key, value in values.items() if f"{section}.{key}" in known_keys}
+
+    return {section: known_part(section, values) for section, values in stored.items()}
 
 
 def without_folders(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reads a config file, merges it with the files it extends and the overrides, and checks it."""
 
 import copy
+import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ _NOT_FROM_CHECKPOINTS = (
     # A checkpoint may come from someone else, so it never chooses code to run or a place to write.
     *("output_dir", "data.cache_dir", "execution.trackers", "model.trust_code_from"),
     # These describe one launch, and not the run.
-    *("execution.time_limit_minutes", "execution.profile"),
+    *("data.prepared", "execution.time_limit_minutes", "execution.profile"),
 )
 
 
@@ -60,18 +61,27 @@ class ConfigSource:
     def to_json(self) -> list[Any]:
         """For another process, which may have another working directory and environment."""
         values = self.validate().model_dump(mode="json", exclude_unset=True)
-        return [self.name, values, self.settings.places, sorted(self.settings.user_keys)]
+        settings = self.settings
+        return [self.name, values, settings.places, sorted(settings.user_keys), settings.recipe]
 
     @classmethod
     def from_json(cls, document: list[Any]) -> "ConfigSource":
-        name, values, places, user_keys = document
-        return cls.from_resolved(name, Settings(values, places, set(user_keys)))
+        name, values, places, user_keys, recipe = document
+        return cls.from_resolved(name, Settings(values, places, set(user_keys), recipe))
 
-    def on_top_of(self, stored: dict[str, Any], place: str) -> "ConfigSource":
-        """The user's keys, with a checkpoint's config in place of today's recipes and defaults."""
+    def on_top_of(self, stored: dict[str, Any], recipe: str | None, place: str) -> "ConfigSource":
+        """The user's keys, with a checkpoint's config in place of today's recipes and defaults.
+
+        A user who chooses another recipe than the checkpoint's `recipe` has set all of its keys.
+        """
         given, user_keys = self.settings.values, self.settings.user_keys
+        if recipe and self.settings.recipe not in (None, recipe):
+            user_keys = user_keys | set(_leaf_keys(given))
+        if (output_dir := self.output_dir()) and output_dir != stored["output_dir"]:
+            stored = _with_moved_paths(stored, stored["output_dir"], output_dir)
         layer = _selected(given, {*user_keys, *_NOT_FROM_CHECKPOINTS})
         settings = Settings(_inheritable(stored, given, user_keys), user_keys=user_keys)
+        settings.recipe = self.settings.recipe or recipe
         inherited = set(_leaf_keys(settings.values)) - set(_leaf_keys(layer))
         _apply_layer(settings, Settings(copy.deepcopy(layer)), is_users=False)
         settings.places = self.settings.places | dict.fromkeys(inherited, place)
@@ -108,6 +118,18 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
+
+
+def _with_moved_paths(value: Any, old_folder: str, new_folder: str) -> Any:
+    """Files that have moved together with the output folder are found in their new place."""
+    if isinstance(value, dict):
+        return {k: _with_moved_paths(item, old_folder, new_folder) for k, item in value.items()}
+    if isinstance(value, list):
+        return [_with_moved_paths(item, old_folder, new_folder) for item in value]
+    if not (isinstance(value, str) and os.path.isabs(value)):
+        return value
+    moved = os.path.normpath(os.path.join(new_folder, os.path.relpath(value, old_folder)))
+    return moved if os.path.exists(moved) or any(glob.iglob(moved, recursive=True)) else value
 
 
 def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -219,7 +241,9 @@ def _with_bases(layer: Settings, path: Path, children: tuple[Path, ...]) -> Sett
                 "Remove one 'extends'."
             )
         settings = _read_with_bases(base, children)
-    _apply_layer(settings, layer, is_users=path.resolve() not in shipped_configs().values())
+    if is_shipped := path.resolve() in shipped_configs().values():
+        settings.recipe = path.stem
+    _apply_layer(settings, layer, is_users=not is_shipped)
     return settings
 
 

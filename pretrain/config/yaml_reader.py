@@ -29,6 +29,7 @@ class Settings:
     places: dict[str, str] = field(default_factory=dict)  # It maps dotted keys to "file:line".
     # The dotted keys whose whole value comes from the user's files and overrides, not a recipe.
     user_keys: set[str] = field(default_factory=set)
+    recipe: str | None = None  # The name of the shipped config that the user chose, if any.
 
 
 def read_file(path: Path, shown_name: str) -> Settings:

@@ -26,6 +26,11 @@ log = logging.getLogger(__name__)
 
 def last_weights(newest: Checkpoint, count: int) -> list[Weights]:
     """The trained weights of the `count` checkpoints that end with `newest`, oldest first."""
+    if not newest.weights().files:
+        raise InputError(
+            f"--average-last: {newest.folder} is a best model, and holds only an average already. "
+            "Remove that flag, or name a folder like OUTPUT_DIR/checkpoints/step-00000100."
+        )
     run = Checkpoints(newest.folder.resolve().parent.parent)
     is_in_run = run.path(newest.step) == newest.folder.resolve()
     earlier = [step for step in run.steps() if step < newest.step and is_in_run]

@@ -242,8 +242,8 @@ class WeightLoader:
                 unused[name] = tensor
         if unused:
             self.warn(
-                "has weights that %s does not use. They are not trained, and are exported as they "
-                "are: %s.",
+                "has weights that %s does not use. They are not trained, and any export of it has "
+                "them as they are: %s.",
                 type(model).__name__,
                 ", ".join(unused),
             )

@@ -3,7 +3,7 @@
 No module of options imports torch, so that a mistake in a config is reported at once.
 """
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ValidationError
 
@@ -16,6 +16,7 @@ from pretrain.config.values import (
     RatioOrRamp,
     Section,
     final_value,
+    guess_types,
     per_phase_fields,
 )
 from pretrain.errors import SettingError
@@ -35,6 +36,10 @@ class ObjectiveOptions(Section):
 
     def check_config(self, config: Any) -> None:
         """Raise `SettingError` if the objective cannot work with the rest of the config."""
+
+    def with_defaults_of(self, options: "ObjectiveOptions") -> Self:
+        """This section with all of the class's `options`, so that a checkpoint stores them."""
+        return self
 
     def scheduled(self) -> dict[str, Any]:
         """The options that are marked `PerPhase`. A step's rows have their values in that step."""
@@ -83,6 +88,11 @@ class CustomOptions(ObjectiveOptions, OpenSection):
     """A [custom objective](python.md#a-custom-objective), whose `Options` has its other keys."""
 
     name: str = CUSTOM
+
+    def with_defaults_of(self, options: ObjectiveOptions) -> Self:
+        defaults = options.model_dump(mode="json", exclude={"name", *options.model_fields_set})
+        # A text that looks like a number would be read back as one.
+        return self.with_values({k: v for k, v in defaults.items() if guess_types(v) == v})
 
 
 def kind_name(name: object) -> str:

@@ -179,6 +179,7 @@ def _new_inputs(config: Config) -> RunInputs:
     config = _with_defaults(config, objective_class.resolve(options, source, config))
     config = _with_model_fields(config, type_name(source.config))
     _, options = _checked_objective(config)
+    config = config.with_values({"objective": config.objective.with_defaults_of(options)})
     run_data, folder, cache = _run_data(config), source.folder, cache_dir(config.data)
     if folder and config.model.new_vocabulary:
         require_model_tokenizer(folder, cache)
@@ -331,14 +332,16 @@ def _warn_about_source(config: Config, source: ModelSource, tokenizer: Tokenizer
 def _load_extra_models(
     objective_class: type[Objective], options: Any, source: ModelSource
 ) -> dict[str, str]:
-    """Download them before any worker starts. Returns a digest of each frozen one's weights."""
+    """Download them before any worker starts. Returns a digest of each frozen one's files."""
     digests = {}
     for key, name in objective_class.extra_models(options).items():
         if key in objective_class.frozen_models:
             folder = source.load(name, f"objective.{key}").folder
             assert folder is not None
             files = sorted([*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin"))
-            digests[f"objective.{key}"] = value_digest(list(map(file_digest, files)))
+            digests[f"objective.{key}"] = value_digest(
+                [*map(file_digest, [folder / "config.json", *files])]
+            )
         elif not source.is_checkpoint:  # A resume has the other models in its checkpoint.
             source.load(name, f"objective.{key}")
     return digests

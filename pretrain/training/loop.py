@@ -14,7 +14,8 @@ from pretrain.training.trainer import StepReport
 
 
 class Loop:
-    def __init__(self, run: Run, callbacks: Mapping[str, Callback]) -> None:
+    def __init__(self, run: Run, callbacks: Mapping[str, Callback], recipe: str | None) -> None:
+        self._recipe = recipe
         self._run, self._trainer, self._named = run, run.trainer, callbacks
         self._callbacks = list(callbacks.values())
         self._has_evaluated = False
@@ -49,6 +50,7 @@ class Loop:
         """Unless the step is known to be in the log, a resume logs it again."""
         return state_of(
             self._trainer,
+            recipe=self._recipe,
             held_out=self._run.held_out,
             unlogged_metrics={} if is_logged else self._run.step_metrics,
             callbacks={n: state for n, each in self._named.items() if (state := each.state_dict())},

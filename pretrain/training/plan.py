@@ -1,6 +1,7 @@
 """Resolves a config, once, into the plan of a run. Everything else asks the plan."""
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import Any
 
 from pretrain.checkpoint import resume
 from pretrain.checkpoint.store import Checkpoint
+from pretrain.config.phases import Phase
 from pretrain.config.schema import Config
+from pretrain.config.values import Section
 from pretrain.data.examples.base import ExampleSet
 from pretrain.errors import SettingError
 from pretrain.files import value_digest
@@ -20,6 +23,8 @@ from pretrain.probes.registry import check_probes_fit, read_probes
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
 from pretrain.training.stage import MOST_STEPS, StepPlan
 from pretrain.training.timeline import Timeline
+
+_LENGTH_KEY = re.compile(r"(^|\.)((warmup|decay|total|start)_)?((?P<steps>steps?)|tokens|ratio)$")
 
 
 @dataclass(frozen=True)
@@ -180,19 +185,55 @@ def _with_stored_lengths(config: Config, checkpoint: Checkpoint) -> Config:
 
     That holds for each length that is given as it was before.
     """
-    given, stored = Config.model_validate(checkpoint.state.config_as_given), checkpoint.config
-    if any(config.value_of(key) != given.value_of(key) for key in resume.RUN_LENGTH_KEYS):
-        return config
-    lengths: dict[str, Any] = dict.fromkeys(resume.RUN_LENGTH_KEYS)
-    lengths["train.steps"] = checkpoint.state.step_count
+    state, stored = checkpoint.state, checkpoint.config
+    given = Config.model_validate(state.config_as_given)
+
+    def is_as_before(now: Any, before: Any) -> bool:
+        return now == before or (not state.has_given_lengths and _differ_in_units(now, before))
+
+    lengths: dict[str, Any] = {}
     for key in ("schedule", "objective", "train.batch_size"):
-        if config.value_of(key) == given.value_of(key):
+        if is_as_before(config.value_of(key), given.value_of(key)):
             lengths[key] = stored.value_of(key)
-    pairs = list(zip(given.phases, stored.phases, strict=True))
-    lengths["phases"] = [
-        next((new for old, new in pairs if old == each), each) for each in config.phases
-    ]
-    return config.with_values(lengths)
+
+    def in_steps(phase: Phase) -> Phase | None:
+        """A phase's files may have moved, and have no bearing on its lengths."""
+        data = {"data": dict(phase)["data"]}
+        pairs = zip(given.phases, stored.phases, strict=True)
+        found = (new for old, new in pairs if is_as_before(phase, old.with_values(data)))
+        return next((each.with_values(data) for each in found), None)
+
+    known = list(map(in_steps, config.phases))
+    lengths["phases"] = [new or old for old, new in zip(config.phases, known, strict=True)]
+    if config.train.steps:
+        if config.train.steps != state.step_count:  # The schedule's length may have to follow.
+            schedule = lengths.get("schedule", config.schedule)
+            lengths["schedule"] = schedule.with_values({"total_steps": config.schedule.total_steps})
+        return config.with_values(lengths)
+    key = "train.tokens" if config.train.tokens else "train.epochs"
+    ends_with_decay = config.schedule.name != "constant" and not config.schedule.total_steps
+    has_same_phases = all(known) and len(known) == len(stored.phases)
+    is_same_run = has_same_phases and config.value_of(key) == given.value_of(key)
+    if not (is_same_run and (state.has_given_lengths or ends_with_decay)):
+        so_far = f" So far the run has {state.step_count} steps." * state.has_given_lengths
+        raise SettingError(
+            key,
+            "the data has changed in the course of this run, so it is not known how many steps "
+            f"this length makes. Set train.steps in its place.{so_far}",
+        )
+    return config.with_values(lengths | {key: None, "train.steps": state.step_count})
+
+
+def _differ_in_units(given: Any, resolved: Any) -> bool:
+    """Whether the two are the same, except that `given` has shares or tokens in place of steps."""
+    if not (isinstance(given, Section) and isinstance(resolved, Section)):
+        return False
+    new, old = resume.settings_of(given), resume.settings_of(resolved)
+    changed = (key for key in new | old if new.get(key) != old.get(key))
+    return all(
+        (length := _LENGTH_KEY.search(key)) and not (length["steps"] and new.get(key))
+        for key in changed
+    )
 
 
 def _checked_resume(plan: Plan, checkpoint: Checkpoint, accepts_changed_data: bool) -> Plan:

@@ -73,7 +73,8 @@ def _train_with_these_workers(source: ConfigSource, group: Group, launch: _Launc
             elastic.check_shared_folder(config, group)
         # Only worker 0 is sure to have seen this checkpoint when it read the config.
         checkpoint = agree_on_checkpoint(config.output_dir, group)
-        config = inherit(source, checkpoint).validate()
+        source = inherit(source, checkpoint)
+        config = source.validate()
         config.require_length()
         stack.enter_context(explaining_out_of_memory(config.execution))
         plan = plan_run(config, checkpoint, launch.accepts_changed_data)
@@ -86,7 +87,7 @@ def _train_with_these_workers(source: ConfigSource, group: Group, launch: _Launc
             check_replicas(trainer)
         stack.enter_context(recording_stop_signals(launch.request))
         run, first_step = Run(trainer, stop), trainer.step
-        loop = Loop(run, build_callbacks(run))
+        loop = Loop(run, build_callbacks(run), source.settings.recipe)
         try:
             with watchdog.watching(group.rank, timeout):
                 if group.rank == 0:

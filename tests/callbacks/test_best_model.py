@@ -14,7 +14,7 @@ from pretrain.export.best import read_record, restore_best
 from pretrain.monitoring.metrics import known_mode
 from support.probes import plain_scores, write_probes
 from support.selection import best_record, best_step_in_log, unsteady, weights_digest
-from support.workspace import ELECTRA, assert_refused, read_metrics
+from support.workspace import ELECTRA, assert_refused, read_metrics, run_command
 
 KEEP = "execution={keep_best: eval/loss, eval_every: 1, checkpoint_every: 5}"
 
@@ -71,6 +71,9 @@ def test_best_holds_the_averaged_weights_that_were_evaluated(workspace):
     metrics = json.loads(workspace.run("evaluate", out / "best", *run).stdout)
     assert metrics["eval/loss/rtd"] == pytest.approx(row["eval/loss/rtd"], rel=1e-6)
     assert metrics["step"] == row["step"] > 0
+    pinned = Checkpoints(out).pinned()[-1].folder
+    result = run_command("export", pinned, workspace.root / "mean", "--average-last", 1)
+    assert_refused(result, "holds only an average")
 
 
 def test_a_probe_chooses_the_best_model_and_ends_a_run_without_held_out_text(workspace):

@@ -60,7 +60,11 @@ def test_every_objective_has_samples(workspace, text, settings, label, count):
     assert samples.count(label) == count if count else samples.count(label) > 4
 
 
-def test_the_options_of_an_own_objective_are_not_shared(workspace):
+def test_the_options_of_a_custom_objective_are_not_shared(workspace):
     stored = workspace.config().model_dump(mode="json")
     stored["objective"] = {"name": "mine:Distill", "teacher_token": "hf_abc"}
-    assert without_custom_options(stored) == stored | {"objective": {"name": "mine:Distill"}}
+    stored["phases"] = [{"start_step": 2, "objective": {"teacher_token": "hf_def"}}]
+    assert without_custom_options(stored) == stored | {
+        "objective": {"name": "mine:Distill"},
+        "phases": [{"start_step": 2, "objective": {}}],
+    }

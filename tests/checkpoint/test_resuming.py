@@ -117,6 +117,41 @@ def test_a_run_that_moves_with_its_files_uses_the_new_paths(recipe, tmp_path_fac
     assert read_metrics(Path("out")) == unbroken
 
 
+def test_inherited_paths_follow_a_project_that_moves(recipe, tmp_path_factory, monkeypatch):
+    recipe.write_text(RECIPE + "data: {train: 'train*.txt'}")
+    Path("run.yaml").write_text(USER.replace("train: train.txt, ", ""))
+    unbroken = train_and_go_back("data.eval=eval.txt")
+    moved = shutil.copytree(".", tmp_path_factory.mktemp("moved") / "project")
+    for name in ("train.txt", "eval.txt"):
+        Path(name).unlink()
+    monkeypatch.chdir(moved)
+    succeed("train", "run.yaml")
+    assert read_metrics(Path("out")) == unbroken
+    assert stored_config("data.eval") == [str(moved / "eval.txt")]
+
+
+def test_choosing_another_recipe_is_a_change_of_its_keys(recipe, workspace, monkeypatch):
+    unbroken = train_and_go_back()
+    shipped = {
+        "better": workspace.write("shipped/better.yaml", BETTER_RECIPE),
+        "quieter": workspace.write("shipped/quieter.yaml", "execution: {spike_threshold: 9}"),
+    }
+    monkeypatch.setattr(loader, "shipped_configs", lambda: shipped)
+    Path("run.yaml").write_text(USER.replace("extends: recipe", "extends: better"))
+    assert_refused(run_command("train", "run.yaml"), 'optimizer.name from "adamw" to "muon"')
+    Path("run.yaml").write_text(USER.replace("extends: recipe", "extends: quieter"))
+    succeed("train", "run.yaml")
+    assert read_metrics(Path("out")) == unbroken
+    assert stored_config("execution.spike_threshold") == 9
+
+
+def test_prepare_reads_the_text_again_although_the_run_used_a_prepared_folder(recipe):
+    succeed("prepare", "run.yaml", "--out", "first")
+    train_and_go_back("data.prepared=first")
+    Path("train.txt").write_text("ba be bi\n" * 50)
+    assert "150 tokens" in succeed("prepare", "run.yaml", "--out", "second")
+
+
 def test_a_checkpoint_chooses_neither_code_nor_a_place_to_write(recipe):
     Path("planted.py").write_text(
         "from pretrain.objectives.mlm.objective import MaskedLanguageModel\n"
@@ -149,6 +184,22 @@ def test_changed_data_is_refused_until_it_is_accepted_and_then_starts_afresh(rec
 
     assert examples("--step", 5) == examples("output_dir=new", "--step", 1)
     assert "are done already" in succeed("train", "run.yaml", length)
+
+
+@pytest.mark.parametrize(
+    "change", ["train.tokens=600", "phases.1={start_step: 7, train: {batch_size: 20}}"]
+)
+def test_after_changed_data_another_length_must_be_given_in_steps(recipe, change):
+    settings = ["train.tokens=700", "schedule={name: constant}", "objective.mask_prob=0.2"]
+    settings += ["schedule.decay_ratio=null", "execution.checkpoint_every=2"]
+    step_count = len(train_and_go_back(*settings))
+    Path("train.txt").write_text("\n".join(made_up_lines(70, seed=9)) + "\n")
+    succeed("train", "run.yaml", *settings, "--accept-changed-data")
+    succeed("rewind", "run.yaml", "--step", 6)
+    result = run_command("train", "run.yaml", *settings, change)
+    assert_refused(result, "Set train.steps", f"has {step_count} steps")
+    succeed("train", "run.yaml", *settings, change, "train.steps=14")
+    assert len(read_metrics(Path("out"))) == 14
 
 
 def test_a_later_resume_remembers_where_the_data_started_afresh(recipe):

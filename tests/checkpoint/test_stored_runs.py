@@ -136,6 +136,21 @@ def test_a_run_whose_words_are_now_found_differently_goes_on_once_that_is_accept
     ]
 
 
+@pytest.mark.parametrize(("name", "text"), [("0.3.0/phases", "web.txt"), ("0.2.0/mix", "web.txt")])
+def test_a_stored_run_in_tokens_or_epochs_keeps_its_steps_on_other_data(enter_copy_of, name, text):
+    enter_copy_of(f"runs-{name}")
+    Path(text).write_text(Path(text).read_text() * 3)
+    if name == "0.2.0/mix":  # The checkpoint cannot tell the run's length from the schedule's.
+        result = run_command(
+            "train", "run.yaml", "schedule.total_steps=60", "--accept-changed-data"
+        )
+        assert_refused(result, "train.epochs", "Set train.steps")
+    succeed("train", "run.yaml", "--accept-changed-data")
+    expected = [json.loads(line) for line in Path("expected.jsonl").read_text().splitlines()]
+    for key in ("step", "lr", "batch_size", "max_length"):
+        assert [row.get(key) for row in read_metrics(Path("out"))] == [r.get(key) for r in expected]
+
+
 @pytest.mark.parametrize("name", STOPPED_AT)
 def test_the_migration_gives_a_value_to_every_key_of_today(name):
     """Otherwise a change of that key's default would move the stored run."""

@@ -224,7 +224,7 @@ def test_untrained_tensors_reach_the_export_after_the_source_is_gone(
     before = {name: tensor.clone() for name, tensor in before.items()}
     options = [*starting_from(source), *objective, "optimizer={name: adamw, weight_decay: 0.5}"]
     first = workspace.run("train", *options, "train.steps=1")
-    assert any("are exported as they are" in warning for warning in warnings_of(first))
+    assert any("has them as they are" in warning for warning in warnings_of(first))
     shutil.rmtree(source)
     assert warnings_of(workspace.run("train", *options, "train.steps=2")) == []
 

@@ -6,6 +6,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from pretrain.api import PerPhase
+from support.distillation import Distill
 from support.launching import run_jobs
 from support.workspace import DROPOUT, assert_refused, read_metrics, read_weights
 
@@ -53,10 +55,23 @@ def test_the_marks_decide_what_a_phase_and_a_resume_may_change(shared_workspace,
         assert_refused(result, "phases.0.objective.", fragment)
 
 
-def test_a_resume_with_another_teacher_in_the_same_place_is_refused(workspace, teacher):
+def test_a_changed_default_of_a_custom_option_does_not_move_a_run(workspace, teacher, monkeypatch):
+    plain = read_metrics(workspace.train("plain", *distill(teacher, "train.steps=3")))
+    workspace.train("out", *distill(teacher))
+
+    class Heavier(Distill.Options):
+        weight: PerPhase[float] = 9.0
+
+    monkeypatch.setattr(Distill, "Options", Heavier)
+    assert read_metrics(workspace.train("out", *distill(teacher, "train.steps=3"))) == plain
+    assert read_metrics(workspace.train("new", *distill(teacher))) != plain[:2]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_resume_with_another_teacher_in_the_same_place_is_refused(workspace, teacher, name):
     copy = shutil.copytree(teacher, workspace.root / "copy")
     workspace.train("out", *distill(copy))
-    shutil.copy(workspace.train("other", "seed=1") / "export/model.safetensors", copy)
+    shutil.copy(workspace.train("other", "model.config.hidden_act=relu") / "export" / name, copy)
     result = workspace.run("train", *distill(copy, "train.steps=3"))
     assert_refused(result, "objective.teacher", "is not what the run has used")
 

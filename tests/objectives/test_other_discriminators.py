@@ -161,7 +161,7 @@ def test_published_masked_lm_starts_both_networks_and_keeps_its_head(workspace, 
     source = publish_masked_lm(workspace.root / "source", family, num_hidden_layers=4)
     result = workspace.run("train", *starting_from(source), RTD, *FROZEN)
     assert "with the first 2 of its 4 layers" in result.stdout
-    assert sum("exported as they are" in warning for warning in warnings_of(result)) == 1
+    assert sum("has them as they are" in warning for warning in warnings_of(result)) == 1
     published, export = tensors_in(source), workspace.root / "out/export"
     exported = tensors_in(export)
     assert all(torch.equal(exported[name], tensor) for name, tensor in published.items())

@@ -1,5 +1,6 @@
 """The order of the loop, a callback that is added to it, and the plan of a step."""
 
+import math
 import shutil
 
 import pytest
@@ -16,12 +17,18 @@ from support.workspace import read_metrics
 class TotalLoss(Callback):
     class State(BaseModel):
         total: float = 0.0
+        steps: set[int] = set()
+        lowest: float = math.inf
 
     def after_step(self, report):
         self.state.total += report.loss
+        self.state.steps.add(self.step)
 
     def step_metrics(self, report):
-        return {"total_loss": self.state.total}
+        return {
+            "total_loss": self.state.total,
+            "seen": min(len(self.state.steps), self.state.lowest),
+        }
 
     def kept_checkpoints(self, steps):
         return [1]
@@ -33,6 +40,7 @@ def test_a_callback_is_a_class_and_a_line_and_its_state_survives_a_resume(worksp
     workspace.train("out", *settings, "train.steps=3")
     rows = read_metrics(out := workspace.train("out", *settings, "train.steps=5"))
     assert rows[-1]["total_loss"] == pytest.approx(sum(row["loss"] for row in rows))
+    assert rows[-1]["seen"] == 5
     assert Checkpoints(out).steps() == [1, 5]
 
 
