@@ -1,7 +1,7 @@
 """A run that a release stopped midway goes on as it would have under that release.
 
-Release 0.2.0 (commit d48d500) wrote `fixtures/runs-0.2.0`, and release 0.3.0 (commit f75f18c) wrote
-`fixtures/runs-0.3.0`. They are never regenerated or edited. Each run's folder has these files:
+Each release wrote its folder `fixtures/runs-VERSION`. Release 0.2.0 is commit d48d500, and 0.3.0 is
+f75f18c. The folders are never regenerated or edited. Each run's folder has these files:
 
     run.yaml                          the config, beside the made-up text that it names
     out/                              the output folder as the release left it, without tensorboard/
@@ -68,6 +68,8 @@ STOPPED_AT = {
     "runs-0.3.0/rtd-lamb": 4,
     # A sentence-transformers model that is continued whole, with its prompts and dropout.
     "runs-0.3.0/sentence-model": 3,
+    # Format 3: pinned best models of a moving average, a recipe, and data that changed at step 5.
+    "runs-0.4.0/pinned": 7,
 }
 
 
@@ -169,6 +171,13 @@ def test_a_branch_of_a_stored_run_gets_the_best_model_up_to_its_step(enter_copy_
     assert not Checkpoints("out").pinned()
 
 
+def test_rewind_brings_back_a_pinned_best_model(enter_copy_of):
+    enter_copy_of(name := "runs-0.4.0/pinned")
+    succeed("rewind", "run.yaml", "--step", 4)
+    (pinned,) = (FIXTURES / name).glob("out/checkpoints/best-00000003-*")
+    assert_loads_with_weights_of("out/best", pinned / "average/model")
+
+
 def test_rewind_brings_back_the_earlier_best_model_and_the_run_goes_on(enter_copy_of):
     enter_copy_of(name := "runs-0.3.0/best")
     succeed("rewind", "run.yaml", "--step", 4)
@@ -183,7 +192,7 @@ def test_export_of_a_stored_checkpoint_loads_in_transformers(enter_copy_of, name
     checkpoint = f"out/checkpoints/step-{STOPPED_AT[name]:08d}"
     succeed("export", checkpoint, "exported")
     # A moving average is exported at any step, and a mean of the last steps only once it is whole.
-    weights = "average/model" if name == "runs-0.3.0/packed-muon" else "model"
+    weights = "average/model" if name.endswith(("/packed-muon", "/pinned")) else "model"
     assert_loads_with_weights_of("exported", FIXTURES / name / checkpoint / weights)
 
 
