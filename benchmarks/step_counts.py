@@ -116,7 +116,8 @@ def measure(recipe: str, text: str) -> dict[str, int]:
     one, two = (
         operators_and_waits(plan(vocabulary, f"train.batch_size={n * size}")) for n in (1, 2)
     )
-    shapes = distinct_shapes(plan(*narrow(1)), SHAPE_STEPS)
+    # In fp32 a CPU computes the logits in its own way. In fp64 it takes the path of a GPU.
+    shapes = distinct_shapes(plan(*narrow(1), "execution.precision=fp64"), SHAPE_STEPS)
     return {
         "operators in a micro-batch": two["update"] - one["update"],
         "operators in the optimizer": two["optimizer"],
