@@ -72,7 +72,7 @@ def test_monitoring_adds_a_wait_only_for_the_norms_by_layer_of_a_logged_step(
         run = Run(trainer, stop=None)
         callbacks = {"window": Window(run), "spikes": SpikeWarning(run), "norms": NormsByLayer(run)}
         callbacks["spikes"].on_start()
-        loop = Loop(run, callbacks)
+        loop = Loop(run, callbacks, recipe=None)
         with OperatorLog():
             loop._take_step()
         with OperatorLog() as two_steps:
