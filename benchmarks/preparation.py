@@ -26,7 +26,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.figures import spread
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.formats import as_input_file
 from pretrain.data.store.cache import shards_of
 from pretrain.data.tokenizer.base import Tokenizer

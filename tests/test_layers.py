@@ -17,6 +17,7 @@ LAYERS = [
         "models",
         "data.split",
         "data.summary",
+        "data.coverage",
         "data.sampler",
         "data.examples",
         "data.store",
@@ -31,6 +32,7 @@ KNOW_THE_OBJECTIVES = (
     "objectives/",
     "verify/",
     "config/registry.py",
+    "config/model.py",
     "config/schema.py",
     "checkpoint/migrate.py",
 )

@@ -15,7 +15,8 @@ from pretrain.cli.common import check_exists, checking_config, hiding_warnings, 
 from pretrain.cli.launching import relaunch, requested_placement, take_from_environment
 from pretrain.config.keys import all_keys
 from pretrain.config.loader import ConfigSource, read_config
-from pretrain.config.schema import Config, TokenizerConfig
+from pretrain.config.schema import Config
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.config.yaml_reader import Settings, read_override
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group, SingleWorker

@@ -23,9 +23,11 @@ from pydantic import (
 
 from pretrain.config import registry
 from pretrain.config.corpora import HeldOutText, ReadingOptions, TrainingText, check_weights
+from pretrain.config.model import ModelConfig
 from pretrain.config.optimizers import OptimizerBase
-from pretrain.config.phases import Phase, TransformersFields, phase_schema
+from pretrain.config.phases import Phase, phase_schema
 from pretrain.config.probes import Probes
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.config.values import (
     Count,
     CountOrRamp,
@@ -34,7 +36,6 @@ from pretrain.config.values import (
     Fixed,
     Free,
     FreeAndPerPhase,
-    HubNameOrPath,
     Integer,
     LocalPath,
     Mark,
@@ -64,7 +65,6 @@ EXCLUSIVE_KEYS = (
     ("schedule", DECAY_LENGTH_KEYS),
     ("train", ("steps", "epochs", "tokens")),
 )
-UNIGRAM_MEGABYTES = 20.0
 Mode = Literal["min", "max"]
 
 
@@ -79,108 +79,6 @@ def _one_kind_of(section: str) -> GetPydanticSchema:
     union = reduce(or_, (Annotated[kind, Tag(name)] for name, kind in KINDS[section].items()))
     tagged_union = Annotated[union, Discriminator(kind_of)]  # type: ignore[valid-type]
     return GetPydanticSchema(lambda _, handler: handler.generate_schema(tagged_union))
-
-
-class ModelConfig(Section):
-    architecture: Text | None = None
-    """The transformers [model type](models.md). The default is the type of
-    `model.init_from`. Without that, it is `electra` for the `rtd` objective and `bert` for the
-    others. Set it for an old model whose `config.json` names no `model_type`."""
-    init_from: HubNameOrPath | None = None
-    """The Hugging Face Hub name or the folder of a model to start from. It supplies the weights,
-    the architecture, its config and the default tokenizer. The optimizer and schedule are new.
-    A hub name may end in a branch, tag or commit, as in `NAME@REVISION`."""
-    new_vocabulary: bool = False
-    """Keep the layers of `model.init_from` under the
-    [other vocabulary](adapting.md#replace-the-vocabulary) that `tokenizer` gives. Shared tokens
-    keep their embeddings, and the others start from their pieces."""
-    trust_code_from: HubNameOrPath | None = None
-    """For a [model with custom code](models.md#custom-code): the place whose Python files may
-    run, as `NAME@COMMIT` or a folder. They can do anything that you can."""
-    config: TransformersFields = Field(default={})
-    """Fields of the transformers config, under their names there. `null` removes an inherited
-    field. The vocabulary size and the special token ids default to the tokenizer's. In a new model,
-    `hidden_size` also sets the defaults of `num_attention_heads` (one head for every 64) and
-    `intermediate_size` (4 times `hidden_size`, or 1.5 times in `modernbert`). These three names and
-    `num_hidden_layers` work in [every model type](models.md)."""
-
-    @model_validator(mode="after")
-    def _check_type(self) -> ModelConfig:
-        if self.trust_code_from and not self.init_from:
-            raise SettingError(
-                "model.trust_code_from",
-                "this key needs the weights and the config of a model. Set model.init_from too.",
-            )
-        if self.trust_code_from and self.architecture not in (None, registry.OWN_CODE):
-            raise SettingError(
-                "model.architecture",
-                "the code in model.trust_code_from defines the model. Set this key to null.",
-            )
-        if self.new_vocabulary and not self.init_from:
-            raise SettingError(
-                "model.new_vocabulary",
-                "there is no trained model whose layers it could keep. Set model.init_from, or "
-                "remove this key.",
-            )
-        if not self.trust_code_from and self.architecture not in (None, *registry.ARCHITECTURES):
-            cause = registry.why_unsupported(str(self.architecture))
-            raise SettingError("model.architecture", cause)
-        return self
-
-
-class TokenizerTraining(Section):
-    algorithm: Literal["wordpiece", "bpe", "unigram", "character"] = "wordpiece"
-    """`bpe` works on bytes, so it has no unknown token. `character` has one token for each
-    character, as proteins and DNA need."""
-    vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = 30522
-    """The largest number of tokens in the vocabulary, including the special tokens."""
-    sample_megabytes: Positive = 100.0
-    """A larger corpus is sampled evenly down to about this size. The default for `unigram` is 20,
-    because its trainer needs over 20 times the sample's size in memory."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sample_less_for_unigram(cls, given: Any) -> Any:
-        is_unigram = isinstance(given, dict) and given.get("algorithm") == "unigram"
-        return {"sample_megabytes": UNIGRAM_MEGABYTES, **given} if is_unigram else given
-
-
-def _form_of_words(value: object) -> str:
-    if not isinstance(value, str | list):
-        raise SettingError(
-            "tokenizer.add_tokens", "expected a list such as [overdraft, iban], or a file's name."
-        )
-    return "<file>" if isinstance(value, str) else "<list>"
-
-
-WordsOrFile = Annotated[
-    Annotated[list[Text], Tag("<list>")] | Annotated[LocalPath, Tag("<file>")],
-    Discriminator(_form_of_words),
-]
-
-
-class TokenizerConfig(Section):
-    source: HubNameOrPath | None = None
-    """An existing tokenizer: a folder, a `vocab.txt` file, or a Hugging Face Hub name, which may
-    end in `@REVISION`."""
-    train: TokenizerTraining | None = None
-    """Train a new tokenizer on `data.train`, instead of loading `tokenizer.source`."""
-    lowercase: bool | None = None
-    """Lowercase the text. The default is true for `tokenizer.train` with any algorithm but
-    `character`, and for a `vocab.txt` that has no capital letters. The key does not apply to other
-    tokenizers."""
-    strip_accents: bool | None = None
-    """Remove accents. The default is false for `tokenizer.train`, and true for a `vocab.txt` that
-    has neither capital letters nor accents. The key does not apply to other tokenizers."""
-    add_tokens: Fixed[WordsOrFile | None] = None
-    """[Add these words](adapting.md#add-your-fields-words) to the tokenizer: a list, or a file with
-    one word on each line."""
-    learn_tokens: Fixed[CountOrZero | None] = None
-    """Also add this many words of `data.train`: those that save the most tokens."""
-
-    @property
-    def adds_words(self) -> bool:
-        return bool(self.add_tokens or self.learn_tokens)
 
 
 class DataConfig(ReadingOptions):

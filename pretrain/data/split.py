@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pretrain.config.schema import DataConfig, TokenizerConfig
+from pretrain.config.schema import DataConfig
+from pretrain.config.tokenizer import TokenizerConfig
+from pretrain.data.coverage import check_encodes_newlines, check_has_known_tokens
 from pretrain.data.examples.base import Examples
 from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
@@ -154,7 +156,7 @@ class RunData:
             for shard in shards:
                 shard.corpus_key = corpus.key
             _check_has_text(corpus, shards)
-            _check_has_known_tokens(corpus, shards)
+            check_has_known_tokens(corpus, shards)
             self._warn_about_fields(shards)
             self.opened[corpus.key] = settings, shards
         return self.opened[corpus.key][1]
@@ -221,7 +223,7 @@ def _tokenize(
     if as_pairs and (plain := next((f for f in files if not f.has_fields), None)):
         raise SettingError(corpus.key, f"{plain.path} is plain text, not pairs. Leave it out.")
     if any(file.keeps_newlines for file in files):
-        _check_encodes_newlines(tokenizer)
+        check_encodes_newlines(tokenizer)
     corpus.report_contents()
     return shards_of(files, tokenizer, corpus.cache, rows_span_lines)
 
@@ -235,29 +237,6 @@ def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:
     skipped = sum(shard.counts.get("bad_records", 0) for shard in shards)
     besides = f", besides {skipped:,} bad records" if skipped else ""
     raise SettingError(corpus.key, f"these files hold no text{besides}. Name files that do.")
-
-
-def _check_has_known_tokens(corpus: CorpusFiles, shards: list[Shard]) -> None:
-    tokens, unknown = (
-        sum(s.counts.get(n, 0) for s in shards) for n in ("tokens", "unknown_tokens")
-    )
-    if tokens and unknown == tokens:
-        raise SettingError(
-            corpus.key,
-            "every token of this text is the unknown token, so there is nothing to predict. Use a "
-            "tokenizer made for it. tokenizer.train.algorithm=bpe makes one that has no unknowns, "
-            "and character makes one for proteins or DNA.",
-        )
-
-
-def _check_encodes_newlines(tokenizer: Tokenizer) -> None:
-    broken, *others = (tokenizer.encoder.encode(text).ids for text in ("a\nb", "a b", "ab"))
-    if broken in others or tokenizer.unknown_id in tokenizer.encoder.encode("\n").ids:
-        raise SettingError(
-            "data.keep_newlines",
-            "this tokenizer has no token for a line break. Use a byte-level one, as "
-            "tokenizer.train.algorithm=bpe makes, or drop this key.",
-        )
 
 
 def _no_documents(fraction: str, key: str) -> SettingError:

@@ -23,7 +23,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pretrain.config import registry
 from pretrain.config.keys import all_keys
-from pretrain.config.schema import ModelConfig
+from pretrain.config.model import ModelConfig
 from pretrain.errors import SettingError, did_you_mean, first_line
 from pretrain.models.architectures.registry import (
     ARCHITECTURES,

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from pretrain.config.schema import ModelConfig
+from pretrain.config.model import ModelConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import Extension
 from pretrain.data.tokenizer.loading import tokenizer_of_model

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForMaskedLM
 
-from pretrain.config.schema import ModelConfig, TokenizerConfig
+from pretrain.config.model import ModelConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import has_tokenizer, load_tokenizer
 from pretrain.errors import InputError, SettingError

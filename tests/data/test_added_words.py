@@ -6,7 +6,8 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from pretrain.config.schema import DataConfig, TokenizerConfig
+from pretrain.config.schema import DataConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.extension import read_words

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, EsmTokenizer
 
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer

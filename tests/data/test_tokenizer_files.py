@@ -8,7 +8,7 @@ import sentencepiece
 from huggingface_hub import constants
 from transformers import AutoTokenizer, BertTokenizer
 
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.errors import InputError

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer, RobertaTokenizer
 
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.formats import as_input_file
 from pretrain.data.tokenizer import training
 from pretrain.data.tokenizer.sample import Sample

@@ -13,8 +13,8 @@ import transformers
 from huggingface_hub import constants
 
 from pretrain.checkpoint.store import Checkpoints
+from pretrain.config.model import ModelConfig
 from pretrain.config.registry import REFUSED_ARCHITECTURES
-from pretrain.config.schema import ModelConfig
 from pretrain.models.source import open_source
 from pretrain.training.inputs import load_inputs
 from support.custom_model import publish_custom_model, write_code

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForMaskedLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from pretrain.config.model import ModelConfig
 from pretrain.config.registry import ARCHITECTURES, REFUSED_ARCHITECTURES
-from pretrain.config.schema import ModelConfig
 from pretrain.errors import SettingError
 from pretrain.models.encoder import EncoderOptions, attach_encoder, encoder_of
 from pretrain.models.source import open_source

@@ -20,7 +20,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from pretrain.config.schema import DataConfig, TokenizerConfig
+from pretrain.config.schema import DataConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.checksums import (
     DamagedDataError,
     Header,

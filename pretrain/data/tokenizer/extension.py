@@ -12,7 +12,7 @@ from pathlib import Path
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.formats import plain_lines
 from pretrain.data.readers.input_file import Place
 from pretrain.data.tokenizer.added_words import WORD_CHARACTER, NewWord, with_words

@@ -12,7 +12,7 @@ from tokenizers import normalizers
 from transformers import BertTokenizer
 
 from pretrain import hub
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.discovery import content_digest
 from pretrain.data.readers.formats import plain_lines
 from pretrain.data.tokenizer import esm, folders

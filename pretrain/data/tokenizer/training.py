@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import BertTokenizer, PreTrainedTokenizerFast
 
-from pretrain.config.schema import TokenizerConfig
+from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import SPECIAL_TOKENS, Tokenizer, cached_tokenizer
 from pretrain.data.tokenizer.sample import (
     Sample,

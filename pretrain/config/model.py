@@ -1,0 +1,64 @@
+"""The keys that say which model is trained."""
+
+from __future__ import annotations
+
+from pydantic import (
+    Field,
+    model_validator,
+)
+
+from pretrain.config import registry
+from pretrain.config.phases import TransformersFields
+from pretrain.config.values import (
+    HubNameOrPath,
+    Section,
+    Text,
+)
+from pretrain.errors import SettingError
+
+
+class ModelConfig(Section):
+    architecture: Text | None = None
+    """The transformers [model type](models.md). The default is the type of
+    `model.init_from`. Without that, it is `electra` for the `rtd` objective and `bert` for the
+    others. Set it for an old model whose `config.json` names no `model_type`."""
+    init_from: HubNameOrPath | None = None
+    """The Hugging Face Hub name or the folder of a model to start from. It supplies the weights,
+    the architecture, its config and the default tokenizer. The optimizer and schedule are new.
+    A hub name may end in a branch, tag or commit, as in `NAME@REVISION`."""
+    new_vocabulary: bool = False
+    """Keep the layers of `model.init_from` under the
+    [other vocabulary](adapting.md#replace-the-vocabulary) that `tokenizer` gives. Shared tokens
+    keep their embeddings, and the others start from their pieces."""
+    trust_code_from: HubNameOrPath | None = None
+    """For a [model with custom code](models.md#custom-code): the place whose Python files may
+    run, as `NAME@COMMIT` or a folder. They can do anything that you can."""
+    config: TransformersFields = Field(default={})
+    """Fields of the transformers config, under their names there. `null` removes an inherited
+    field. The vocabulary size and the special token ids default to the tokenizer's. In a new model,
+    `hidden_size` also sets the defaults of `num_attention_heads` (one head for every 64) and
+    `intermediate_size` (4 times `hidden_size`, or 1.5 times in `modernbert`). These three names and
+    `num_hidden_layers` work in [every model type](models.md)."""
+
+    @model_validator(mode="after")
+    def _check_type(self) -> ModelConfig:
+        if self.trust_code_from and not self.init_from:
+            raise SettingError(
+                "model.trust_code_from",
+                "this key needs the weights and the config of a model. Set model.init_from too.",
+            )
+        if self.trust_code_from and self.architecture not in (None, registry.OWN_CODE):
+            raise SettingError(
+                "model.architecture",
+                "the code in model.trust_code_from defines the model. Set this key to null.",
+            )
+        if self.new_vocabulary and not self.init_from:
+            raise SettingError(
+                "model.new_vocabulary",
+                "there is no trained model whose layers it could keep. Set model.init_from, or "
+                "remove this key.",
+            )
+        if not self.trust_code_from and self.architecture not in (None, *registry.ARCHITECTURES):
+            cause = registry.why_unsupported(str(self.architecture))
+            raise SettingError("model.architecture", cause)
+        return self

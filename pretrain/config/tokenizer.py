@@ -1,0 +1,81 @@
+"""The keys that say which tokenizer is loaded or trained, and which words it gains."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from pretrain.config.values import (
+    CountOrZero,
+    Fixed,
+    HubNameOrPath,
+    Integer,
+    LocalPath,
+    Positive,
+    Section,
+    Text,
+)
+from pretrain.errors import SettingError
+
+UNIGRAM_MEGABYTES = 20.0
+
+
+class TokenizerTraining(Section):
+    algorithm: Literal["wordpiece", "bpe", "unigram", "character"] = "wordpiece"
+    """`bpe` works on bytes, so it has no unknown token. `character` has one token for each
+    character, as proteins and DNA need."""
+    vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = 30522
+    """The largest number of tokens in the vocabulary, including the special tokens."""
+    sample_megabytes: Positive = 100.0
+    """A larger corpus is sampled evenly down to about this size. The default for `unigram` is 20,
+    because its trainer needs over 20 times the sample's size in memory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sample_less_for_unigram(cls, given: Any) -> Any:
+        is_unigram = isinstance(given, dict) and given.get("algorithm") == "unigram"
+        return {"sample_megabytes": UNIGRAM_MEGABYTES, **given} if is_unigram else given
+
+
+def _form_of_words(value: object) -> str:
+    if not isinstance(value, str | list):
+        raise SettingError(
+            "tokenizer.add_tokens", "expected a list such as [overdraft, iban], or a file's name."
+        )
+    return "<file>" if isinstance(value, str) else "<list>"
+
+
+WordsOrFile = Annotated[
+    Annotated[list[Text], Tag("<list>")] | Annotated[LocalPath, Tag("<file>")],
+    Discriminator(_form_of_words),
+]
+
+
+class TokenizerConfig(Section):
+    source: HubNameOrPath | None = None
+    """An existing tokenizer: a folder, a `vocab.txt` file, or a Hugging Face Hub name, which may
+    end in `@REVISION`."""
+    train: TokenizerTraining | None = None
+    """Train a new tokenizer on `data.train`, instead of loading `tokenizer.source`."""
+    lowercase: bool | None = None
+    """Lowercase the text. The default is true for `tokenizer.train` with any algorithm but
+    `character`, and for a `vocab.txt` that has no capital letters. The key does not apply to other
+    tokenizers."""
+    strip_accents: bool | None = None
+    """Remove accents. The default is false for `tokenizer.train`, and true for a `vocab.txt` that
+    has neither capital letters nor accents. The key does not apply to other tokenizers."""
+    add_tokens: Fixed[WordsOrFile | None] = None
+    """[Add these words](adapting.md#add-your-fields-words) to the tokenizer: a list, or a file with
+    one word on each line."""
+    learn_tokens: Fixed[CountOrZero | None] = None
+    """Also add this many words of `data.train`: those that save the most tokens."""
+
+    @property
+    def adds_words(self) -> bool:
+        return bool(self.add_tokens or self.learn_tokens)
