@@ -1,5 +1,5 @@
-# A text embedding model from pairs. A sentence-transformers model is continued whole: its pooling,
-# dense layers, prompts and maximum length stay. Any other encoder gets mean pooling.
+# A text embedding model from pairs, which continues a sentence-transformers model whole.
+# Its pooling, dense layers, prompts and maximum length stay. Any other encoder gets mean pooling.
 output_dir: runs/embeddings
 model: {init_from: sentence-transformers/all-MiniLM-L6-v2}
 data:

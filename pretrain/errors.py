@@ -28,6 +28,17 @@ class DivergedError(PretrainError):
     """The loss or the gradient is no longer finite."""
 
 
+class DiskError(PretrainError, OSError):
+    """The disk of a folder is full or read-only."""
+
+    def __init__(self, folder: object, cause: str) -> None:
+        super().__init__(
+            f"cannot write to {folder}: {cause}. What was saved before is intact. Make room there "
+            "or fix the disk, and run the same command again."
+        )
+        self.folder, self.cause = folder, cause
+
+
 class InputError(PretrainError):
     """A bad config, argument or input file."""
 

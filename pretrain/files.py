@@ -5,6 +5,7 @@ here depends on a lock. Each writer fills a scratch folder, and publishes it wit
 only saves processes from doing the same work at the same time.
 """
 
+import ctypes
 import errno
 import hashlib
 import json
@@ -22,11 +23,13 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from pretrain.errors import InputError, SettingError
+from pretrain.errors import DiskError, InputError, SettingError
 
 # Whether a process on another host still runs is unknown, so its scratch folder is kept this long.
 SECONDS_UNTIL_ABANDONED = 24 * 3600
 _TEMPORARY_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,7})-[0-9a-f]{8}\.partial")
+_DISK_ERRORS = [os.strerror(n) for n in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)]
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def user_cache_dir() -> Path:
@@ -88,14 +91,30 @@ def _temporary_path(target: Path) -> Path:
 
 
 @contextmanager
+def explaining_disk_errors(folder: Path) -> Iterator[None]:
+    """The block writes to `folder`. Of nested blocks, the one with the outer folder names it."""
+    try:
+        yield
+    except DiskError as error:
+        if not Path(str(error.folder)).is_relative_to(folder):
+            raise
+        raise DiskError(folder, error.cause) from error
+    except Exception as error:  # Libraries wrap the OS's error, and a copy blames its source.
+        if not (cause := next((cause for cause in _DISK_ERRORS if cause in str(error)), None)):
+            raise
+        raise DiskError(folder, cause) from error
+
+
+@contextmanager
 def atomic_file(target: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `target` if the block succeeds."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = _temporary_path(target)
     try:
-        yield partial
-        flush_to_disk(partial)
-        partial.replace(target)
+        with explaining_disk_errors(target.parent):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            flush_to_disk(partial)
+            partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -116,9 +135,10 @@ def remove_scratch_files(folder: Path) -> None:
 def scratch_folder(target: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `target`. `remove_abandoned_folders` tidies after a kill."""
     partial = _temporary_path(target)
-    partial.mkdir(parents=True)
     try:
-        yield partial
+        with explaining_disk_errors(target.parent):
+            partial.mkdir(parents=True)
+            yield partial
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -143,7 +163,8 @@ def remove_folder(target: Path) -> None:
 def _publish(partial: Path, target: Path) -> bool:
     """Return False if `target` already has content. The rename itself refuses to replace that."""
     for path in [*partial.rglob("*"), partial]:
-        flush_to_disk(path)
+        if not path.is_symlink():
+            flush_to_disk(path)
     try:
         partial.rename(target)
     except OSError as error:
@@ -158,7 +179,8 @@ def _publish(partial: Path, target: Path) -> bool:
 def atomic_folder(target: Path, replaces: bool = True) -> Iterator[Path]:
     """Yield a temporary folder that becomes `target` if the block succeeds.
 
-    If it replaces a folder, `target` is missing for a moment, but it is never incomplete.
+    `target` is never incomplete. Where two folders cannot be exchanged, as on NFS, it is missing
+    for a moment while it is replaced.
     """
     remove_abandoned_folders(target.parent)
     with scratch_folder(target) as partial, ExitStack() as later:
@@ -166,8 +188,48 @@ def atomic_folder(target: Path, replaces: bool = True) -> Iterator[Path]:
         while not _publish(partial, target):
             if not replaces:
                 raise InputError(f"another process has filled {target} meanwhile. Name a new one.")
+            if _exchange(partial, target):
+                break
             with suppress(FileNotFoundError):  # Deleting the old folder is slow, so it waits.
                 target.rename(later.enter_context(scratch_folder(target)))
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, if the C library and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", lambda *_: -1)
+    return not rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
+
+
+@contextmanager
+def replacing_files(target: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files all enter `target` at once. Its other files are kept."""
+    target = target.resolve()
+    if not (target.is_dir() and (os.path.ismount(target) or not any(target.iterdir()))):
+        with atomic_folder(target) as partial:
+            yield partial
+            _link_missing(target, partial)
+        return
+    # A mount point cannot be renamed, and an empty folder may be someone's working directory.
+    with scratch_folder(target / "new") as partial:
+        yield partial
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        for path in files:
+            flush_to_disk(path)
+            (target / path.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
+        for path in sorted(files, key=lambda path: path.suffix == ".safetensors"):
+            path.replace(target / path.relative_to(partial))
+
+
+def _link_missing(source: Path, target: Path) -> None:
+    for path in source.iterdir() if source.is_dir() else ():
+        if path.is_dir() and not path.is_symlink():
+            (target / path.name).mkdir(exist_ok=True)
+            _link_missing(path, target / path.name)
+        elif not os.path.lexists(target / path.name):
+            try:
+                os.link(path, target / path.name, follow_symlinks=False)
+            except OSError:
+                shutil.copy2(path, target / path.name, follow_symlinks=False)
 
 
 def build_once(
@@ -188,7 +250,8 @@ def build_once(
 
     if is_finished():
         return target
-    target.parent.mkdir(parents=True, exist_ok=True)
+    with explaining_disk_errors(target.parent):
+        target.parent.mkdir(parents=True, exist_ok=True)
     if tidies:
         remove_abandoned_folders(target.parent)
     with _taking_turns(target):

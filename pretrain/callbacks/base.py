@@ -22,13 +22,21 @@ class Run:
         stored = trainer.plan.checkpoint and trainer.plan.checkpoint.state
         # The training metrics of the current step, if it is logged, and its held-out metrics.
         self.step_metrics: dict[str, float] = stored.unlogged_metrics if stored else {}
-        self.held_out: dict[str, float] = stored.held_out if stored else {}
+        is_current = stored and _measured_texts(stored.digests) == _measured_texts(
+            trainer.plan.digests
+        )
+        self.held_out: dict[str, float] = stored.held_out if stored and is_current else {}
+        self.callbacks: list[Callback] = []
         self.texts: dict[str, str] = {}  # An evaluation may add texts by name, for TensorBoard.
         # A callback may set this to end the run early.
         self.is_last = trainer.step >= trainer.plan.step_count
         self.is_interrupted = False  # A stop has cut the evaluation short. A resume repeats it.
         is_unlogged = trainer.step == 0 or self.step_metrics
         self.first_unlogged_step = trainer.step if is_unlogged else trainer.step + 1
+
+    def measure(self) -> dict[str, float]:
+        """The held-out metrics of the weights that the objective has now."""
+        return {name: v for each in self.callbacks for name, v in each.evaluate().items()}
 
     @property
     def stop_reason(self) -> str | None:
@@ -38,6 +46,10 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.is_last and not self.is_interrupted
+
+
+def _measured_texts(digests: Mapping[str, str]) -> dict[str, str]:
+    return {key: v for key, v in digests.items() if key == "data.eval" or key.startswith("probes.")}
 
 
 class Callback:

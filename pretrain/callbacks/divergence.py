@@ -26,6 +26,7 @@ class Divergence(Callback):
     class State(BaseModel):
         lowest: dict[str, tuple[float, int]] = {}  # Of each held-out loss, with its step.
         measured_on: str | None = None  # A digest of the held-out text.
+        at_step_0: float | None = None  # The held-out loss of the model that the run began with.
 
     _skipped_in_a_row = 0  # A resume counts from zero, so that it can try another precision.
 
@@ -40,8 +41,15 @@ class Divergence(Callback):
         log.warning("%s, so the step is skipped.", cause)
 
     def after_eval(self, held_out: Mapping[str, float]) -> None:
-        if (digest := self.plan.digests.get("data.eval")) != self.state.measured_on:
+        digest, changed_at = (
+            self.plan.digests.get("data.eval"),
+            self.config.rows_changed_at(self.step),
+        )
+        has_other_rows = any(step < changed_at for _, step in self.state.lowest.values())
+        if has_other_rows or digest != self.state.measured_on:
             self.state = self.State(measured_on=digest)
+        if self.step == 0:
+            self.state.at_step_0 = held_out.get("eval/loss")
         risen = []
         for name in (name for name in held_out if name.endswith("/loss")):
             loss = held_out[name]
@@ -55,6 +63,15 @@ class Divergence(Callback):
                 "step %d: %s. The run may be diverging or overfitting. Consider a lower "
                 "optimizer.lr, a longer warm-up, or an earlier checkpoint.",
                 *(self.step, ", and ".join(risen)),
+            )
+
+    def on_end(self) -> None:
+        first, last = self.state.at_step_0, self.run.held_out.get("eval/loss")
+        if self.run.is_finished and first is not None and last is not None and last > first:
+            log.warning(
+                "The run has ended worse than it began: eval/loss was %.4f at step 0, and is %.4f "
+                "now. Try a lower optimizer.lr, a longer warm-up or more text.",
+                *(first, last),
             )
 
     def before_save(self) -> None:

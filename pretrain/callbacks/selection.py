@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt
 
 from pretrain.callbacks.base import Callback, Run
-from pretrain.checkpoint.output_folder import BEST_FOLDER, METRICS_FILE, explaining_disk_errors
+from pretrain.checkpoint.output_folder import BEST_FOLDER
 from pretrain.checkpoint.snapshot import Snapshot
-from pretrain.checkpoint.state import Criterion, measured_key
-from pretrain.checkpoint.store import is_due
+from pretrain.checkpoint.state import Criterion, measured_key, measured_on
+from pretrain.checkpoint.store import Checkpoint, is_due
 from pretrain.config.probes import probe_metric_names
 from pretrain.config.schema import Mode
 from pretrain.errors import SettingError, did_you_mean
 from pretrain.export.best import (
+    check_nothing_to_lose,
     check_replaceable,
     export_best,
     pin_exports,
@@ -21,7 +22,7 @@ from pretrain.export.best import (
     restore_best,
 )
 from pretrain.files import remove_folder, value_digest
-from pretrain.monitoring.metrics import known_mode, read_rows
+from pretrain.monitoring.metrics import known_mode
 from pretrain.training.evaluation import metric_names
 from pretrain.training.saving import state_of
 from pretrain.training.trainer import Trainer
@@ -35,88 +36,83 @@ class BestModel(Callback):
     It has no state, because the pinned checkpoints say what was best up to any step.
     """
 
-    is_on_every_worker = False
-
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._criterion, self._store = best_criterion(self.trainer), run.saver.checkpoints
+        self._is_writer = self.trainer.group.rank == 0
+        self._step = 0  # The step and the value of the best model, which only worker 0 knows.
         self._value: float | None = None
-        if self._criterion:
+        self._unmeasured: Checkpoint | None = None  # It was the best on other text.
+        if self._is_writer and not self.plan.checkpoint:
+            check_nothing_to_lose(self.config)
+        if self._is_writer and self._criterion:
             check_replaceable(self.output_dir)
 
     def on_start(self) -> None:
         step = self.step or -1  # A new run evaluates its first model again, which may be another.
-        with explaining_disk_errors(self.output_dir):
-            record = read_record(self.output_dir / BEST_FOLDER)
-            if not (self._criterion or (record and record.step > step)):
-                return
-            pin_exports(self.output_dir, state_of(self.trainer))
-            for pinned in self._store.pinned():
-                if pinned.step > step:  # Its step is about to be taken again, perhaps differently.
-                    self._store.drop(pinned)
-            self._value = restore_best(self.output_dir, step, self._criterion)
-        if self._criterion and self.step:
-            self._warn_of_lost_models(self._criterion)
+        record = read_record(self.output_dir / BEST_FOLDER)
+        if not (self._is_writer and (self._criterion or (record and record.step > step))):
+            return
+        pin_exports(self.output_dir, state_of(self.trainer))
+        for pinned in self._store.pinned():
+            if pinned.step > step:  # Its step is about to be taken again, perhaps differently.
+                self._store.drop(pinned)
+        if (best := restore_best(self.output_dir, step, self._criterion)) and self._criterion:
+            self._step, self._value = best.step, self._criterion.value_in(best.state)
+            self._unmeasured = best if self._value is None else None
 
     def after_eval(self, held_out: Mapping[str, float]) -> None:
-        criterion = self._criterion
-        if criterion and criterion.is_better(held_out.get(criterion.metric), self._value):
-            self._value = held_out[criterion.metric]
+        if not (criterion := self._criterion):
+            return
+        if self._step < criterion.comparable_from(self.config, self.step):
+            self._value = self._unmeasured = None
+        self._measure_former_best(criterion)
+        if self._is_writer and criterion.is_better(held_out.get(criterion.metric), self._value):
+            self._step, self._value = self.step, held_out[criterion.metric]
             self.run.saver.tasks.append(self._pin)
 
+    def _measure_former_best(self, criterion: Criterion) -> None:
+        """After the held-out text or the probe has changed, that model competes on the new one."""
+        former, self._unmeasured = self._unmeasured, None
+        if former and not self.plan.has_same_model(former.step, self.step):
+            former = None
+        if not self.trainer.group.gather_values("former best", former is not None)[0]:
+            return
+        texts = dict(self.run.texts)
+        with self.trainer.stored_weights(former.exported if former else None):
+            held_out, self.run.texts = self.run.measure(), texts
+        if former and criterion.is_better(held_out.get(criterion.metric), None):
+            self._value = held_out[criterion.metric]
+            changes = {"held_out": held_out, "digests": self.plan.digests, "best_by": criterion}
+            self.run.saver.wait()  # It may be pruning the pinned checkpoints.
+            pinned = self._store.write(
+                former.state.model_copy(update=changes), former.copy_exported
+            )
+            export_best(pinned, self.output_dir)
+
     def _pin(self, snapshot: Snapshot) -> None:
-        assert self._criterion
-        export_best(snapshot.pin(self._store, self._criterion), self.output_dir)
-        value = self._criterion.value_in(snapshot.state)
+        criterion = self._criterion
+        assert criterion
+        pinned = snapshot.pin(self._store, criterion)
+        export_best(pinned, self.output_dir)
+        value = criterion.value_in(pinned.state)
         for dropped in self._store.dropped():  # Each stays until the run has matched it.
-            is_ours = dropped.state.best_by == self._criterion
-            if is_ours and not self._criterion.is_better(
-                self._criterion.value_in(dropped.state), value
-            ):
+            is_better = criterion.is_better(criterion.value_in(dropped.state), value)
+            if dropped.contest == pinned.contest and not is_better:
                 remove_folder(dropped.folder)
 
     def on_end(self) -> None:
-        if not (self._criterion and self.run.is_finished):
-            return
         folder = self.output_dir / BEST_FOLDER
-        if self._value is not None and (best := read_record(folder)):
+        if not (self._is_writer and self._criterion and self.run.is_finished):
+            return
+        if best := read_record(folder):
             when = f"of step {best.step}" if best.step else "from before step 1"
             log.info(
                 "The best model is the one %s, with %s %.4f:\n  %s",
-                when,
-                best.metric,
-                best.value,
-                folder,
+                *(when, best.metric, best.value, folder),
             )
-        else:
-            log.warning(
-                "No model is the best by %s, since no step on disk has a finite value of it on "
-                "this held-out text.",
-                self._criterion.metric,
-            )
-
-    def _warn_of_lost_models(self, criterion: Criterion) -> None:
-        key = measured_key(criterion.metric)
-        if any(
-            p.state.digests.get(key, criterion.measured_on) != criterion.measured_on
-            for p in self._store.pinned()
-        ):
-            log.warning(
-                "%s used to be measured on other text or in another way. The best model is chosen "
-                "from the steps that were measured as they are now.",
-                criterion.metric,
-            )
-            return
-        best_step, best_value = None, self._value
-        for row in read_rows(self.output_dir / METRICS_FILE, self.step):
-            if criterion.is_better(row.get(criterion.metric), best_value):
-                best_step, best_value = row["step"], row[criterion.metric]
-        if best_step is not None:
-            log.warning(
-                "The best %s so far was %.4f at step %d, but that model is not on disk. The best "
-                "model is chosen from those that are, and from the steps to come.",
-                *(criterion.metric, best_value, best_step),
-            )
+        for dropped in self._store.dropped():
+            log.info("The best model of steps that were taken again is in %s.", dropped.folder)
 
 
 class EarlyStopping(Callback):
@@ -143,7 +139,7 @@ class EarlyStopping(Callback):
         if not (self._criterion and stored.get("rule")):
             return
         if stored["rule"] != self.state.rule:
-            log.warning("train.early_stopping has changed, so its count starts again.")
+            log.info("train.early_stopping has changed, so its count starts again.")
         elif stored.get("measured_on") == self.state.measured_on:
             super().load_state_dict(stored)
         else:
@@ -177,6 +173,8 @@ class EarlyStopping(Callback):
             return
         # All workers decide by worker 0's value, so that they cannot disagree.
         value = self.trainer.group.gather_values("early stopping", held_out[criterion.metric])[0]
+        if (count.checked_step or 0) < criterion.comparable_from(self.config, self.step):
+            count.best_value, count.best_step, count.failed_checks = None, None, 0
         if criterion.is_better(value, count.best_value, options.min_improvement):
             count.best_value, count.best_step, count.failed_checks = value, self.step, 0
         elif self.step:
@@ -203,11 +201,14 @@ class EarlyStopping(Callback):
 
 
 def best_criterion(trainer: Trainer) -> Criterion | None:
-    execution = trainer.plan.config.execution
-    if execution.keep_best is None:
-        return None
+    config = trainer.plan.config
+    metric, mode = config.execution.keep_best, config.execution.keep_best_mode
+    if metric == "auto" and config.train.early_stopping:
+        return stopping_criterion(trainer)
+    if metric == "auto":
+        metric = "eval/loss" if config.data.eval else None
     keys = "execution.keep_best", "execution.keep_best_mode"
-    return _criterion(trainer, execution.keep_best, execution.keep_best_mode, *keys)
+    return _criterion(trainer, metric, mode, *keys) if metric else None
 
 
 def stopping_criterion(trainer: Trainer) -> Criterion | None:
@@ -246,4 +247,4 @@ def _criterion(
             f"it is not known whether a lower or a higher {metric} is better. Set {mode_key} to "
             "min or max.",
         )
-    return Criterion(metric=metric, mode=mode, measured_on=plan.digests[measured_key(metric)])
+    return Criterion(metric=metric, mode=mode, measured_on=measured_on(metric, plan.digests))

@@ -1,6 +1,5 @@
 """Locking and preparing the output folder, without overwriting files that no run wrote."""
 
-import errno
 import json
 import logging
 import mmap
@@ -16,10 +15,11 @@ from filelock import FileLock, Timeout
 
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.schema import Config
-from pretrain.errors import PretrainError, SettingError
+from pretrain.errors import DiskError, SettingError
 from pretrain.files import (
     atomic_folder,
     check_writable,
+    explaining_disk_errors,
     remove_abandoned_folders,
     remove_scratch_files,
     write_atomically,
@@ -34,7 +34,6 @@ METRICS_FILE = "metrics.jsonl"
 EXPORT_FOLDER, BEST_FOLDER = "export", "best"
 TENSORBOARD_FOLDER, TRACKERS_FOLDER = "tensorboard", "trackers"
 CONFIG_HEADER = "# Resolved by horovod-pretrain, and rewritten at each launch.\n"
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 @contextmanager
@@ -73,6 +72,8 @@ def _check_renaming(folder: Path) -> None:
     try:
         with explaining_disk_errors(folder), atomic_folder(probe) as partial:
             write_atomically(partial / "file", "probe")
+    except DiskError:
+        raise
     except OSError as error:
         raise SettingError(
             "output_dir",
@@ -98,22 +99,6 @@ def _check_nothing_to_lose(folder: Path) -> None:
                 f"{folder} has no checkpoint to resume, and a new run would overwrite its {name}. "
                 "Move that away, or choose another folder.",
             )
-
-
-@contextmanager
-def explaining_disk_errors(output_dir: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # safetensors and tokenizers wrap the OS's error in their own types.
-        causes = [os.strerror(number) for number in _DISK_ERRORS]
-        if not (cause := next((cause for cause in causes if cause in str(error)), None)):
-            raise
-        steps = Checkpoints(output_dir).steps()
-        kept = f"The checkpoint of step {steps[-1]} is intact. " if steps else ""
-        raise PretrainError(
-            f"cannot write to {output_dir}: {cause}. {kept}Make room there or fix the disk, and "
-            "run the same command again."
-        ) from error
 
 
 def prepare_output_folder(config: Config, step: int, first_unlogged_step: int) -> None:

@@ -17,6 +17,7 @@ from pretrain.checkpoint.store import Checkpoint, Checkpoints
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.config.values import Ramp
 from pretrain.errors import InputError, SettingError
+from pretrain.files import atomic_folder
 from pretrain.optim.schedules import first_different_rate, warmup_length
 
 REWOUND_FOLDER = "rewound"
@@ -56,8 +57,9 @@ def set_aside_later_steps(output_dir: Path, step: int) -> Path | None:
         return None
     folders = (output_dir / REWOUND_FOLDER / str(number) for number in count(1))
     aside = next(folder for folder in folders if not folder.exists())
-    Checkpoints(aside).folder.mkdir(parents=True)
-    copy_parts(output_dir, aside, [METRICS_FILE, TENSORBOARD_FOLDER, "config.yaml", BEST_FOLDER])
+    with atomic_folder(aside) as copy:
+        Checkpoints(copy).folder.mkdir()
+        copy_parts(output_dir, copy, [METRICS_FILE, TENSORBOARD_FOLDER, "config.yaml", BEST_FOLDER])
     # The trackers' records hold the steps that are set aside.
     for path in [output_dir / EXPORT_FOLDER, output_dir / TRACKERS_FOLDER, *later]:
         if path.exists():
@@ -80,7 +82,7 @@ def copy_run(output_dir: Path, checkpoint: Checkpoint, target: Path) -> None:
     """
     copy_parts(output_dir, target, [METRICS_FILE, TENSORBOARD_FOLDER])
     pinned = Checkpoints(output_dir).pinned()
-    newest = {each.state.best_by: each for each in pinned if each.step <= checkpoint.step}
+    newest = {each.contest: each for each in pinned if each.step <= checkpoint.step}
     for each in (checkpoint, *newest.values()):
         Checkpoints(target).write(each.state, each.copy_files)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from pretrain import __version__
 from pretrain.checkpoint.migrate import upgrade_state
 from pretrain.config.optimizers import AverageRecord
 from pretrain.config.probes import METRIC_PREFIX
-from pretrain.config.schema import Mode
+from pretrain.config.schema import Config, Mode
 from pretrain.errors import InputError
 from pretrain.files import value_digest
 
@@ -68,13 +69,23 @@ class Criterion(_Strict):
 
     def value_in(self, state: "State") -> float | None:
         """The metric of a checkpoint's weights, if they were measured on the same text."""
-        is_comparable = state.digests.get(measured_key(self.metric)) == self.measured_on
+        is_comparable = measured_on(self.metric, state.digests) == self.measured_on
         return state.held_out.get(self.metric) if is_comparable else None
+
+    def comparable_from(self, config: Config, step: int) -> int:
+        """The first step whose value compares with that of `step`. A probe's rows never change."""
+        return 0 if self.metric.startswith(METRIC_PREFIX) else config.rows_changed_at(step)
 
 
 def measured_key(metric: str) -> str:
     """The config key that names the text which this metric is measured on."""
     return f"probes.{metric.split('/')[1]}" if metric.startswith(METRIC_PREFIX) else "data.eval"
+
+
+def measured_on(metric: str, digests: Mapping[str, str]) -> str:
+    """The digest of that text. The metric of a named held-out set depends on that set alone."""
+    key, set_name = measured_key(metric), metric.partition("/")[2].rpartition("/")[0].split("/")[0]
+    return digests.get(f"{key}.{set_name}") or digests.get(key, "")
 
 
 class State(_Strict):

@@ -22,6 +22,7 @@ from pydantic import ValidationError
 
 from pretrain.checkpoint.state import (
     STATE_FILE,
+    Criterion,
     DamagedCheckpointError,
     State,
     check_plain,
@@ -107,6 +108,12 @@ class Checkpoint:
             f"{self.folder / STATE_FILE} has a config that this release cannot read ({problem}). "
             "Upgrade horovod-pretrain, or use another checkpoint."
         )
+
+    @cached_property
+    def contest(self) -> tuple[Criterion | None, int]:
+        """A pinned checkpoint has beaten the earlier ones that have the same value here."""
+        criterion = self.state.best_by
+        return criterion, criterion.comparable_from(self.config, self.step) if criterion else 0
 
     def weights(self, averaged: bool = False) -> Weights:
         subfolder = AVERAGE_FOLDER if averaged else ""
@@ -244,10 +251,10 @@ class Checkpoints:
                     remove_folder(self.path(step))
 
     def prune_pinned(self) -> None:
-        """Keep the best by each criterion, and the best up to each step that a run can resume."""
+        """Keep the best of each contest, and the best up to each step that a run can resume."""
         pinned, needed = self.pinned(), set[Path]()
         for step in [*self.steps(), float("inf")]:
-            newest = {each.state.best_by: each.folder for each in pinned if each.step <= step}
+            newest = {each.contest: each.folder for each in pinned if each.step <= step}
             needed.update(newest.values())
         for folder in {each.folder for each in pinned} - needed:
             remove_folder(folder)

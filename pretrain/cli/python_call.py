@@ -31,7 +31,7 @@ class TrainResult:
 
     output_dir: Path
     export_dir: Path
-    best_dir: Path | None  # It is None without `execution.keep_best`.
+    best_dir: Path | None  # It is None if the run keeps no best model.
     step: int  # The last step, which early stopping may have brought forward.
     metrics: dict[str, float]  # Those of the last step, by their names in metrics.jsonl.
     history: list[dict[str, float]] = field(repr=False)  # The lines of metrics.jsonl.

@@ -82,7 +82,8 @@ class AveragingConfig(Section):
 class OptimizerBase(Section):
     name: str
     lr: PerPhase[NonNegative] = 5e-4
-    """The peak learning rate."""
+    """The peak learning rate. With `model.init_from`, the default
+    [suits that model's size](adapting.md#continue-a-model) instead."""
     averaging: Free[AveragingConfig | None] = None
     """Export an [average of the weights](training.md#averaging-the-weights) in place of the last
     ones. Training itself does not change."""

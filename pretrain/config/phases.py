@@ -10,6 +10,7 @@ from pretrain.config.values import (
     Count,
     CountOrZero,
     ForeignFields,
+    Integer,
     Mark,
     OpenSection,
     Ratio,
@@ -44,7 +45,7 @@ class Phase(_Changes):
     """The share of the run that comes before the phase, instead."""
     start_tokens: CountOrZero | None = None
     """The number of tokens that come before the phase, instead."""
-    skip_batches: CountOrZero | None = None
+    skip_batches: Annotated[Integer, Field(ge=0, le=10**9)] | None = None
     """Leave out this many batches of examples at the start of the phase. No step is left out."""
 
     @model_validator(mode="after")

@@ -29,8 +29,8 @@ from pretrain.config.phases import Phase, phase_schema
 from pretrain.config.probes import Probes
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.config.values import (
+    BatchSizeOrRamp,
     Count,
-    CountOrRamp,
     CountOrZero,
     Exponent,
     Fixed,
@@ -100,7 +100,7 @@ class DataConfig(ReadingOptions):
     """Evaluate on at most this many evenly spaced examples of each held-out set."""
     cache_dir: Free[LocalPath | None] = None
     """The folder in which runs cache tokenized text. The default is `~/.cache/horovod-pretrain`."""
-    max_length: PerPhase[Annotated[Integer, Field(ge=3)]] = 128
+    max_length: PerPhase[Annotated[Integer, Field(ge=3, le=2**20)]] = 128
     """The largest number of tokens in a row, including the special tokens. For a
     sentence-transformers model that is continued whole, the default is that model's own."""
     layout: Literal["blocks", "lines", "documents", "packed"] = "blocks"
@@ -143,7 +143,8 @@ class ScheduleConfig(Section):
     decay_tokens: Count | None = None
     """The length of that decay in tokens, instead."""
     warmup_steps: CountOrZero | None = None
-    """The learning rate rises linearly from zero over this many steps. The default is 0."""
+    """The learning rate rises linearly from zero over this many steps. The default is a tenth of
+    `total_steps` at the run's first launch, and at most 10,000."""
     warmup_ratio: Ratio | None = None
     """The length of the warm-up as a fraction of `total_steps`, instead of `warmup_steps`."""
     warmup_tokens: CountOrZero | None = None
@@ -192,7 +193,7 @@ class TrainConfig(Section):
     """The length of the run in passes over the data. It is rounded up to whole steps."""
     tokens: Free[Count | None] = None
     """The length of the run in tokens. It is rounded up to whole steps."""
-    batch_size: PerPhase[CountOrRamp] = 128
+    batch_size: PerPhase[BatchSizeOrRamp] = 128
     """The global batch size: the examples in one step, over all workers and micro-batches. It can
     be a ramp, such as `{from: 32, to: 256, steps: 500}`."""
     max_grad_norm: Positive | None = 1.0
@@ -245,7 +246,7 @@ class ExecutionConfig(Section):
     vocabulary_chunk_size: Count | None = None
     """Save memory by holding the logits of only this many masked tokens at a time, in training and
     in evaluation. The backward pass recomputes them. `null` holds a whole micro-batch's logits."""
-    prefetch_processes: CountOrZero | None = None
+    prefetch_processes: Annotated[Integer, Field(ge=0, le=256)] | None = None
     """The number of processes that build each worker's next batches. With 0, a thread builds them.
     The default is 1 on a GPU and 0 on a CPU."""
     overlap_allreduce: bool | None = None
@@ -287,9 +288,10 @@ class ExecutionConfig(Section):
     """Also save a checkpoint at each multiple of this step count, and never delete those."""
     keep_spike_checkpoints: CountOrZero = 2
     """Of the checkpoints that spike warnings have named, also keep this many of the newest."""
-    keep_best: Text | None = None
-    """An evaluation or probe metric, such as `eval/loss`. The run keeps
-    [the best model](runs.md#the-best-model) by that metric in `OUTPUT_DIR/best`."""
+    keep_best: Text | None = "auto"
+    """The evaluation or probe metric by which the run keeps
+    [the best model](runs.md#the-best-model) in `OUTPUT_DIR/best`. `auto` is the metric of early
+    stopping, or else `eval/loss` if there is held-out text. `null` keeps no best model."""
     keep_best_mode: Mode | None = None
     """Whether a lower or a higher value is better. By default, the metric's name decides."""
 
@@ -433,6 +435,16 @@ class Config(Section):
         """
         starts = sorted((phase.start_step, number) for number, phase in enumerate(self.phases))
         return {n: self.phases[n] for start, n in starts if start and start <= step}
+
+    def rows_changed_at(self, step: int) -> int:
+        """The step from which rows have had the length that they have in `step`, or else 0."""
+        changed_at, length = 0, self.data.max_length
+        for phase in self.begun_phases(step).values():
+            new_length = phase.changes("data").get("max_length", length)
+            if new_length != length and phase.start_step != 1:
+                changed_at = phase.start_step or 0
+            length = new_length
+        return changed_at
 
     def after(self, step: int) -> Config:
         """The settings that hold once the phases up to `step` have begun."""

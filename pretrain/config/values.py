@@ -137,6 +137,7 @@ def guess_types(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Integer, Field(ge=1)]
 CountOrZero = Annotated[Integer, Field(ge=0)]
+BatchSize = Annotated[Integer, Field(ge=1, le=2**22)]
 Number = Annotated[float, BeforeValidator(lambda value: float(_decimal(value, "a number")))]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -197,9 +198,9 @@ class Ramp(Section):
         return f"{self.start:,} to {self.to:,}"
 
 
-class CountRamp(Ramp):
-    start: Count = Field(alias="from")
-    to: Count
+class BatchSizeRamp(Ramp):
+    start: BatchSize = Field(alias="from")
+    to: BatchSize
 
 
 class RatioRamp(Ramp):
@@ -215,8 +216,9 @@ def _form_of(value: Any) -> str:
     return "<ramp>" if isinstance(value, dict | Ramp) else "<number>"
 
 
-CountOrRamp = Annotated[
-    Annotated[Count, Tag("<number>")] | Annotated[CountRamp, Tag("<ramp>")], Discriminator(_form_of)
+BatchSizeOrRamp = Annotated[
+    Annotated[BatchSize, Tag("<number>")] | Annotated[BatchSizeRamp, Tag("<ramp>")],
+    Discriminator(_form_of),
 ]
 RatioOrRamp = Annotated[
     Annotated[Ratio, Tag("<number>")] | Annotated[RatioRamp, Tag("<ramp>")], Discriminator(_form_of)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -17,7 +16,7 @@ from torch import Tensor
 from pretrain.checkpoint.state import DamagedCheckpointError
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints, Weights
 from pretrain.errors import InputError, first_line
-from pretrain.files import file_digest
+from pretrain.files import file_digest, scratch_folder
 from pretrain.models.config import read_config
 from pretrain.models.resize import repeated_positions
 
@@ -62,11 +61,10 @@ def mean_of(parts: list[Weights], scratch_parent: Path) -> Iterator[Weights]:
     """Yield temporary weights for exporting: the last model, with the mean of all tensors."""
     newest, state = parts[-1], parts[-1].state
     steps = ", ".join(str(part.state.step) for part in parts)
-    scratch_parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".mean-", dir=scratch_parent) as scratch:
+    with scratch_folder(scratch_parent / "mean") as scratch:
         files = {}
         for name in newest.files:
-            path = Path(scratch, MODEL_FOLDER, name)
+            path = scratch / MODEL_FOLDER / name
             path.parent.mkdir(parents=True, exist_ok=True)
             if name in newest.tensor_files:
                 _write_mean(parts, name, path)
@@ -76,7 +74,7 @@ def mean_of(parts: list[Weights], scratch_parent: Path) -> Iterator[Weights]:
         if len(parts) > 1 or state.exports_average:  # The metrics were measured on other weights.
             state = state.model_copy(update={"held_out": {}})
         average = f"the mean of the weights of steps {steps}" if len(parts) > 1 else None
-        yield replace(newest, folder=Path(scratch), files=files, state=state, average=average)
+        yield replace(newest, folder=scratch, files=files, state=state, average=average)
 
 
 def _write_mean(parts: list[Weights], name: str, target: Path) -> None:

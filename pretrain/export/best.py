@@ -17,12 +17,12 @@ from pretrain.checkpoint.state import (
     FileName,
     State,
     is_plain_file,
-    measured_key,
+    measured_on,
 )
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints
-from pretrain.config.schema import Mode
+from pretrain.config.schema import Config, Mode
 from pretrain.errors import InputError, SettingError
-from pretrain.files import atomic_folder, file_digest, remove_folder
+from pretrain.files import atomic_folder, file_digest, remove_folder, replacing_files
 from pretrain.monitoring.metrics import read_rows
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class BestRecord(BaseModel):
 
     @property
     def criterion(self) -> Criterion:
-        measured_on = self.digests.get(measured_key(self.metric), "")
-        return Criterion(metric=self.metric, mode=self.mode, measured_on=measured_on)
+        text_digest = measured_on(self.metric, self.digests)
+        return Criterion(metric=self.metric, mode=self.mode, measured_on=text_digest)
 
 
 def read_record(folder: Path) -> BestRecord | None:
@@ -75,6 +75,23 @@ def check_replaceable(output_dir: Path) -> None:
         )
 
 
+def check_nothing_to_lose(config: Config) -> None:
+    """A new run may take over a trained best/ only from its own start that was killed."""
+    folder = Path(config.output_dir, BEST_FOLDER)
+    if not ((record := read_record(folder)) and record.step):
+        return
+    free = {"execution", "output_dir"}
+    earlier = Checkpoints(config.output_dir).pinned()
+    if not any(
+        p.config.model_dump(exclude=free) == config.model_dump(exclude=free) for p in earlier
+    ):
+        raise SettingError(
+            "output_dir",
+            f"{folder} has the best model of another run, which has no checkpoint to resume. Move "
+            "that folder away, or choose another output_dir.",
+        )
+
+
 def export_best(pinned: Checkpoint, output_dir: Path) -> None:
     state, criterion = pinned.state, pinned.state.best_by
     assert criterion
@@ -91,32 +108,45 @@ def export_best(pinned: Checkpoint, output_dir: Path) -> None:
         # This imports torch, which a rewind otherwise does without.
         from pretrain.export.model import write_export
 
-        with atomic_folder(output_dir / BEST_FOLDER) as folder:
-            write_export(pinned.exported, folder)
+        with replacing_files(output_dir / BEST_FOLDER) as folder:
+            write_export(pinned.exported, folder, output_dir / BEST_FOLDER)
             (folder / RECORD_FILE).write_text(record.model_dump_json(indent=1), encoding="utf-8")
 
 
-def restore_best(output_dir: Path, step: int, criterion: Criterion | None = None) -> float | None:
+def restore_best(
+    output_dir: Path, step: int, criterion: Criterion | None = None
+) -> Checkpoint | None:
     """Make best/ the best model on disk up to `step`, by default by its present criterion.
 
-    Returns its value. If no model qualifies, best/ stays, unless it is of a later step.
+    If none was measured in that way, it gets the latest model that was the best in any way.
     """
     store, record = Checkpoints(output_dir), _intact_record(output_dir / BEST_FOLDER)
-    criterion = criterion or (record.criterion if record else None)
-    best = _best_on_disk(store, criterion, step) if criterion else None
-    if criterion is None or best is None:
-        if record and record.step > step:
-            remove_folder(output_dir / BEST_FOLDER)
+    if not (criterion := criterion or (record.criterion if record else None)):
         return None
-    if best.state.best_by != criterion:
+    best = _best_on_disk(store, criterion, step)
+    if best and best.state.best_by != criterion:
         best = store.write(best.state.model_copy(update={"best_by": criterion}), best.copy_exported)
-    export_best(best, output_dir)
-    return criterion.value_in(best.state)
+    if best is None:
+        earlier = [each for each in store.pinned() if each.step <= step and _is_intact(each)]
+        shown = [e for e in earlier if record and e.state.best_by == record.criterion]
+        best = next(reversed(shown or earlier), None)
+    if best:
+        export_best(best, output_dir)
+    elif record and record.step > step:
+        remove_folder(output_dir / BEST_FOLDER)
+    return best
 
 
 def _best_on_disk(store: Checkpoints, criterion: Criterion, step: int) -> Checkpoint | None:
     """A full checkpoint competes too, for a run whose criterion is new."""
-    candidates = [each for each in (*store.pinned(), *store.full()) if each.step <= step]
+    candidates = [
+        each
+        for each in (*store.pinned(), *store.full())
+        if each.step <= step and criterion.value_in(each.state) is not None
+    ]
+    if latest := max(candidates, key=lambda each: each.step, default=None):
+        first_step = criterion.comparable_from(latest.config, latest.step)
+        candidates = [each for each in candidates if each.step >= first_step]
     candidates.sort(key=lambda each: (each.step, each.state.best_by != criterion))
     while True:
         best, best_value = None, None

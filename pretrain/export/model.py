@@ -9,9 +9,11 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.folders import SETTINGS_FILE
 from pretrain.export.card import model_class_in, write_model_card
-from pretrain.files import atomic_folder, file_digest, flush_to_disk, scratch_folder
+from pretrain.files import file_digest, replacing_files
 from pretrain.models.architectures.registry import ARCHITECTURES, usable_positions
 from pretrain.models.config import read_config, read_fields
+
+CARD_FILE = "README.md"
 
 
 def tokenizer_for_export(tokenizer: Tokenizer, model_config: Any, segments: int) -> Any:
@@ -23,29 +25,21 @@ def tokenizer_for_export(tokenizer: Tokenizer, model_config: Any, segments: int)
 
 def export_model(weights: Weights, target: Path) -> None:
     """If the folder exists, any files that the user has added to it are kept."""
-    if not target.exists():
-        with atomic_folder(target) as partial:
-            write_export(weights, partial)
-        return
-    is_current = all(
-        (target / name).is_file() and file_digest(target / name) == digest
-        for name, digest in weights.tensor_files.items()
+    is_current = all((target / name).exists() for name in weights.files) and all(
+        file_digest(target / name) == digest for name, digest in weights.tensor_files.items()
     )
-    if names := [name for name in weights.files if not (is_current and (target / name).exists())]:
-        # All files are written before any is replaced, so a full disk leaves the old model. The
-        # weights go last, so that an export cut short is not taken for a current one.
-        with scratch_folder(target) as scratch:
-            _copy_model(weights, scratch)
-            for name in names:
-                flush_to_disk(scratch / name)
-            for name in sorted(names, key=lambda name: name in weights.tensor_files):
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(scratch / name, target / name)
-    write_model_card(target, weights)
+    if is_current:
+        write_model_card(target, weights)
+        return
+    with replacing_files(target) as folder:
+        write_export(weights, folder, target)
 
 
-def write_export(weights: Weights, folder: Path) -> None:
+def write_export(weights: Weights, folder: Path, target: Path) -> None:
+    """`folder` is about to replace the files of `target`, whose card the user may have edited."""
     _copy_model(weights, folder)
+    if (target / CARD_FILE).is_file():
+        shutil.copyfile(target / CARD_FILE, folder / CARD_FILE)
     write_model_card(folder, weights)
 
 

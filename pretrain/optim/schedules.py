@@ -6,7 +6,8 @@ from fractions import Fraction
 
 from pretrain.config.schema import ScheduleConfig
 
-DEFAULT_DECAY_RATIO = 0.1
+DEFAULT_DECAY_RATIO = DEFAULT_WARMUP_RATIO = 0.1
+LONGEST_DEFAULT_WARMUP = 10_000
 # Each shape maps the part of the decay that is still to come, from 1 down to 0, to a factor.
 _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda remaining: remaining,
@@ -15,10 +16,25 @@ _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
 }
 
 
+def continuing_rate(layer_count: int, width: int, is_embedding_model: bool) -> float:
+    """The default peak for trained weights. docs/measurements.md has the runs that it fits."""
+    rate = min(3e-4, 5e-5 * (12 * 768) / (layer_count * width))
+    return float(f"{rate / 4 if is_embedding_model else rate:.0e}")
+
+
+def default_warmup(total_steps: int) -> int:
+    return min(_warmup_share(DEFAULT_WARMUP_RATIO, total_steps), LONGEST_DEFAULT_WARMUP)
+
+
 def warmup_length(schedule: ScheduleConfig) -> int:
     if schedule.warmup_ratio is None:
         return schedule.warmup_steps or 0
-    return _steps_in(schedule.warmup_ratio, schedule.total_steps or 0)
+    return _warmup_share(schedule.warmup_ratio, schedule.total_steps or 0)
+
+
+def _warmup_share(ratio: float, total_steps: int) -> int:
+    """The first step of a warm-up has a rate of 0, so a run of one step gets none."""
+    return _steps_in(ratio, total_steps) if total_steps > 1 else 0
 
 
 def _steps_in(ratio: float, total_steps: int) -> int:

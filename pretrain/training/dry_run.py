@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import resource
 import shutil
 import statistics
@@ -15,6 +16,7 @@ import torch
 
 from pretrain.callbacks.overview import describe_run, stage_summaries, stage_table
 from pretrain.callbacks.selection import best_criterion, stopping_criterion
+from pretrain.checkpoint.store import is_due
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError
@@ -145,7 +147,7 @@ def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> d
         plan.config.execution, plan.step_count, [t["steps"][-1] for t in trials[:-1]]
     )
     # Each checkpoint may need a pinned one, beside the pinned best model and its export.
-    exports = 1 + (kept + 2 if plan.config.execution.keep_best else 0)
+    exports = 1 + (kept + 2 if best_criterion(trainer) else 0)
     output_dir = Path(plan.config.output_dir)
     existing = next(path for path in (output_dir, *output_dir.parents) if path.exists())
     timed = [_stage_estimates(trainer, trial) for trial in trials]
@@ -218,19 +220,18 @@ def most_checkpoints(
     execution: ExecutionConfig, step_count: int, stage_ends: Sequence[int] = ()
 ) -> int:
     """The most that are on disk at once. A new one is written before the oldest is removed."""
-    intervals = filter(None, (execution.checkpoint_every, execution.keep_checkpoints_every))
-    written = {
-        step_count,
-        *stage_ends,
-        *(s for n in intervals for s in range(n, step_count + 1, n)),
-    }
-    if execution.keep_last_checkpoints is None:
-        return len(written)
-    every = execution.keep_checkpoints_every
-    milestones = set(range(every, step_count + 1, every)) if every else set()
-    return len(
-        milestones.union(stage_ends, sorted(written)[-execution.keep_last_checkpoints - 1 :])
-    )
+    every, permanent = execution.checkpoint_every or 0, execution.keep_checkpoints_every or 0
+
+    def count(interval: int) -> int:
+        return step_count // interval if interval else 0
+
+    ends = [end for end in stage_ends if not is_due(end, permanent or None)]
+    kept = count(permanent) + len(ends)
+    # These are the periodic checkpoints that are not kept for good, and the last one.
+    others = count(every) - count(math.lcm(every, permanent))
+    others -= sum(is_due(end, every or None) for end in ends)
+    others += not (is_due(step_count, every or None) or is_due(step_count, permanent or None))
+    return kept + min(others, (execution.keep_last_checkpoints or others) + 1)
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pretrain.checkpoint.output_folder import LOCK_FILE, explaining_disk_errors
+from pretrain.checkpoint.output_folder import LOCK_FILE
 from pretrain.checkpoint.state import State
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.loader import ConfigSource
@@ -74,7 +74,7 @@ def source_of_longest_member(source: ConfigSource, join_count: int, group: Group
     sources = group.gather_values(
         "config", source.to_json() if member == list(max(members)) else None
     )
-    log.warning("The config file has changed. New workers use the one that the run started with.")
+    log.info("The config file has changed. New workers use the one that the run started with.")
     return ConfigSource.from_json(next(filter(None, sources)))
 
 
@@ -88,10 +88,7 @@ def rescue(trainer: Trainer, state: State) -> None:
 
     try:
         if is_unsaved():
-            with (
-                explaining_disk_errors(folder),
-                FileLock(folder / LOCK_FILE, SECONDS_TO_WAIT_FOR_LOCK),
-            ):
+            with FileLock(folder / LOCK_FILE, SECONDS_TO_WAIT_FOR_LOCK):
                 if is_unsaved():
                     take_snapshot(trainer, state, copies=False).write(checkpoints)
     except Timeout:  # Another worker is still saving.

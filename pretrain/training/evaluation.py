@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -64,27 +65,28 @@ def evaluate(
     `between_batches` is called now and then, equally often on every worker.
     """
     sets = examples if isinstance(examples, Mapping) else {"": examples}
-    rounds = _rounds(config, objective, sets, group.size)
-    local_tasks = [task for tasks in rounds for task in tasks[group.rank :: group.size]]
-
+    rounds = partial(_rounds, config, objective, sets, group.size)
+    local_count = sum(len(tasks[group.rank :: group.size]) for tasks in rounds())
+    local_tasks = enumerate(task for tasks in rounds() for task in tasks[group.rank :: group.size])
     scheduled = objective.options.held_out_values()
 
     def build(number: int) -> Prefetched:
-        task = local_tasks[number]
+        # Each builder is asked for rising numbers, and a process has its own copy of the iterator.
+        task = next(task for index, task in local_tasks if index == number)
         max_length = config.data.max_length
         return Prefetched.build(objective, sets[task.set_name], task.draws, max_length, scheduled)
 
     process_count = prefetch_process_count(config.execution, hardware.device)
     sums = _Sums(objective, list(sets), hardware.device)
     with (
-        closing(Prefetcher(build, process_count, end=len(local_tasks))) as prefetcher,
+        closing(Prefetcher(build, process_count, end=local_count)) as prefetcher,
         evaluating(objective, hardware),
     ):
         batches = (
             prefetcher.get(number).finish(objective).to(hardware.device)
-            for number in range(len(local_tasks))
+            for number in range(local_count)
         )
-        for tasks in rounds:
+        for tasks in rounds():
             between_batches()
             local = zip(tasks[group.rank :: group.size], batches, strict=False)
             for task, batch, outcome in _outcomes(objective, local, hardware, group, config.seed):
@@ -117,22 +119,23 @@ class _Task(NamedTuple):
 
 def _rounds(
     config: Config, objective: Objective, sets: Mapping[str, ExampleSet], worker_count: int
-) -> list[list[_Task]]:
+) -> Iterator[list[_Task]]:
     """The micro-batches of all sets, in rounds. A round has whole pools, and a few per worker."""
     size, count = config.execution.micro_batch_size, 0
-    rounds: list[list[_Task]] = [[]]
+    tasks: list[_Task] = []
     for name, examples in sets.items():
         draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
         for pool in _pools(config, objective, draws):
-            if len(rounds[-1]) >= ROUNDS_BETWEEN_CALLS * worker_count:
-                rounds.append([])
+            if len(tasks) >= ROUNDS_BETWEEN_CALLS * worker_count:
+                yield tasks
+                tasks = []
             numbers = range(count, count + math.ceil(len(pool) / size))
-            rounds[-1] += [
+            tasks += [
                 _Task(number, name, pool[index * size : (index + 1) * size], numbers)
                 for index, number in enumerate(numbers)
             ]
             count = numbers.stop
-    return rounds
+    yield tasks
 
 
 class _Sums:
@@ -188,14 +191,14 @@ def _metrics(
     return {prefix + name: value for name, value in metrics.items()}
 
 
-def _pools(config: Config, objective: Objective, draws: Draws) -> list[Draws]:
+def _pools(config: Config, objective: Objective, draws: Draws) -> Iterator[Draws]:
     """The groups of examples that must be evaluated together."""
     if isinstance(objective, CoupledObjective):
         # A pool has as many negatives as a training batch. Neighbours go into different pools.
         count = math.ceil(len(draws) / final_value(config.train.batch_size))
-        return [draws[first::count] for first in range(count)]
+        return (draws[first::count] for first in range(count))
     size = config.execution.micro_batch_size
-    return [draws[start : start + size] for start in range(0, len(draws), size)]
+    return (draws[start : start + size] for start in range(0, len(draws), size))
 
 
 def _outcomes(

@@ -17,7 +17,7 @@ class Loop:
     def __init__(self, run: Run, callbacks: Mapping[str, Callback], recipe: str | None) -> None:
         self._recipe = recipe
         self._run, self._trainer, self._named = run, run.trainer, callbacks
-        self._callbacks = list(callbacks.values())
+        self._callbacks = run.callbacks = list(callbacks.values())
         self._has_evaluated = False
         if checkpoint := run.trainer.plan.checkpoint:
             for name, callback in callbacks.items():
@@ -92,19 +92,16 @@ class Loop:
         set_activity(f"evaluating after step {trainer.step}")
         if trainer.step == 0:
             trainer.prepare_for(1)  # The first stage may change the model.
-        held_out: dict[str, float] = {}
         try:
             with trainer.exported_weights():
-                for callback in self._callbacks:
-                    held_out |= callback.evaluate()
+                run.held_out = run.measure()
+            if trainer.average.is_exported(trainer.step):
+                run.held_out[IS_AVERAGE] = 1
+            for callback in self._callbacks:
+                callback.after_eval(run.held_out)
+            self._has_evaluated = True
         except EvaluationStoppedError:
-            run.is_interrupted = True
-            return
-        if trainer.average.is_exported(trainer.step):
-            held_out[IS_AVERAGE] = 1
-        run.held_out, self._has_evaluated = held_out, True
-        for callback in self._callbacks:
-            callback.after_eval(held_out)
+            run.held_out, run.is_interrupted = {}, True
 
     def _log(self) -> None:
         run = self._run

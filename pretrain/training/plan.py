@@ -16,8 +16,9 @@ from pretrain.data.examples.base import ExampleSet
 from pretrain.errors import SettingError
 from pretrain.files import value_digest
 from pretrain.models.config import change_fields
+from pretrain.models.sentence_folder import MODULES_FILE
 from pretrain.objectives.registry import find_objective
-from pretrain.optim.schedules import rate_factor
+from pretrain.optim.schedules import continuing_rate, default_warmup, rate_factor, warmup_length
 from pretrain.probes.base import Probe
 from pretrain.probes.registry import check_probes_fit, read_probes
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
@@ -76,6 +77,11 @@ class Plan:
         inputs = self.inputs.with_data(self.config.data.with_values({"max_length": max_length}))
         return inputs.parts("eval") or inputs.examples("eval")
 
+    def has_same_model(self, earlier: int, later: int) -> bool:
+        """Whether the weights of one step fit the model and the rows of the other."""
+        old, new = (self.timeline.stage_at(step).config for step in (earlier, later))
+        return old.model == new.model and self.config.rows_changed_at(later) <= earlier
+
     def model_config_at(self, step: int) -> Any:
         """The transformers config of the model in this step, which cannot be before the resume."""
         model_config = copy.deepcopy(self.inputs.source.config)
@@ -98,9 +104,17 @@ class Plan:
             if stage.config.data != data:
                 digests[_text_key(stage.first_step)] = stage.data.digest
         if self.eval_examples is not None:
-            settings = [data.eval_max_examples, inputs.options.held_out_settings()]
-            digests["data.eval"] = value_digest([self.eval_examples.corpus.digest, *settings])
+            digests |= self._held_out_digests(self.eval_examples)
         return digests | {f"probes.{name}": probe.digest for name, probe in self.probes.items()}
+
+    def _held_out_digests(self, examples: ExampleSet) -> dict[str, str]:
+        settings = [self.config.data.eval_max_examples, self.inputs.options.held_out_settings()]
+        sets = {"data.eval": examples} | {f"data.eval.{n}": v for n, v in self.eval_parts.items()}
+        digests = {key: value_digest([each.corpus.digest, *settings]) for key, each in sets.items()}
+        stored = self.checkpoint.state.digests if self.checkpoint else {}
+        # While the text stays the same, so does what a run's earlier metrics are known by.
+        is_same = stored.get("data.eval") == digests["data.eval"]
+        return {key: digest for key, digest in digests.items() if key in stored or not is_same}
 
 
 def _text_key(first_step: int) -> str:
@@ -124,15 +138,25 @@ def plan_run(
     if inputs.config.data.max_length != config.data.max_length:  # The model has a length.
         probes = read_probes(config.probes, inputs.config.data)
     check_probes_fit(probes, inputs.source.config)
-    plan = plan_with(inputs, checkpoint, probes)
+    plan = plan_with(inputs if checkpoint else _with_default_rate(inputs), checkpoint, probes)
     if checkpoint:
         plan = _checked_resume(plan, checkpoint, accepts_changed_data)
     plan.config.schedule.check_covers(plan.step_count)
     # Every stage is prepared now, so that none can fail or stall the run when it begins.
     plan.model_config_at(MOST_STEPS)
-    for stage in plan.timeline.stages:
+    for stage in {each.config.data.max_length: each for each in plan.timeline.stages}.values():
         plan.held_out_at(stage.first_step)
     return plan
+
+
+def _with_default_rate(inputs: RunInputs) -> RunInputs:
+    config = inputs.config
+    if not config.model.init_from or "lr" in config.optimizer.model_fields_set:
+        return inputs
+    model, folder = inputs.source.config, inputs.source.folder
+    is_embedding_model = bool(folder and (folder / MODULES_FILE).exists())
+    rate = continuing_rate(model.num_hidden_layers, model.hidden_size, is_embedding_model)
+    return replace(inputs, config=config.with_values({"optimizer.lr": rate}))
 
 
 def plan_with(
@@ -151,7 +175,12 @@ def plan_with(
     earlier_total = _inherited_schedule_length(config, checkpoint)
     timeline = Timeline(replace(inputs, config=config, options=options), earlier_total, restarts)
     total_steps = _schedule_length(config, timeline.step_count, checkpoint)
-    planned = timeline.config.with_values({"schedule": timeline.schedule_in_steps(total_steps)})
+    schedule = timeline.schedule_in_steps(total_steps)
+    if schedule.warmup_steps is None and schedule.warmup_ratio is None:
+        kept = checkpoint and warmup_length(checkpoint.config.schedule)
+        warmup = default_warmup(total_steps) if kept is None else kept
+        schedule = schedule.with_values({"warmup_steps": warmup})
+    planned = timeline.config.with_values({"schedule": schedule})
     return Plan(planned, inputs, timeline, checkpoint, probes, restarts)
 
 

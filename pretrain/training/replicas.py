@@ -1,6 +1,5 @@
 """Checking that all workers have the same config, data, library versions and weights."""
 
-import logging
 import socket
 import zlib
 
@@ -12,13 +11,11 @@ import transformers
 from pretrain import __version__
 from pretrain.checkpoint.resume import settings_of
 from pretrain.distributed.group import Group
-from pretrain.errors import PretrainError
+from pretrain.errors import InputError, PretrainError
 from pretrain.files import value_digest
 from pretrain.models.export import weights_digest
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
 
 LONGEST_VALUE_SHOWN = 31  # Digests are longer than this, and would not help a reader.
 
@@ -59,17 +56,18 @@ def _buffer_checksum(buffer: torch.Tensor) -> int:
     return zlib.crc32(entries.view(torch.uint8).numpy().data)
 
 
-def warn_if_buffers_differ(trainer: Trainer) -> bool:
+def check_buffers(trainer: Trainer) -> None:
+    """A buffer that is not persistent is a cache, and may differ."""
     if trainer.group.size == 1:
-        return False
-    if names := buffers_that_differ(trainer.objective, trainer.group):
-        log.warning(
-            "The workers differ in the buffers %s, and only those of worker 0 are saved. So the "
-            "saved model depends on the worker count. Use layers that keep no running statistics, "
-            "such as LayerNorm in place of BatchNorm.",
-            ", ".join(names),
+        return
+    saved = trainer.objective.state_dict().keys()
+    if names := [n for n in buffers_that_differ(trainer.objective, trainer.group) if n in saved]:
+        raise InputError(
+            f"the workers differ in the buffers {', '.join(names)}, so the saved model would "
+            "depend on the worker count. Use layers that keep no running statistics, such as "
+            "LayerNorm in place of BatchNorm, or train on one worker. Register a cache with "
+            "persistent=False."
         )
-    return bool(names)
 
 
 def _weights_checksum(module: torch.nn.Module) -> str:

@@ -8,15 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pretrain.checkpoint.output_folder import EXPORT_FOLDER, explaining_disk_errors
+from pretrain.checkpoint.output_folder import EXPORT_FOLDER
 from pretrain.checkpoint.snapshot import ObjectiveSnapshot, Snapshot
 from pretrain.checkpoint.state import LossScaleState, State
 from pretrain.checkpoint.store import Checkpoints, is_due
 from pretrain.distributed.watchdog import set_activity
 from pretrain.export.model import export_model, tokenizer_for_export
+from pretrain.files import explaining_disk_errors
 from pretrain.optim.registry import optimizer_tensors
 from pretrain.training.hardware import describe_arithmetic
-from pretrain.training.replicas import check_replicas, warn_if_buffers_differ
+from pretrain.training.replicas import check_buffers, check_replicas
 from pretrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -82,11 +83,14 @@ class Saver:
         self.tasks: list[Callable[[Snapshot], None]] = []  # They get this step's weights.
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
-        self._has_warned = False
+        self._has_checked_buffers = False
 
     def is_due(self, is_finite: bool, is_ending: bool) -> bool:
         """Whether the step that was just taken gets a checkpoint."""
         step = self._trainer.step
+        if not self._has_checked_buffers:  # A model that cannot be saved is refused early.
+            self._has_checked_buffers = True
+            check_buffers(self._trainer)
         if is_ending or self._trainer.plan.ends_stage(step):
             return True
         intervals = (self._execution.checkpoint_every, self._execution.keep_checkpoints_every)
@@ -105,7 +109,6 @@ class Saver:
         set_activity(f"saving step {state.step}")
         if is_checkpoint:
             check_replicas(trainer, weights_only=True)
-            self._has_warned = self._has_warned or warn_if_buffers_differ(trainer)
         # The next stage may change the model, so the end of a stage is not saved in the background.
         ends_stage = is_checkpoint and trainer.plan.ends_stage(state.step)
         if trainer.group.rank == 0:
@@ -124,14 +127,12 @@ class Saver:
         """Store an evaluation of the checkpoint that this launch resumed, and has not trained."""
         if self.newest and self._trainer.group.rank == 0:
             fields = {"held_out", "unlogged_metrics", "callbacks", "digests", "data_restarts"}
-            with explaining_disk_errors(self._output_dir):
-                self.newest = self.newest.with_state(**state.model_dump(include=fields))
+            self.newest = self.newest.with_state(**state.model_dump(include=fields))
 
     def export(self) -> None:
         set_activity("exporting")
         assert self.newest is not None
-        with explaining_disk_errors(self._output_dir):
-            export_model(self.newest.exported, self._output_dir / EXPORT_FOLDER)
+        export_model(self.newest.exported, self._output_dir / EXPORT_FOLDER)
 
     def raise_any_failure(self) -> None:
         """Raise the error of a background write that has failed, without waiting for one."""

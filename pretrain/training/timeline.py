@@ -14,10 +14,17 @@ from pretrain.config.phases import Phase
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.config.values import Ramp
 from pretrain.data.sampler.order import Sampler, SingleCorpusOrder
+from pretrain.errors import SettingError
 from pretrain.objectives.options import ObjectiveOptions
 from pretrain.optim.schedules import DEFAULT_DECAY_RATIO
 from pretrain.training.inputs import RunInputs, TrainingData
 from pretrain.training.stage import MOST_STEPS, BatchSizes, Stage, StepPlan, Unit, fresh_period
+
+LONGEST_RUN = 10**12  # With the largest batch, the count of examples still fits in 64 bits.
+
+
+def _too_long(key: str) -> SettingError:
+    return SettingError(key, f"this lasts more than {LONGEST_RUN:,} steps. Shorten it.")
 
 
 class Timeline:
@@ -46,6 +53,8 @@ class Timeline:
         self._before_stages: dict[Unit, list[Fraction]] = {}
         self.config = self._with_option_ramps(self._add_stages(config, set(restarts)))
         self.step_count = self._steps_for(length, self._unit)
+        if self.step_count > LONGEST_RUN:
+            raise _too_long(f"train.{self._unit}")
         ends = [*(stage.first_step - 1 for stage in self.stages[1:]), MOST_STEPS]
         values = [self.step(n).settings for n in (*(s.first_step for s in self.stages), *ends)]
         # These settings take more than one value in the run, and are logged with its metrics.
@@ -204,12 +213,14 @@ class Timeline:
         self.stages.append(stage)
 
     def _batch_size_in_steps(self, setting: int | Ramp, stage: Stage) -> int | Ramp:
-        if not isinstance(setting, Ramp) or setting.steps:
+        if not isinstance(setting, Ramp):
             return setting
         amount, unit = self._amount(setting.ratio, setting.tokens)
         if unit != "steps":
             amount /= Fraction(setting.start + setting.to) / 2 * stage.per_row(unit)
-        return setting.lasting(math.ceil(amount))
+        if (steps := setting.steps or math.ceil(amount)) > LONGEST_RUN:
+            raise _too_long("train.batch_size")
+        return setting.lasting(steps)
 
     def _with_option_ramps(self, config: Config) -> Config:
         """Turn the shares in the ramps of the objective's options into steps or tokens."""

@@ -1,8 +1,8 @@
 """One worker's replica of the model and the optimizer, and one training step on it."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pretrain.checkpoint.migrate import upgrade_optimizer
-from pretrain.checkpoint.store import OPTIMIZER_FILE, Checkpoint
+from pretrain.checkpoint.store import OPTIMIZER_FILE, Checkpoint, Weights
 from pretrain.config.schema import ExecutionConfig
 from pretrain.distributed.group import Group, WorkerLostError
 from pretrain.errors import InputError, first_line
@@ -244,6 +244,20 @@ class Trainer:
         """Within the block, the objective has the weights that an export of this step would."""
         is_averaged = self.average.is_exported(self.step)
         return self.average.swapped_in() if is_averaged else nullcontext()
+
+    @contextmanager
+    def stored_weights(self, weights: Weights | None) -> Iterator[None]:
+        """Within the block, every worker has these weights, which only worker 0 gives."""
+        live = {name: t.to("cpu", copy=True) for name, t in self.objective.state_dict().items()}
+        source = self.plan.inputs.with_weights(weights).build_objective() if weights else None
+        stored = source.state_dict() if source else {n: t.clone() for n, t in live.items()}
+        for name in live:
+            self.group.broadcast(name, stored[name].view(-1).view(torch.uint8))
+        self.objective.load_state_dict(stored)
+        try:
+            yield
+        finally:
+            self.objective.load_state_dict(live)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """The weights were already loaded from the checkpoint when the objective was built."""

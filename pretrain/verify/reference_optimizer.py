@@ -114,7 +114,10 @@ def planned_steps(config: Any, example_count: int) -> int:
 def transformers_schedule(config: Any, total: int) -> tuple[Callable[[int], float], list[int]]:
     """The learning rate of each step up to `total`, and the steps at which its curve bends."""
     schedule, name, floor = config.schedule, config.schedule.name, config.schedule.final_ratio or 0
-    warmup = schedule.warmup_steps or _part_of(total, schedule.warmup_ratio or 0)
+    if (warmup := schedule.warmup_steps) is None:
+        has_ratio = schedule.warmup_ratio is not None
+        warmup = _part_of(total, schedule.warmup_ratio if has_ratio else 0.1) * (total > 1)
+        warmup = warmup if has_ratio else min(warmup, 10_000)
     decay = schedule.decay_steps or _part_of(total, schedule.decay_ratio or 0.1)
     decay = min(decay, max(1, total - warmup))
     optimizer = torch.optim.SGD([torch.zeros(())])

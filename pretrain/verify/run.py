@@ -68,7 +68,7 @@ def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
             log.info("%d workers: comparing with the reference%s.", group.size, where)
             trainer = _trainer_before(steps[0], plan, group)
             references.append(_against_reference(trainer, steps[-1], notes))
-            schedules.append(check_schedule(trainer, config))
+            schedules.append(check_schedule(trainer, plan.inputs.config))
             del trainer
             gc.collect()  # A trainer and its hooks refer to each other.
             log.info("%d workers: comparing with 1 worker%s.", group.size, where)

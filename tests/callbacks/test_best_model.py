@@ -12,11 +12,12 @@ from pretrain.checkpoint.state import Criterion
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.export.best import read_record, restore_best
 from pretrain.monitoring.metrics import known_mode
+from support.launching import run_jobs
 from support.probes import plain_scores, write_probes
 from support.selection import best_record, best_step_in_log, unsteady, weights_digest
 from support.workspace import ELECTRA, assert_refused, read_metrics, run_command
 
-KEEP = "execution={keep_best: eval/loss, eval_every: 1, checkpoint_every: 5}"
+KEEP = "execution={eval_every: 1, checkpoint_every: 5}"
 
 
 def settings(workspace, *more):
@@ -80,7 +81,7 @@ def test_a_probe_chooses_the_best_model_and_ends_a_run_without_held_out_text(wor
     metric = "probe/alike/spearman"
     rule = f"train.early_stopping={{metric: {metric}, every: 1, patience: 2}}"
     run = [*write_probes(workspace.root), "probes={topics: null, search: null}", "data.eval=null"]
-    out = workspace.train("out", *settings(workspace, *run, rule, f"execution.keep_best={metric}"))
+    out = workspace.train("out", *settings(workspace, *run, rule))
     rows, step = read_metrics(out), best_step_in_log(out, metric, max)
     assert best_record(out)["step"] == step
     assert rows[-1]["step"] == step + 2 < 12
@@ -152,29 +153,86 @@ def test_a_changed_metric_chooses_from_the_models_on_disk_and_loses_none(
 ):
     run, metric = settings(shared_workspace), "eval/loss/mlm"
     worst = f"execution={{keep_best: {metric}, keep_best_mode: max}}"
-    result = shared_workspace.run("train", *run, worst, name=copy)
+    shared_workspace.train(copy, *run, worst)
     assert_best_is(copy, best_step_in_log(plain, metric, max, (1, 5, 8, 10, 12)), plain)
     assert best_record(copy)["metric"] == metric
-    assert f"at step {best_step_in_log(plain, metric, max)}, but that model is not" in result.stderr
     assert_best_is(shared_workspace.train(copy, *run), 8, plain)
 
 
-def test_values_from_other_held_out_text_do_not_compete(shared_workspace, copy):
-    other = shared_workspace.write("other.txt", "ba ba ba ba ba ba ba ba\n" * 4)
-    run = settings(shared_workspace, f"data.eval={other}", "train.steps=13")
-    result = shared_workspace.run("train", *run, name=copy)
-    assert "measured on other text" in result.stderr
-    assert read_metrics(copy)[13]["eval/loss"] > read_metrics(copy)[8]["eval/loss"]
-    assert best_record(copy)["step"] == 13
+def loss_of(model, workspace, run):
+    return json.loads(workspace.run("evaluate", model, *run).stdout)["eval/loss"]
 
 
-def test_best_stays_until_a_step_has_been_measured_on_other_held_out_text(
-    shared_workspace, copy, plain
+@pytest.mark.parametrize(("steps", "worker_count"), [(12, 1), (13, 3)])
+def test_the_best_model_is_measured_again_on_other_held_out_text(
+    shared_workspace, copy, plain, steps, worker_count
 ):
     other = shared_workspace.write("other.txt", "ba ba ba ba ba ba ba ba\n" * 4)
-    assert_best_is(
-        shared_workspace.train(copy, *settings(shared_workspace, f"data.eval={other}")), 8, plain
-    )
+    run = settings(shared_workspace, f"data.eval={other}", f"train.steps={steps}")
+    if worker_count == 1:
+        shared_workspace.train(copy, *run)
+    else:
+        job = ["troubles.train_with", "none", shared_workspace.arguments("train", copy, *run)]
+        results = run_jobs(worker_count, {"resume": job}, copy.parent / "jobs")["resume"]
+        assert [result.status for result in results] == [0] * worker_count
+    former = loss_of(Checkpoints(plain).path(8), shared_workspace, run)
+    last = loss_of(copy / "export", shared_workspace, run)
+    assert read_metrics(copy)[8]["eval/loss"] < former < last
+    assert_best_is(copy, 8, plain)
+    assert best_record(copy)["value"] == pytest.approx(former, rel=1e-6)
+    assert Checkpoints(copy).newest().state.held_out["eval/loss"] == pytest.approx(last, rel=1e-6)
+
+
+def test_another_held_out_set_does_not_touch_the_best_model_of_a_named_one(workspace, plain):
+    first = f"data.eval={{first: {workspace.root}/eval.txt}}"
+    rule = "train.early_stopping={metric: eval/first/loss, every: 1, patience: 9}"
+    run = settings(workspace, "data.eval=null", first, rule)
+    record = best_record(workspace.train("out", *run))
+    second = workspace.write("second.txt", "ku ku ku ku ku ku ku\n")
+    out = workspace.train("out", *run, f"data.eval.second={second}", "train.steps=13")
+    assert best_record(out) == record
+    assert_best_is(out, 8, plain)
+
+
+def test_only_rows_of_the_same_length_are_compared(workspace):
+    """Rows of three tokens have no context, so their loss is higher than any before."""
+    rule = "train.early_stopping={every: 1, patience: 2}"
+    run = [workspace.data("train.txt"), "train.steps=7", "optimizer.lr=0.02", rule]
+    run += ["phases=[{start_step: 4, data: {max_length: 3}}]"]
+    out = workspace.train("out", *run)
+    losses = [row["eval/loss"] for row in read_metrics(out)]
+    assert len(losses) == 8
+    assert min(losses[4:]) > min(losses[:4])
+    assert best_record(out)["step"] == best_step_in_log(out, steps=range(4, 8))
+    assert best_step_in_log(out) in [pinned.step for pinned in Checkpoints(out).pinned()]
+    assert best_record(workspace.train("out", *run))["step"] > 3
+
+
+def test_a_new_run_does_not_displace_the_best_model_of_another(shared_workspace, copy, plain):
+    shutil.rmtree(copy / "export")
+    for step in Checkpoints(copy).steps():
+        shutil.rmtree(Checkpoints(copy).path(step))
+    result = shared_workspace.run("train", *settings(shared_workspace, "seed=2"), name=copy)
+    assert_refused(result, copy / "best", "another run")
+    assert_best_is(copy, 8, plain)
+    # This is what a kill before the first checkpoint leaves, and the same command starts again.
+    assert_best_is(shared_workspace.train(copy, *settings(shared_workspace)), 8, plain)
+
+
+def test_each_attempt_keeps_its_best_model_until_the_run_has_matched_it(
+    shared_workspace, copy, plain
+):
+    shutil.rmtree(copy / "export")
+    for step in (10, 12):
+        shutil.rmtree(Checkpoints(copy).path(step))
+    (copy / "best/model.onnx").write_text("mine")
+    for rate in (1e-9, 2e-9):
+        idle = f"phases=[{{start_step: 6, optimizer: {{lr: {rate}}}}}]"
+        shared_workspace.train(copy, *settings(shared_workspace, idle, "train.steps=6"))
+        shutil.rmtree(Checkpoints(copy).path(6))
+    kept = [weights_digest(each.folder / "model") for each in Checkpoints(copy).dropped()]
+    assert kept == [weights_digest(Checkpoints(plain).path(8) / "model")]
+    assert (copy / "best/model.onnx").read_text() == "mine"
 
 
 @pytest.mark.parametrize("lost", ["best", "checkpoints/best-00000008-*"])
@@ -203,7 +261,7 @@ def test_a_folder_that_no_run_wrote_is_not_replaced(workspace):
     ],
 )
 def test_a_metric_that_cannot_choose_is_refused_before_step_1(workspace, override, fragment):
-    result = workspace.run("train", *settings(workspace, override))
+    result = workspace.run("train", *settings(workspace, "execution.keep_best=eval/loss", override))
     assert_refused(result, "execution.keep_best", fragment)
     assert not (workspace.root / "out").exists()
 

@@ -63,6 +63,6 @@ def test_a_failed_write_ends_the_run_at_the_next_step(workspace, monkeypatch):
     after_each_step(monkeypatch, wait_for_the_write)
     result = workspace.run("train", *RUN, "train.steps=100")
     assert result.status == 1
-    assert "No space left on device. The checkpoint of step 2 is intact." in result.stderr
+    assert "No space left on device. What was saved before is intact." in result.stderr
     assert read_metrics(out)[-1]["step"] == 4
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-00000002"]

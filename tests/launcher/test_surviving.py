@@ -275,6 +275,6 @@ train(4)
     assert (first, last, len(full)) == ("0 2 ", "0 4 ", 6)
     for line in full:
         assert line.startswith("1 2 error: cannot write to ")
-        assert "No space left on device. The checkpoint of step 2 is intact." in line
+        assert "No space left on device. What was saved before is intact." in line
     assert read_only.startswith("2 2 error: ")
     assert "is not a folder that you can write to" in read_only

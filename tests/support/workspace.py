@@ -48,7 +48,7 @@ data:
   max_length: 48
   layout: lines
 optimizer: {{name: sgd, lr: 0.1}}
-schedule: {{name: constant}}
+schedule: {{name: constant, warmup_steps: 0}}
 train: {{steps: 2, batch_size: 11}}
 execution: {{micro_batch_size: 3, threads: 1, log_every: 1, device: cpu}}
 """

@@ -143,7 +143,8 @@ def test_a_buffer_that_differs_only_from_that_of_one_worker_is_caught(results):
     assert failed(comparison)["buffers"]["worst_tensor"] == "passes"
 
 
-def test_training_warns_of_buffers_that_differ(results):
+def test_training_refuses_buffers_that_differ(results):
+    assert results["train"].status == 2
     assert "differ in the buffers normalize.running_mean" in results["train"].stderr
 
 
