@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pretrain.distributed.group import Group, SingleWorker, WorkerLostError
-from pretrain.distributed.network import address_toward, bind_to, interface_toward, suggest_to_nccl
+from pretrain.distributed.network import interface_toward, suggest_to_nccl
 from pretrain.distributed.reports import has_launcher, tell_launcher
 from pretrain.distributed.watchdog import collective_call
 from pretrain.install.doctor import import_horovod
@@ -118,9 +118,7 @@ class ElasticHorovodGroup(HorovodGroup):
 
     def _listen_to_horovodrun(self) -> None:
         from horovod.common.elastic import notification_manager
-        from horovod.runner.common.util import network
 
-        network.find_port = bind_to(address_toward(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]))
         notification_manager.init()
         notification_manager.register_listener(self)
 

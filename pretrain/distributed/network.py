@@ -52,8 +52,9 @@ def suggest_to_nccl(interface: str) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def bind_to(address: str, port: int = 0) -> Callable[[Any], tuple[Any, int]]:
-    """Return a replacement for Horovod's `find_port`, which would listen on every interface."""
+def new_server(address: str, port: int = 0) -> Any:
+    """A rendezvous server to be started. It has no authentication, so it listens on one address."""
+    from horovod.runner.http import http_server
 
     def bind(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
         server = make_server((address, port))
@@ -61,14 +62,7 @@ def bind_to(address: str, port: int = 0) -> Callable[[Any], tuple[Any, int]]:
         server.handle_error = lambda *_: None  # A worker may die in the middle of a request.
         return server, server.server_address[1]
 
-    return bind
-
-
-def new_server(address: str, port: int = 0) -> Any:
-    """A rendezvous server to be started. It has no authentication, so it listens on one address."""
-    from horovod.runner.http import http_server
-
-    http_server.find_port = bind_to(address, port)
+    http_server.find_port = bind
     return http_server.RendezvousServer()
 
 

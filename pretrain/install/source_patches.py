@@ -1,4 +1,4 @@
-"""The source patches that Horovod 0.28.1 needs on a current toolchain."""
+"""The source patches that make Horovod 0.28.1 build today, and keep horovodrun's jobs private."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +29,67 @@ _SLEEP_WHILE_IDLE = """\
     std::this_thread::sleep_for(std::chrono::microseconds(200));  // For the call's other tensors.
   } else if (sleep_duration > std::chrono::steady_clock::duration::zero()) {
 """
+_RUNNER = "horovod/runner/"
+_NETWORK = _RUNNER + "util/network.py"
+_GLOO_RUN = _RUNNER + "gloo_run.py"
+_START_SERVER = "    global_rendezv_port = rendezvous.start(handler)\n"
+_CHOOSE_ADDRESS = "    server_ip = network.get_driver_ip(nics)\n"
+_WORKER_KEY = "            secret_key = secret.make_secret_key()\n"
+
+HOROVODRUN_PATCHES = (
+    # The servers have no authentication, and would listen on every interface. They now listen at
+    # the address that get_driver_ip has chosen for the job, which on one host is loopback.
+    Patch(_NETWORK, "\n@_cache\n", "\n_listening = {'address': ''}\n\n\n@_cache\n"),
+    Patch(_NETWORK, "addr = ('', port)", "addr = (_listening['address'], port)"),
+    Patch(_NETWORK, "= addr.address\n", "= _listening['address'] = addr.address; break\n"),
+    Patch(_GLOO_RUN, _START_SERVER, ""),
+    Patch(_GLOO_RUN, _CHOOSE_ADDRESS, _CHOOSE_ADDRESS + _START_SERVER),
+    Patch(
+        _RUNNER + "elastic/worker.py",
+        _WORKER_KEY,
+        "            from horovod.runner.util.network import get_driver_ip\n"
+        "            get_driver_ip([nic])\n" + _WORKER_KEY,
+    ),
+    # Debian gives a host's own name the address 127.0.1.1, which would count as another host.
+    Patch(
+        _NETWORK,
+        "return socket.gethostbyname(host_name)",
+        "return '127.0.0.1' if (ip := socket.gethostbyname(host_name)).startswith('127.') else ip",
+    ),
+    # Every user can read a command line. So the shell gets its script in a variable, sets the
+    # environment with a built-in command, and sends a remote host its script through stdin.
+    Patch(
+        _RUNNER + "common/util/safe_shell_exec.py",
+        "Popen(command, shell=True, env=env,",
+        """Popen('eval "unset HOROVOD_SCRIPT; $HOROVOD_SCRIPT"', shell=True,"""
+        " env=dict(env or os.environ, HOROVOD_SCRIPT=command),",
+    ),
+    Patch(_GLOO_RUN, "'{shell} {horovod_env} {env} ", "'{env} {shell} {horovod_env} "),
+    Patch(
+        _GLOO_RUN,
+        "'%s=%s' % (key, quote(value))",
+        "'command export %s 2>/dev/null;' % quote(f'{key}={value}')",
+    ),
+    Patch(
+        _RUNNER + "util/remote.py",
+        "else get_ssh_command(local_command, ",
+        """else f'printf "%s " {local_command} | ' + get_ssh_command('sh', """,
+    ),
+    # The settings hold the key to the servers with which several hosts find a common interface.
+    Patch(_RUNNER + "driver/driver_service.py", "'{python} -m", "'SETTINGS={settings} {python} -m"),
+    Patch(_RUNNER + "driver/driver_service.py", "addresses} {settings}'", "addresses} -'"),
+    Patch(_RUNNER + "task_fn.py", "import sys\n", "import os\nimport sys\n"),
+    Patch(_RUNNER + "task_fn.py", "sys.argv[4]", "os.environ['SETTINGS']"),
+    # The user's ssh config decides which hosts to trust.
+    Patch(
+        _RUNNER + "util/remote.py",
+        "-o PasswordAuthentication=no -o StrictHostKeyChecking=no",
+        "-o BatchMode=yes",
+    ),
+)
 
 PATCHES = (
+    *HOROVODRUN_PATCHES,
     # torch's headers need C++20, and these two lines override every flag.
     Patch("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
     Patch(

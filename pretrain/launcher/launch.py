@@ -1,8 +1,8 @@
 """Starts Horovod workers and supervises them until they exit.
 
 The rendezvous server, the ranks and the elastic driver come from horovodrun. We start the processes
-ourselves, because horovodrun puts the environment on command lines, gives a signalled worker only
-5 s to save (and a remote worker no time at all), and turns every exit status into 1.
+ourselves, because horovodrun gives a signalled worker only 5 s to save (and a remote worker no time
+at all), and turns every exit status into 1.
 """
 
 import logging

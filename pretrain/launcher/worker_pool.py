@@ -23,11 +23,7 @@ from pretrain.signals import STOP_SIGNALS
 
 AGENT_COMMAND = [sys.executable, "-I", str(Path(__file__).with_name("agent.py"))]
 SSH_FAILED = 255
-_SSH = [
-    "ssh",
-    *("-oBatchMode=yes", "-oStrictHostKeyChecking=accept-new", "-oLogLevel=ERROR"),
-    *("-oConnectTimeout=30", "-oServerAliveInterval=15"),
-]
+_SSH = ["ssh", "-oBatchMode=yes"]  # Nobody could answer a prompt. The user's config sets the rest.
 # These variables describe the launcher's host, and would be wrong on any other.
 _HOST_SPECIFIC = re.compile(r"CUDA_VISIBLE_DEVICES|HOSTNAME|SSH_.*|BASH_FUNC_.*")
 # Horovod and Gloo print these lines when a peer has exited. They are hidden, because that peer
@@ -208,7 +204,7 @@ def diagnose(workers: Sequence[Worker]) -> tuple[int, str | None]:
 def _explain_status(worker: Worker) -> str | None:
     status = worker.status or 0
     if status == SSH_FAILED:
-        return f"{worker}: ssh failed. Check that this needs no password: ssh {worker.host} true"
+        return f"{worker}: ssh failed. Check that this asks no question: ssh {worker.host} true"
     if status == 128 + signal.SIGKILL:
         return (
             f"{worker} was killed, most likely because the machine ran out of memory. Lower "

@@ -5,13 +5,14 @@ import platform
 import shutil
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 import torch
 
 from pretrain.errors import InputError, PretrainError
 from pretrain.install import build, toolchain
-from pretrain.install.source_patches import apply_patches
+from pretrain.install.source_patches import Patch, apply_patches
 from support.launching import TESTS, run_process
 from support.workspace import assert_refused, run_command
 
@@ -92,6 +93,15 @@ def cached_wheel(machine, monkeypatch, tmp_path):
     wheel.parent.mkdir(parents=True)
     wheel.write_text("old")
     return wheel
+
+
+def test_a_build_that_lacks_a_patch_is_replaced(cached_wheel, monkeypatch):
+    pip_calls = []
+    monkeypatch.setattr(build, "PATCHES", (*build.PATCHES, Patch("setup.py", "old", "new")))
+    monkeypatch.setattr(build, "run_pip", lambda *arguments: pip_calls.append(arguments))
+    monkeypatch.setattr(build, "_build_wheel", lambda *a: (a[-1] / "horovod.whl").write_text("new"))
+    assert run_command("install-horovod").status == 0
+    assert Path(pip_calls[-1][-1]).read_text() == "new"
 
 
 def test_force_builds_again_and_a_failure_keeps_the_cached_wheel(cached_wheel):

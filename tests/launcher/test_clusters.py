@@ -1,13 +1,14 @@
 """Runs on two hosts, started through ssh or as Slurm tasks."""
 
 import os
+import sys
 import time
 from contextlib import ExitStack
 
 import pytest
 
 from benchmarks.disturbing import Run, outcome
-from support.hosts import two_hosts
+from support.hosts import SECRET, two_hosts, watch_until_exit
 from support.launching import BIN, QUICK_PRETRAIN, run_process
 from support.workspace import DROPOUT, ELECTRA, read_metrics
 
@@ -55,13 +56,31 @@ def test_an_elastic_run_on_hosts_that_share_no_disk_is_refused(hosts, workspace)
         assert run.output.count(" does not share ") == 1  # Either host may have worker 0.
 
 
-def test_a_host_that_ssh_cannot_reach_is_named(hosts, workspace):
-    command = [*QUICK_PRETRAIN, *workspace.arguments("train", "out"), "-np", 2, "-p", 1]
-    result = run_process(
-        hosts.on("host-a", *command, "-H", "host-a:1,host-b:1"), env=hosts.environment
-    )
+def test_a_host_that_the_users_ssh_config_does_not_trust_is_named_and_not_used(hosts, workspace):
+    flags = ["-np", 2, "-H", "host-a:1,host-b:1", *hosts.flags]
+    strict = hosts.environment_with("yes")
+    command = [*QUICK_PRETRAIN, *workspace.arguments("train", "out"), *flags]
+    result = run_process(hosts.on("host-a", *command), env=strict)
     assert result.status == 1
+    assert "Host key verification failed" in result.stderr
     assert "error: worker 1 on host-b: ssh failed" in result.stderr
+    plain = hosts.on("host-a", BIN / "horovodrun", "--disable-cache", *flags, "true")
+    assert "Host key verification failed" in run_process(plain, env=strict).stdout
+
+
+def test_plain_horovodrun_sends_the_environment_to_another_host_unseen(hosts, tmp_path):
+    hosts.add_common_interface()
+    script = "import os, time; print(os.uname()[1], ascii(os.environ['TOKEN'])); time.sleep(1)"
+    flags = ["--gloo", "--disable-cache", "-np", 2, "-H", "host-a:1,host-b:1", *hosts.flags]
+    command = hosts.on("host-a", BIN / "horovodrun", *flags, sys.executable, "-c", script)
+    with Run(command, tmp_path, env=hosts.environment | {"TOKEN": SECRET}) as run:
+        _, command_lines = watch_until_exit(run, hosts.sshd)
+        assert run.finish() == 0, run.output
+        assert all(f"{host} {SECRET!a}" in run.output for host in hosts.pids)
+    assert "hunter2" not in command_lines
+    # Horovod's settings, which hold the key to its servers, would be the last argument.
+    probes = [line for line in command_lines.splitlines() if "task_fn" in line]
+    assert {line[-2:] for line in probes} == {" -"}
 
 
 def test_srun_tasks_on_two_nodes_form_one_run_that_stops_before_the_deadline(hosts, workspace):

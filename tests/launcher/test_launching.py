@@ -9,7 +9,9 @@ import zipfile
 import psutil
 import pytest
 
+from benchmarks.disturbing import Run
 from pretrain.resources import usable_core_count
+from support.hosts import SECRET, watch_until_exit
 from support.launching import BIN, TESTS, horovodrun, run_process
 from support.workspace import assert_refused, read_metrics
 
@@ -49,12 +51,31 @@ def test_quickstart_from_the_wheel_learns_on_two_workers(wheel_environment, tmp_
     assert last["eval/loss/rtd"] < first["eval/loss/rtd"] - 0.2
 
 
-def test_plain_horovodrun_trains_the_same_run(workspace):
-    result = horovodrun(2, "-m", "pretrain", *workspace.arguments("train", "two"))
-    assert result.status == 0, result.stderr
-    assert "[1]<stdout>" not in result.stdout
+def test_plain_horovodrun_trains_the_same_run_on_loopback_and_hides_the_environment(workspace):
+    command = [sys.executable, "-m", "pretrain", *workspace.arguments("train", "two")]
+    launcher = [BIN / "horovodrun", "--gloo", "-np", 2]
+    with Run([*launcher, *command], workspace.root, env=os.environ | {"TOKEN": SECRET}) as run:
+        sockets, command_lines = watch_until_exit(run)
+        assert run.finish() == 0, run.output
+        assert "[1]<stdout>" not in run.output
+    # Gloo listens only for a moment, at the address that its connections then have.
+    assert {address for address, *_ in sockets} == {"127.0.0.1"}
+    assert {"LISTEN", "ESTABLISHED"} <= {status for *_, status in sockets}
+    assert "hunter2" not in command_lines
     expected = read_metrics(workspace.train("one"))[-1]
     assert read_metrics(workspace.root / "two")[-1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_plain_elastic_horovodrun_on_one_host_listens_on_loopback(tmp_path):
+    script = (
+        "import time; from horovod.runner.elastic.worker import WorkerNotificationManager\n"
+        "WorkerNotificationManager().init(); time.sleep(1)"
+    )
+    hosts = ["-np", 2, "--min-np", 1, "-H", "localhost:1,127.0.1.1:1"]
+    with Run([BIN / "horovodrun", *hosts, sys.executable, "-c", script], tmp_path) as run:
+        sockets, _ = watch_until_exit(run)
+        assert run.finish() == 0, run.output
+    assert [address for address, _, status in sockets if status == "LISTEN"] == ["127.0.0.1"] * 3
 
 
 def test_config_error_under_plain_horovodrun_is_shown_once(workspace):

@@ -5,14 +5,28 @@ import shlex
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 TOOLS = Path(sys.prefix, "openssh")  # unpack-openssh.sh creates this folder.
 ADDRESSES = {"host-a": "10.213.0.1", "host-b": "10.213.0.2"}
 PORT = 2222
+SECRET = "hunter2 'a' \"b\" $c `d` \\n %s\ne"
+
+
+def watch_until_exit(run, *others):
+    """Return the TCP sockets and the command lines of a run, and of the children of `others`."""
+    sockets, command_lines, deadline = set(), set(), time.monotonic() + 200
+    while run.process.poll() is None and time.monotonic() < deadline:
+        for process in [*run.family(), *(c for p in others for c in p.children(recursive=True))]:
+            with suppress(psutil.Error):
+                command_lines.add(" ".join(process.cmdline()))
+                sockets |= {(*c.laddr, c.status) for c in process.net_connections("tcp")}
+        time.sleep(0.1)
+    return sockets, "\n".join(command_lines)
 
 
 def require_namespaces():
@@ -65,6 +79,13 @@ class TwoHosts:
             )
         self._start_sshd(stack)
 
+    def add_common_interface(self):
+        """Plain horovodrun needs an interface that has the same name on every host."""
+        ip = _tool("ip")
+        self.shell("host-a", f"{ip} link add eth0 type veth peer eth0 netns {self.pids['host-b']}")
+        for number, name in enumerate(ADDRESSES, 1):
+            self.shell(name, f"{ip} addr add 10.213.1.{number}/24 dev eth0; {ip} link set eth0 up")
+
     def _start_sshd(self, stack):
         root = self.root
         self.shell(
@@ -90,12 +111,20 @@ class TwoHosts:
             time.sleep(0.05)
         ssh = root / "bin/ssh"
         ssh.parent.mkdir()
-        ssh.write_text(
-            f'#!/bin/sh\nexec {_tool("ssh")} -F none -oUserKnownHostsFile={root}/known "$@"\n'
-        )
+        ssh.write_text(f'#!/bin/sh\nexec {_tool("ssh")} -F "$SSH_CONFIG" "$@"\n')
         ssh.chmod(0o755)
-        self.environment = os.environ | {"PATH": f"{ssh.parent}:{os.environ['PATH']}"}
+        self.sshd = psutil.Process(server.pid)
+        self.environment = self.environment_with("accept-new")
         self.flags = ["-p", PORT, "-i", root / "key"]
+
+    def environment_with(self, checking):
+        """The environment of a user whose ssh config checks keys this way, and knows no host."""
+        config = self.root / f"ssh-{checking}"
+        config.write_text(
+            f"StrictHostKeyChecking {checking}\nUserKnownHostsFile {config}.known\nLogLevel ERROR\n"
+        )
+        path = f"{self.root}/bin:{os.environ['PATH']}"
+        return os.environ | {"PATH": path, "SSH_CONFIG": str(config)}
 
     def on(self, host, *command):
         return ["nsenter", "-t", str(self.pids[host]), "-n", "-m", "-u", *map(str, command)]
