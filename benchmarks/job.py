@@ -114,8 +114,7 @@ def command(contender: str, job: Job, worker_count: int) -> tuple[list[str], dic
     if name in ("product", "baseline") and worker_count == 1 and not horovod_is_installed():
         return [sys.executable, *worker], settings
     if name in ("product", "baseline", "horovod"):
-        # This is horovodrun, except that its rendezvous server listens only on loopback.
-        launcher = [sys.executable, "-m", "pretrain.launcher.horovodrun", "--gloo"]
+        launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo"]
         placement = ["-np", str(worker_count), "-H", f"localhost:{worker_count}"]
         return [*launcher, *placement, sys.executable, *worker], settings
     placement = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]

@@ -57,7 +57,7 @@ class _Launch:
         self.worker_count, self.inbox, self.served = worker_count, inbox, 0
         inbox.mkdir()
         placement = ["--gloo", "-np", worker_count, "-H", f"localhost:{worker_count}"]
-        command = [sys.executable, "-m", "pretrain.launcher.horovodrun", *placement]
+        command = [sys.executable, "-m", "horovod.runner.launch", *placement]
         command += [sys.executable, "-m", "support.worker", inbox]
         patient = os.environ | {"HOROVOD_GLOO_TIMEOUT_SECONDS": "7200"}
         self.run = Run(command, inbox, cwd=TESTS, env=patient)

@@ -131,7 +131,7 @@ def test_one_horovod_worker_copies_nothing_to_the_host():
         "join_group().sum_in_place({'gradient': torch.ones(9, device='meta')})\n"
         "print(type(join_group()).__name__)"
     )
-    launcher = [BIN / "python", "-m", "pretrain.launcher.horovodrun", "--gloo", "-np", 1]
+    launcher = [BIN / "horovodrun", "--gloo", "-np", 1]
     result = run_process([*launcher, "-H", "localhost:1", BIN / "python", "-c", script])
     assert (result.status, HorovodGroup.__name__ in result.stdout) == (0, True), result.stderr
 
