@@ -7,10 +7,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import Any
 
-from pretrain.config.phases import Phase
+from pretrain.config.phases import START_KEYS, Phase
 from pretrain.config.schema import Config, ScheduleConfig
 from pretrain.config.values import Ramp
 from pretrain.data.sampler.order import Sampler, SingleCorpusOrder
@@ -171,16 +172,24 @@ class Timeline:
         )
         batch_size = self._batch_size_in_steps(config.train.batch_size, stage)
         self._add(replace(stage, batch_sizes=BatchSizes.of(batch_size, 1)).with_fresh_order())
-        phases, waiting = list(config.phases), set(range(len(config.phases)))
-        while waiting or restarts:
-            starts = [(self._start_of(phases[number]), number) for number in waiting]
+        phases = list(config.phases)
+        # Among phases whose starts have the same unit, the order is known already.
+        queues = [
+            sorted((at, n) for n, p in enumerate(phases) if (at := getattr(p, key)) is not None)
+            for key in START_KEYS
+        ]
+        while any(queues) or restarts:
+            starts: list[tuple[int, int]] = []
+            for queue in filter(None, queues):
+                upcoming = ((self._start_of(phases[number]), number) for _, number in queue)
+                starts += next(groupby(upcoming, key=itemgetter(0)))[1]
             start, number = min(starts + [(step, -1) for step in restarts])
             stage = self.stages[-1].continued_at(start)
             if number < 0:
                 restarts.remove(start)
                 self._add(stage.with_fresh_order())
             else:
-                waiting.remove(number)
+                queues = [[each for each in queue if each[1] != number] for queue in queues]
                 with phases[number].naming_errors(number):
                     phases[number] = self._add_phase(stage, phases[number].starting_at(start))
         return config.with_values({"train.batch_size": batch_size, "phases": phases})

@@ -106,6 +106,8 @@ class _EndedOrder:
             for number, corpora in enumerate(self.corpora_by_stream)
             for name in _files_of(corpora)
         }
+        # With this result of `seen`, the next change need not go through all earlier ones.
+        self._seen: dict[str, Indices] = {}
         # This identifies the text that has been seen, so that an index of the rest can be cached.
         cut = _cut_of(ordered.examples)
         before = {name: ended.digest for name, ended in ordered.earlier.items()}
@@ -142,6 +144,8 @@ class _EndedOrder:
 
     def seen(self, names: Collection[str]) -> dict[str, Indices]:
         """The token ranges that the open epoch of each file has used, counted from its start."""
+        if self._seen.keys() >= set(names):
+            return {name: self._seen[name] for name in names}
         examples, tables, inheriting = self.ordered.examples, [_NO_RANGES], []
         assert isinstance(examples, RecuttableExamples)
         for number in {self.stream_numbers[name] for name in names}:
@@ -166,6 +170,11 @@ class _EndedOrder:
             first = bisect_right(table[:, 1], tokens.start)
             inside = table[first : bisect_left(table[:, 0], tokens.stop)] - tokens.start
             seen[name] = np.concatenate([inside.clip(0, len(tokens)), before.get(name, _NO_RANGES)])
+        for name in names:
+            if ended := self.ordered.earlier.get(name):
+                ended._seen.pop(name, None)
+        if sum(map(len, seen.values())) <= _EXAMPLES_AT_ONCE:
+            self._seen = seen
         return seen
 
 
