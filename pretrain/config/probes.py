@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from pretrain.config.corpora import Encoding, numbers_as_names
+from pretrain.config.corpora import Encoding, FieldName, Labels, numbers_as_names
 from pretrain.config.values import Count, FilePatterns, Integer, OneOrMore, Section, Text
 
 METRIC_PREFIX = "probe/"
@@ -25,7 +25,6 @@ def _two_fields(value: object) -> object:
 
 _TwoFields = Annotated[list[Text], BeforeValidator(_two_fields)]
 _Fields = Annotated[OneOrMore[Text], BeforeValidator(numbers_as_names)]
-_Field = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
 class ProbeBase(Section):
@@ -66,8 +65,11 @@ class ClassificationProbe(ProbeBase):
     """The labelled texts to score. Each of their labels must occur in `train`."""
     text_field: _Fields = Field(default=["text"])
     """The column that holds the text. Several columns are joined with spaces."""
-    label_field: _Field = "label"
+    label_field: FieldName = "label"
     """The column that holds the label: a string, a number or a boolean."""
+    ignore_labels: Labels | None = None
+    """The marks of records that have no label and are left out, or `[]` for none. By default, the
+    usual marks are left out, and one that may also be a class is refused."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -81,8 +83,10 @@ class SimilarityProbe(ProbeBase):
     """The labelled pairs of texts: a file, a folder, a glob pattern, or a list of those."""
     text_field: _TwoFields = Field(default=["sentence1", "sentence2"])
     """The two columns that hold the texts."""
-    label_field: _Field = "score"
+    label_field: FieldName = "score"
     """The column that says how similar they are: a number or a boolean."""
+    ignore_labels: Labels | None = None
+    """The marks of pairs that have no score, as in a classification probe."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -95,15 +99,19 @@ class RetrievalProbe(ProbeBase):
 
     test: FilePatterns | None = None
     """Pairs of a query and a text that answers it. All of those texts form the corpus."""
-    text_field: _TwoFields | None = None
-    """The two columns of `test`. By default they are the anchor and the positives of a
-    [known layout](data.md#pairs), or columns 0 and 1 with `header: false`."""
+    text_field: _Fields | None = None
+    """The columns of the query and its answer in `test`, [as for training](data.md#pairs), or of
+    their ids in `qrels`."""
+    label_field: FieldName | None = None
+    """The column of `test` that says whether a pair matches, or that of the scores in `qrels`."""
+    match_labels: Labels | None = None
+    """The labels of the pairs in `test` that match, as in `data.match_labels`."""
     corpus: FilePatterns | None = None
     """BEIR's documents, with the fields `_id`, `text` and perhaps `title`."""
     queries: FilePatterns | None = None
     """BEIR's queries, with the fields `_id` and `text`. Only those in `qrels` are scored."""
     qrels: FilePatterns | None = None
-    """BEIR's relevance judgments, with the fields `query-id`, `corpus-id` and `score`."""
+    """The judgments: a query's id, a document's id and a score, or TREC's four columns."""
     top_k: Count = 10
     """The K in the names of the scores: how many of the first results count."""
 
@@ -121,10 +129,8 @@ class RetrievalProbe(ProbeBase):
                 "give either test, a file of queries with their positives, or all three of corpus, "
                 "queries and qrels."
             )
-        if self.text_field and not self.test:
-            raise ValueError("BEIR's files have fields with fixed names. Remove text_field.")
-        if self.header is False and not self.test:
-            raise ValueError("BEIR's files have fields with fixed names. Remove header.")
+        if self.qrels and (self.match_labels or (self.text_field and len(self.text_field) != 2)):
+            raise ValueError("qrels takes no match_labels, and two columns of ids in text_field.")
         return self
 
 

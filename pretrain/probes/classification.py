@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from pretrain.config.probes import ClassificationProbe
-from pretrain.data.readers.labelled import Column, ProbeFiles, as_label, as_text_or_nothing
+from pretrain.data.readers.labelled import Column, ProbeFiles, as_text_or_nothing
+from pretrain.data.readers.labels import as_label
 from pretrain.errors import SettingError, did_you_mean
 from pretrain.probes.base import MEAN_POOLED, Embeddings, Probe
 
@@ -17,7 +18,8 @@ class Classification(Probe):
     def __init__(self, config: ClassificationProbe, files: ProbeFiles) -> None:
         columns = [Column([name], as_text_or_nothing, "text_field") for name in config.text_field]
         columns.append(Column([config.label_field], as_label, "label_field"))
-        train, test = (files.read(part, columns, _labelled_text) for part in ("train", "test"))
+        parts = (files.read(part, columns, _labelled_text) for part in ("train", "test"))
+        train, test = files.with_labels(config.ignore_labels, *parts)
         known = {label for *_, label in train}
         if len(known) < 2:
             raise SettingError(

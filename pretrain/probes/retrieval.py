@@ -1,127 +1,145 @@
-"""Recall and nDCG of a ranking of a fixed corpus by cosine similarity."""
+"""Recall and nDCG of a ranking of a fixed corpus by cosine similarity, as BEIR computes them."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.config.probes import RetrievalProbe
-from pretrain.data.readers.fields import ANCHORS, POSITIVES
+from pretrain.data.readers.input_file import Reader
+from pretrain.data.readers.judgments import read_judgments
 from pretrain.data.readers.labelled import (
     Column,
     ProbeFiles,
-    as_label,
-    as_number,
     as_text,
     as_text_or_nothing,
+    check_has_fields,
 )
+from pretrain.data.readers.labels import as_label
+from pretrain.data.readers.pairs import Pair, PairReader
 from pretrain.errors import SettingError
 from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
 
 QUERIES_AT_A_TIME = 64
-# The queries' texts and the documents' texts by id, and each query's relevant documents with gains.
+# The queries' texts and the documents' texts by id, and each query's judged documents with scores.
 _Dataset = tuple[dict[str, str], dict[str, str], dict[str, dict[str, float]]]
+# For each relevant document, the first of the places that it shares with its ties, and their end.
+_Places = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 class Retrieval(Probe):
+    """A query's target has the numbers of its relevant documents, their gains followed by those of
+    the relevant documents that the corpus lacks, and the query's own number if it is in the corpus.
+    """
+
     def __init__(self, config: RetrievalProbe, files: ProbeFiles) -> None:
-        queries, corpus, gains = _read_pairs(config, files) if config.test else _read_beir(files)
+        queries, corpus, judged = (_read_pairs if config.test else _read_beir)(config, files)
         if len(corpus) < 2:
             raise SettingError(
                 f"{files.key}.{'test' if config.test else 'corpus'}",
                 "there is only one text to retrieve, so there is nothing to rank. Add more.",
             )
         numbers = {id_: number for number, id_ in enumerate(corpus)}
-        self.config = config
-        self.texts = {"anchor": [queries[id_] for id_ in gains], "candidate": [*corpus.values()]}
-        self.targets = [
-            [[numbers[id_] for id_ in relevant], list(relevant.values())]
-            for relevant in gains.values()
-        ]
+        self.config, self.targets = config, []
+        self.texts = {"anchor": [queries[id_] for id_ in judged], "candidate": [*corpus.values()]}
+        for query, scores in judged.items():
+            relevant = sorted((d for d in scores if scores[d] > 0), key=lambda d: d not in corpus)
+            target: list[Any] = [[numbers[d] for d in relevant if d in corpus]]
+            target.append([scores[d] for d in relevant])
+            # Queries and documents that are only numbered alike may well belong together.
+            if config.qrels and query in corpus and query not in relevant:
+                target.append(numbers[query])
+            self.targets.append(target)
+        if not any(documents for documents, *_ in self.targets):
+            raise SettingError(
+                f"{files.key}.qrels",
+                f"no document is relevant. Give some ids of {files.key}.corpus a score above 0.",
+            )
 
     def describe(self) -> str:
-        return f"{len(self.targets):,} queries and {len(self.texts['candidate']):,} documents"
+        missing = sum(len(gains) - len(documents) for documents, gains, *_ in self.targets)
+        note = f"; relevant documents that the corpus lacks: {missing:,}" if missing else ""
+        return f"{len(self.targets):,} queries and {len(self.texts['candidate']):,} documents{note}"
 
     def score(self, embeddings: Embeddings) -> dict[str, float]:
-        queries, corpus = unit_rows(embeddings["anchor"]), unit_rows(embeddings["candidate"])
-        blocks = (
-            (queries[start : start + QUERIES_AT_A_TIME] @ corpus.T).round(COSINE_DECIMALS)
-            for start in range(0, len(queries), QUERIES_AT_A_TIME)
-        )
-        return self._mean_scores(chain.from_iterable(blocks))
+        return self._mean_scores(self._places(embeddings))
 
     def score_by_chance(self) -> dict[str, float]:
         """If all documents tie, each score is its mean over all possible rankings."""
-        return self._mean_scores([np.zeros(len(self.texts["candidate"]))] * len(self.targets))
+        count = len(self.texts["candidate"])
+        return self._mean_scores(
+            (np.zeros(len(documents), int), np.full(len(documents), count - len(own)))
+            for documents, _, *own in self.targets
+        )
 
-    def _mean_scores(self, similarities: Iterable[NDArray[np.float64]]) -> dict[str, float]:
-        from sklearn.metrics import ndcg_score
+    def _places(self, embeddings: Embeddings) -> Iterator[_Places]:
+        queries, corpus = unit_rows(embeddings["anchor"]), unit_rows(embeddings["candidate"])
+        k = min(self.config.top_k, len(corpus))
+        for start in range(0, len(queries), QUERIES_AT_A_TIME):
+            block = (queries[start : start + QUERIES_AT_A_TIME] @ corpus.T).round(COSINE_DECIMALS)
+            for number, distances in enumerate(-block, start):
+                documents, _, *own = self.targets[number]
+                distances[own] = np.inf
+                # Only the top affects a score, so the rest needs no sorting.
+                top = np.sort(distances[distances <= np.partition(distances, k - 1)[k - 1]])
+                first, end = (top.searchsorted(distances[documents], s) for s in ("left", "right"))
+                yield first, np.maximum(end, first + 1)
 
-        k, rows = self.config.top_k, []
-        for cosines, (documents, relevant_gains) in zip(similarities, self.targets, strict=True):
-            gains = np.zeros(len(cosines))
-            gains[documents] = relevant_gains
-            # Only the top and the relevant documents affect a score, so the rest need no sorting.
-            last = min(k + 1, len(cosines))
-            is_kept = (cosines >= np.partition(cosines, -last)[-last]) | (gains > 0)
-            cosines, gains = cosines[is_kept], gains[is_kept]
-            ndcg = ndcg_score(gains[None], cosines[None], k=k)
-            rows.append([ndcg, _recall(cosines, gains > 0, k), _recall(cosines, gains > 0, 1)])
+    def _mean_scores(self, places: Iterable[_Places]) -> dict[str, float]:
+        """Documents that tie share their places, as they do in scikit-learn's nDCG."""
+        most = max(len(self.texts["candidate"]), *(len(target[1]) for target in self.targets))
+        k, rows = min(self.config.top_k, most), []
+        discounts = 1 / np.log2(np.arange(k) + 2)
+        sums = np.concatenate([[0], discounts.cumsum()])
+        for (first, end), (_, gains, *_) in zip(places, self.targets, strict=True):
+            shares = (sums[end.clip(max=k)] - sums[first.clip(max=k)]) / (end - first)
+            ideal = np.sort(gains)[::-1][:k] @ discounts[: len(gains)]
+            found = [((top - first) / (end - first)).clip(0, 1).sum() for top in (k, 1)]
+            # A query with no relevant document scores 0, as in trec_eval.
+            recalls = [count / max(1, len(gains)) for count in found]
+            rows.append([shares @ gains[: len(shares)] / (ideal or 1), *recalls])
         # With a `top_k` of 1, the two recalls are one score.
         return dict(zip(self.config.metrics, np.mean(rows, axis=0).tolist(), strict=False))
 
 
-def _recall(cosines: NDArray[np.float64], is_relevant: NDArray[np.bool_], k: int) -> float:
-    """Documents that tie share the places that are left, as they do in scikit-learn's nDCG."""
-    ranked, found = np.sort(-cosines), -cosines[is_relevant]
-    better, at_least_as_good = (
-        ranked.searchsorted(found, "left"),
-        ranked.searchsorted(found, "right"),
-    )
-    return float(np.clip((k - better) / (at_least_as_good - better), 0, 1).mean())
-
-
 def _read_pairs(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
     """A text is its own id, so a query that is repeated has several relevant documents."""
-    asked = config.text_field or (["0", "1"] if config.header is False else None)
-    columns = [
-        Column(asked[:1] if asked else ANCHORS, as_text, "text_field"),
-        Column(asked[1:] if asked else POSITIVES, as_text, "text_field", has_items=True),
-    ]
+    others: list[object] = []
+
+    def pairs_of(reader: Reader) -> Iterator[Pair]:
+        check_has_fields(reader.file)
+        reader.file = replace(reader.file, is_pairs=True)
+        yield from (pairs := PairReader(reader))
+        others.extend(text for text in pairs.layout.corpus.values() if isinstance(text, str))
+
+    settings = config.model_dump(include={"text_field", "label_field", "match_labels"})
     gains: dict[str, dict[str, float]] = {}
-    for query, positives in files.read("test", columns, lambda _, *texts: texts):
-        gains.setdefault(query, {}).update(dict.fromkeys(positives, 1.0))
-    return {q: q for q in gains}, {text: text for texts in gains.values() for text in texts}, gains
+    for pair in files.read_with("test", pairs_of, **settings):
+        relevant = gains.setdefault(as_text("query", pair.anchor), {})
+        relevant |= {as_text("positive", text): 1.0 for text in pair.positives}
+    texts = [text for relevant in gains.values() for text in relevant]
+    texts += (as_text_or_nothing("corpus", text) for text in others)
+    return {query: query for query in gains}, {text: text for text in texts}, gains
 
 
-def _read_beir(files: ProbeFiles) -> _Dataset:
-    # Published corpora have a few documents without any text.
-    title = Column(["title"], as_text_or_nothing, is_optional=True)
-    corpus = _texts_by_id(files, "corpus", [title, Column(["text"], as_text_or_nothing)])
-    queries = _texts_by_id(files, "queries", [Column(["text"], as_text)])
-
-    def judgment(_: str, query: str, document: str, score: float) -> tuple[str, str, float]:
-        for id_, texts, part in ((query, queries, "queries"), (document, corpus, "corpus")):
-            if id_ not in texts:
-                raise ValueError(f"the id '{id_}' does not occur in {files.key}.{part}. Add it.")
-        return query, document, score
-
-    ids = [Column([name], as_label) for name in ("query-id", "corpus-id")]
-    gains: dict[str, dict[str, float]] = {}
-    for query, document, score in files.read(
-        "qrels", [*ids, Column(["score"], as_number)], judgment
-    ):
-        if score > 0:
-            gains.setdefault(query, {})[document] = score
-    if not gains:
-        raise SettingError(
-            f"{files.key}.qrels", "no document is relevant. Give the relevant ones a score above 0."
-        )
-    return queries, corpus, gains
+def _read_beir(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
+    # Published corpora have a few documents without any text. MS MARCO's have no header.
+    title, *later = (Column([n], as_text_or_nothing, is_optional=True) for n in ("title", "2", "3"))
+    text = Column(["text", "contents", "1"], as_text_or_nothing)
+    corpus = _texts_by_id(files, "corpus", ["docid", "doc_id", "pid"], [title, text, *later])
+    query = Column(["text", "query", "1"], as_text)
+    queries = _texts_by_id(files, "queries", ["qid", "query_id"], [query])
+    judged: dict[str, dict[str, float]] = {}
+    for query_id, document, score in read_judgments(config, files, queries):
+        judged.setdefault(query_id, {})[document] = score
+    return queries, corpus, judged
 
 
-def _texts_by_id(files: ProbeFiles, part: str, columns: list[Column]) -> dict[str, str]:
+def _texts_by_id(
+    files: ProbeFiles, part: str, id_names: list[str], columns: list[Column]
+) -> dict[str, str]:
     texts: dict[str, str] = {}
 
     def add(_: str, id_: str, *parts: str) -> None:
@@ -129,5 +147,5 @@ def _texts_by_id(files: ProbeFiles, part: str, columns: list[Column]) -> dict[st
         if texts.setdefault(id_, text) != text:
             raise ValueError(f"an earlier record has the id '{id_}' too. Give each its own id.")
 
-    files.read(part, [Column(["_id", "id"], as_label), *columns], add)
+    files.read(part, [Column(["_id", "id", *id_names, "0"], as_label), *columns], add)
     return texts

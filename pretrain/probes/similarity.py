@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 
 from pretrain.config.probes import SimilarityProbe
-from pretrain.data.readers.labelled import Column, ProbeFiles, as_number, as_text
+from pretrain.data.readers.labelled import Column, ProbeFiles, as_text
+from pretrain.data.readers.labels import as_number
 from pretrain.errors import SettingError
 from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
 
@@ -14,8 +15,9 @@ class Similarity(Probe):
     def __init__(self, config: SimilarityProbe, files: ProbeFiles) -> None:
         columns = [Column([name], as_text, "text_field") for name in config.text_field]
         columns.append(Column([config.label_field], as_number, "label_field"))
+        rows = files.read("test", columns, lambda _, *values: values)
         firsts, seconds, labels = zip(
-            *files.read("test", columns, lambda _, *values: values), strict=True
+            *files.with_labels(config.ignore_labels, rows)[0], strict=True
         )
         if len(set(labels)) < 2:
             raise SettingError(

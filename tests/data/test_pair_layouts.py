@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,10 +10,11 @@ import pyarrow
 import pyarrow.feather
 import pytest
 
+from pretrain.config.corpora import ReadingOptions
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.formats import as_input_file
 from pretrain.data.readers.input_file import Reader
-from pretrain.data.readers.pairs import holds_pairs
+from pretrain.data.readers.pair_layouts import check_is_plain_text, holds_pairs
 from pretrain.data.sampler.order import training_draws
 from pretrain.errors import InputError
 from pretrain.training.inputs import load_inputs
@@ -33,6 +35,19 @@ LISTS = [("ba be", ["bi bo", "bu's"], ["fa", "fe } {fi"]), ("da", ["de, di"], []
 LAYOUTS = {
     "pairs": (PAIRS, lambda a, p, n: {"anchor": a, "positive": p[0]}),
     "questions": (PAIRS, lambda a, p, n: {"answer": p[0], "Question": a}),
+    "texts": (PAIRS, lambda a, p, n: {"id": "a1", "text": p[0], "query": a}),
+    "one field": (PAIRS, lambda a, p, n: {"set": [a, *p]}),
+    "labelled list": (
+        LISTS,
+        lambda a, p, n: {"query": a, "docs": n + p, "labels": [0] * len(n) + [1] * len(p)},
+    ),
+    "labelled passages": (
+        LISTS,
+        lambda a, p, n: {
+            "query": a,
+            "passages": [{"text": text, "is_selected": int(text in p)} for text in n + p],
+        },
+    ),
     "triplets": (TRIPLETS, lambda a, p, n: {"query": a, "positive": p[0], "negative": n[0]}),
     "simcse": (TRIPLETS, lambda a, p, n: {"sent0": a, "sent1": p[0], "hard_neg": n[0]}),
     "numbered": (
@@ -66,9 +81,9 @@ def in_every_format(rows):
     return saved_as(rows) | {"arrow": arrow.getvalue(), "numpy.csv": as_table(printed)}
 
 
-def records_in(path):
-    records = {}
-    for fragment in read_fragments(Reader(as_input_file(path, is_pairs=True))):
+def records_in(path, **options):
+    records, file = {}, as_input_file(path, ReadingOptions(**options), is_pairs=True)
+    for fragment in read_fragments(Reader(file)):
         if record := records.get(fragment.document_number):
             record[1 if fragment.is_positive else 2].append(fragment.text)
         else:
@@ -125,7 +140,7 @@ def test_columns_without_a_header_are_counted_from_zero(workspace, suffix, delim
     path = workspace.write(
         f"a.{suffix}", "\ufeff" + "".join(delimiter.join(r) + "\r\n" for r in rows)
     )
-    pairs, _ = read_back(path, True, header=False, text_field=[2, 1])
+    pairs, _ = read_back(path, True, header=False, text_field=[2, 1], match_labels="all")
     assert pairs == [["2", "1"], ["bi", "ba be."], ["de di", "da"]]
     assert read_back(path, header=False, text_field=1)[0] == [["1"], ["ba be."], ["da"]]
     path = workspace.write(f"b.{suffix}", f"1{delimiter}ba be.\n0{delimiter}da de.\n")
@@ -155,48 +170,185 @@ def test_inspect_says_which_field_became_what_in_each_corpus(workspace):
     assert "anchor from 'query', positive from 'pos', negatives from 'neg'\n" in result.stdout
 
 
+CANDIDATES = [("ba", "be bi"), ("da", "de di"), ("fa", "fe fi")]
+
+
+def labelled(name, labels):
+    return [
+        {"s1": anchor, name: label, "s2": text}
+        for (anchor, text), label in zip(CANDIDATES, labels, strict=True)
+    ]
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
+    ("name", "labels", "options"),
     [
-        ("a.jsonl", '{"query": "ba", "text": "be bi"}', "data.text_field=[query, text]"),
-        ("a.parquet", saved_as([{"query": "ba", "text": "be bi"}])["parquet"], "[query, text]"),
-        ("a.csv", "question,answer\nba,be", "a guess: anchor from 'question'"),
-        ("a.jsonl", '["1", "ba", "be"]\n["2", "da", "de"]', "data.text_field=[1, 2]"),
-        ("a.jsonl", '["q1", "ba", "be"]\n["q2", "da", "de"]', "a guess: anchor from column 0"),
-        ("a.csv", "query,positive,negative\nba,17,23", "a guess: anchor from 'query'"),
-        ("a.txt", "ba be\tbi\nda\tde di\n", "data.format=tsv"),
-        ("a.txt", '["ba", "be"]\n["da", "de"]\n', "data.format=jsonl"),
-        ("a.jsonl", '["ba", "be", 1]\n["da", "de", 0]', "labels in column 2"),
-        ("a.csv", "anchor,positive,same\nba,be,1\nda,de,0", "labels in 'same'"),
+        ("label", [0, 1, 0], {}),
+        ("score", [0.0, 1.0, 0.0], {}),
+        ("Target", [-1, 1, -1], {}),
+        ("is_duplicate", [False, True, False], {}),
+        ("relevant", ["0", "1", "0"], {}),
+        ("match", ["No", "Yes", "no"], {}),
+        ("checked", [0, 1, 0], {"label_field": "checked"}),
+        ("label", [2, 0, 1], {"match_labels": 0}),
+        ("relation", ["neutral", "Entailment", "contradiction"], {"match_labels": "entailment"}),
+        ("score", [3.9, 4.0, 0.5], {"match_labels": "4+"}),
     ],
-    ids=lambda value: "" if len(value) > 12 else None,
+    ids=str,
 )
-def test_a_file_that_may_be_meant_in_another_way_gives_a_warning(workspace, name, content, words):
-    result = prepare(workspace, workspace.write(name, content))
-    assert result.status == 0
-    assert result.stderr.count(words) == 1
+def test_pairs_labelled_as_non_matches_are_left_out_and_counted(workspace, name, labels, options):
+    for suffix, content in in_every_format(labelled(name, labels)).items():
+        path = workspace.write(f"a.{suffix}", content)
+        found = read_back(path, True, text_field=["s1", "s2"], **options)
+        assert found == ([["da", "de di"]], {"non_matches": 2}), suffix
+        assert len(records_in(path, text_field=["s1", "s2"], match_labels="all")) == 3
 
 
-def test_plain_text_gives_no_warning_and_unknown_pairs_are_refused(workspace):
-    row = {"id": "a1", "url": "https://example.org/a", "text": "ba be", "hash": "f00d"}
-    assert "warning" not in prepare(workspace, workspace.write("a.json", json.dumps(row))).stderr
-    path = workspace.write("b.jsonl", '{"query": "ba", "text": "be bi"}')
-    assert "warning" not in prepare(workspace, path, "objective.pairs=spans").stderr
-    path = workspace.write("c.csv", "english,german\nba,be")
-    for options in ([], ["objective.pairs=records"]):
-        assert_refused(prepare(workspace, path, *options), "data.text_field=[english, german]")
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("label", [1, 0, 2]),
+        ("score", [1.0, 0.0, 0.8]),
+        ("gold_label", ["entailment", "neutral", "contradiction"]),
+        ("label", ["a fit", "no fit", "a fit"]),
+        ("cosine", [0.9, 0.1, 0.5]),
+        ("is_negative", [1, 0, 1]),
+        ("not_relevant", [True, True, False]),
+    ],
+    ids=str,
+)
+def test_an_unclear_label_is_refused_and_cannot_be_skipped(workspace, name, labels):
+    first, *others = labelled(name, labels)
+    rows = [first] * 120 + others  # A file may be sorted by its labels.
+    for suffix in ("jsonl", "csv", "parquet"):
+        path = workspace.write(f"a.{suffix}", saved_as(rows)[suffix])
+        with pytest.raises(InputError, match=rf"'{name}' .* data\.match_labels"):
+            records_in(path, text_field=["s1", "s2"], bad_records="skip")
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "arrow"])
-def test_unused_labels_and_negatives_are_named_at_every_launch(workspace, suffix):
-    rows = [{"s1": "ba", "s2": "be", "neg_1": "bi", "neg_2": "bo", "label": n} for n in (1, 0)]
-    path = workspace.write(f"a.{suffix}", in_every_format(rows)[suffix])
-    folder, fields = workspace.root / "prepared", "data.text_field=[s1, s2, neg_1]"
-    for options in (["--out", folder], [], [f"data.prepared={folder}"]):
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.jsonl", '["ba", "be", 0]\n["da", "de", 1]', {}),
+        ("a.jsonl", '{"texts": ["ba", "be"], "label": 0}\n{"texts": ["da", "de"], "label": 1}', {}),
+        ("a.tsv", "ba\tbe\t0\nda\tde\t1", {"header": False}),
+        ("a.tsv", "0\tba\tbe\n1\tda\tde\tx", {"header": False, "text_field": [1, 2]}),
+        ("a.tsv", "ba\tbe\tbad\nda\tde\tgood", {"header": False, "match_labels": "good"}),
+        ("a.csv", "anchor,positive\nda,de", {"label_field": "y", "match_labels": "4+"}),
+        ("a.csv", ",query,text,year,weight\n0,da,de,1999,12.5", {}),
+    ],
+    ids=lambda value: value if len(value) < 9 else "",
+)
+def test_labels_are_found_without_a_name_and_not_taken_as_negatives(
+    workspace, name, content, options
+):
+    assert records_in(workspace.write(name, content), **options) == [("da", ["de"], [])]
+
+
+def test_labels_beside_a_nested_list_and_a_teachers_scores_beside_negatives(workspace):
+    found = {"query": "ba", "found": {"is_selected": [0, 1], "body": ["be", "bi"]}}
+    scored = {"query": "ba", "positive": "bi", "negative": "be", "score": 7.5}
+    for row, fields in ((found, ["query", "found.body"]), (scored, None)):
+        for suffix in ("jsonl", "parquet"):
+            path = workspace.write(f"a.{suffix}", saved_as([row])[suffix])
+            assert records_in(path, text_field=fields) == [("ba", ["bi"], ["be"])]
+
+
+def test_queries_and_a_corpus_in_one_object_are_joined_by_id(workspace):
+    dataset = {
+        "queries": {"q1": "ba", "q2": "da"},
+        "corpus": {"d1": "de", "d2": "be", "d3": "bi"},
+        "relevant_docs": {"q1": ["d2", "d3"], "q2": ["d1"]},
+    }
+    path = workspace.write("a.json", json.dumps(dataset, indent=1))
+    assert holds_pairs(as_input_file(path))
+    assert records_in(path) == [("ba", ["be", "bi"], []), ("da", ["de"], [])]
+    with pytest.raises(InputError, match=r"'relevant_docs' must map .*'d1'"):
+        records_in(
+            workspace.write("b.json", json.dumps(dataset | {"corpus": {"d2": "", "d3": ""}}))
+        )
+
+
+def as_a_run_reads(path, **options):
+    """The pairs, or None for plain text."""
+    file = as_input_file(path, ReadingOptions(**options))
+    return records_in(path, **options) if holds_pairs(file) else check_is_plain_text(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "english,german\nba,be"),
+        ("a.jsonl", '{"title": "ba", "text": "be"}'),
+        ("a.jsonl", '{"translation": {"en": "ba", "de": "be"}}'),
+        ("a.jsonl", '{"answers": {"text": ["be"]}, "question": "ba"}'),
+        ("a.jsonl", '["1", "ba", "be"]\n["2", "ba", "be"]'),
+        ("a.jsonl", '["q1", "ba", "be"]\n["q2", "ba", "be"]'),
+        ("a.csv", "query,positive,negative\nba,be,d23"),
+        ("a.jsonl", '{"set": ["ba", "be", "bi"]}'),
+        ("a.csv", "set\n\"['ba', 'be', 'bi']\""),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_may_be_meant_in_another_way_is_refused_with_advice_that_works(
+    workspace, name, content
+):
+    path = workspace.write(name, content)
+    with pytest.raises(InputError) as caught:
+        as_a_run_reads(path)
+    advised = re.search(r"data\.text_field=\[(.*?)\]", str(caught.value))[1].split(", ")
+    assert as_a_run_reads(path, text_field=advised)[0] == ("ba", ["be"], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        (
+            "a.tsv",
+            "11\t25\t37\n12\t26\t38",
+            {"header": False, "text_field": [0, 1, 2]},
+            "are ids",
+        ),
+        ("a.tsv", "q1\tD-25\nq2\tD-26", {"header": False}, "are ids"),
+        (
+            "a.jsonl",
+            '{"query": "ba be", "pos": ["9f3a-77c0"], "neg": []}',
+            {},
+            "'pos' holds .* ids",
+        ),
+        ("a.jsonl", "[11, 25]\n[12, 26]", {}, "are ids"),
+        ("a.csv", "qid,pid\nq1,p1", {}, "hold ids"),
+        ("a.tsv", "query\tanswer\nba\tbe", {"header": False}, "data.header=true"),
+        ("a.txt", "ba be\tbi\nda\tde di\n", {}, "data.format=tsv"),
+        ("a.txt", '["ba", "be"]\n["da", "de"]\n', {}, "data.format=jsonl"),
+        ("a.csv", "anchor,positive,z\nba,be,1", {"label_field": "y"}, "data.label_field is 'y'"),
+        ("a.jsonl", '{"query": "ba", "docs": ["be"], "labels": [1, 0]}', {}, "2 labels for 1"),
+    ],
+    ids=range(10),
+)
+def test_what_is_no_pair_of_texts_is_refused(workspace, name, content, options, message):
+    with pytest.raises(InputError, match=message):
+        as_a_run_reads(workspace.write(name, content), **options)
+
+
+def test_ids_tags_and_metadata_beside_a_text_are_no_second_text(workspace):
+    row = {"id": "a1", "url": "https://example.org/a", "hash": "f00d", "source": "web"}
+    rows = [row | {"text": text, "meta": {"title": text}} for text in ("ba be", "da de")]
+    assert as_a_run_reads(workspace.write("a.json", json.dumps(rows))) is None
+
+
+def test_a_run_reports_the_labels_and_refuses_a_second_text(workspace):
+    path = workspace.write("a.jsonl", as_jsonl(labelled("label", [1, 0, 1])))
+    assert_refused(prepare(workspace, path), "data.text_field=[s1, s2]")
+    folder, fields = workspace.root / "prepared", "data.text_field=[s1, s2]"
+    for options in (["--out", folder], [f"data.prepared={folder}"]):
         result = prepare(workspace, path, fields, *options)
-        assert "labels in 'label'" in result.stderr
-        assert "negatives in 'neg_2'" in result.stderr
-        assert "anchor from 's1', positive from 's2', negatives from 'neg_1';" in result.stdout
+        assert "2 examples" in result.stdout
+        assert "pairs labelled as non-matches left out: 1" in result.stdout
+        assert "anchor from 's1', positive from 's2', labels from 'label'\n" in result.stdout
+    assert_refused(
+        prepare(workspace, path, fields, "data.match_labels=4+"), "no pair has the label"
+    )
 
 
 def texts_by_epoch(workspace, *options, epochs=1):

@@ -132,7 +132,7 @@ def test_a_record_is_found_by_its_first_line_or_its_number(workspace, suffix):
 
 
 def test_skipped_records_do_not_shift_the_lines_of_pairs(workspace):
-    lines = [json.dumps({"anchor": word, "positive": word}) for word in WORDS[:9]]
+    lines = [json.dumps({"anchor": f"{w} {w}", "positive": f"{w} {w}"}) for w in WORDS[:9]]
     lines[2:2] = ["{broken", "", json.dumps({"anchor": "\x07", "positive": "no token"})]
     path = workspace.write("pairs.jsonl", content := "\n".join(lines))
     rows = inspected(workspace, *CONTRASTIVE, f"data={{train: {path}, bad_records: skip}}")

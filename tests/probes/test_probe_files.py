@@ -104,9 +104,11 @@ REFUSED = [
     ("alike.test", "a.csv", HEADER + "a,b,high\n", "a.csv:2: 'score' holds 'high', not a number"),
     ("alike.test", "a.csv", HEADER + 'a,b,"1,250"\n', "'score' holds '1,250', not a number"),
     ("alike.test", "a.csv", HEADER + "a,b,1\nc,d,1\n", "every pair has the label 1"),
-    ("search.qrels", "a.tsv", QRELS + "q1\td99\t1\n", "'d99' does not occur in probes.search.corp"),
+    ("alike.test", "a.csv", HEADER + "q1,b,1\nq2,d,0\n", "'sentence1' holds ids"),
+    ("search.qrels", "a.tsv", QRELS + "q99\td1\t1\n", "'q99' does not occur in probes.search.quer"),
+    ("search.qrels", "a.tsv", QRELS + "q1\td99\t1\n", "no document is relevant"),
     ("search.qrels", "a.tsv", QRELS + "q1\td1\t0\n", "no document is relevant"),
-    ("search.qrels", "a.tsv", "q1\td1\t1\nq2\td2\t1\n", "no column 'query-id'"),
+    ("search.qrels", "a.txt", "q1 Q0 d1 1 9.5 run\n", "not clear what the columns"),
     ("search.corpus", "a.csv", "_id,text\nd1,ba\nd1,da\n", "a.csv:3: an earlier record has the id"),
 ]
 
@@ -166,6 +168,15 @@ SAME_PAIRS = {
     "tevatron.parquet": (parquet(TEVATRON), ""),
     "arrays.jsonl": ('["who", "a b"]\n["who", "c d"]\n["why", "e f"]\n', "header: false"),
     "bare.tsv": ("who\ta b\nwho\tc d\nwhy\te f\n", "header: false"),
+    "labelled.csv": (
+        "question,label,answer\nwho,1,a b\nwho,0,e f\nwho,1,c d\nhow,0,x\nwhy,1,e f\n",
+        "text_field: [question, answer]",
+    ),
+    "graded.jsonl": (
+        '{"query": "who", "docs": ["a b", "x", "c d"], "scores": [2, 1, 3]}\n'
+        '{"query": "why", "docs": ["e f"], "scores": [2]}',
+        "match_labels: 2+",
+    ),
     "swapped.csv": ("a b,who\nc d,who\ne f,why\n", "header: false, text_field: [1, 0]"),
 }
 
@@ -179,11 +190,100 @@ def test_retrieval_reads_the_layouts_that_training_reads(shared_workspace, name)
     assert probe.targets == [[[0, 1], [1, 1]], [[2], [1]]]
 
 
-@pytest.mark.parametrize("name", ["arrays.jsonl", "bare.tsv"])
-def test_the_error_for_pairs_without_names_gives_the_probes_key(shared_workspace, name):
+@pytest.mark.parametrize(("name", "key"), [("graded.jsonl", "match_labels"), ("bare.tsv", "")])
+def test_an_error_about_pairs_gives_the_probes_key(shared_workspace, name, key):
     path = shared_workspace.write(name, SAME_PAIRS[name][0])
-    with pytest.raises(InputError, match=r"probes\.p\.header=false"):
+    with pytest.raises(InputError, match=rf"probes\.p\.{key}"):
         read(shared_workspace, f"probes.p={{kind: retrieval, test: {path}}}")
+
+
+def beir(workspace, name, qrels, keys=""):
+    corpus = workspace.write("c.csv", "_id,text\na,ba\nb,be\nc,bi\nd,bo\n")
+    queries = workspace.write("q.csv", "_id,text\na,ba\nq,da\nr,fa\n")
+    files = f"corpus: {corpus}, queries: {queries}, qrels: {workspace.write(name, qrels)}"
+    return read(workspace, f"probes.p={{kind: retrieval, top_k: 2, {files}, {keys}}}")["p"]
+
+
+JUDGED = [{"doc_id": "b", "query_id": "q", "relevance": 2, "iteration": "0"}]
+SAME_JUDGMENTS = {
+    "trec.tsv": ("q\t0\tb\t2\n", ""),
+    "spaces.tsv": ("q Q0 b 2\n", ""),
+    "qrels.txt": ("q 0  b 2\r\n\r\n", ""),
+    "bare.csv": ("q,b,2\n", ""),
+    "other.tsv": ("qid\tcid\tscore\nq\tb\t2\n", ""),
+    "pandas.csv": (",topic,document,value\n0,q,b,2\n", ""),
+    "judged.parquet": (parquet(JUDGED), ""),
+    "named.csv": ("a,b,c,d,e\nb,2,q,x,y\n", "text_field: [c, a], label_field: b"),
+}
+
+
+@pytest.mark.parametrize("name", SAME_JUDGMENTS)
+def test_judgments_are_read_under_any_header_or_none(shared_workspace, name):
+    probe = beir(shared_workspace, name, *SAME_JUDGMENTS[name])
+    assert (probe.texts["anchor"], probe.targets) == (["da"], [[[1], [2]]])
+
+
+def test_scores_count_missing_documents_and_leave_out_the_query_itself(workspace):
+    probe = beir(workspace, "a.tsv", QRELS + "a\tb\t1\nq\tgone\t2\nq\tc\t1\nr\td\t0\n")
+    # The best documents are a and then b for the query a, and d and then c for the others.
+    queries = np.array([[4, 3, 2, 1], [1, 2, 3, 4], [1, 2, 3, 4]])
+    second = 1 / math.log2(3)
+    assert score_embeddings(probe, {"anchor": queries, "candidate": np.eye(4)}) == pytest.approx(
+        {
+            "ndcg_at_2": (1 + second / (2 + second) + 0) / 3,
+            "recall_at_2": (1 + 1 / 2 + 0) / 3,
+            "recall_at_1": (1 + 0 + 0) / 3,
+        }
+    )
+    assert probe.chance == pytest.approx(
+        {
+            "ndcg_at_2": ((1 + second) / 3 + (1 + second) / 4 / (2 + second)) / 3,
+            "recall_at_2": (2 / 3 + 2 / 4 / 2) / 3,
+            "recall_at_1": (1 / 3 + 1 / 4 / 2) / 3,
+        }
+    )
+    assert beir(workspace, "b.tsv", "a\ta\n").targets == [[[0], [1]]]  # This one is judged.
+
+
+def test_a_corpus_and_its_queries_may_have_no_header(workspace):
+    files = {"corpus": "7\tba\n8\tbe\n", "queries": "1\tda\n", "qrels": "1\t0\t8\t1\n"}
+    keys = ", ".join(f"{k}: {workspace.write(f'{k}.tsv', text)}" for k, text in files.items())
+    probe = read(workspace, f"probes.p={{kind: retrieval, header: false, {keys}}}")["p"]
+    assert probe.texts == {"anchor": ["da"], "candidate": ["ba", "be"]}
+    assert probe.targets == [[[1], [1]]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "kept"),
+    [
+        ("0 -1 1 2", "", "0 1 2"),
+        ("yes - no ?", "", "yes no"),
+        ("-1 1", "", "-1 1"),
+        ("-2 -1 0 1 2", "", "-2 -1 0 1 2"),
+        ("0 -1 1", "", None),
+        ("a NA b", "", None),
+        ("0 -1 1", "ignore_labels: -1", "0 1"),
+        ("0 -1 1", "ignore_labels: []", "0 -1 1"),
+    ],
+)
+def test_a_mark_for_no_label_is_not_a_class(shared_workspace, labels, keys, kept):
+    rows = "".join(f"ba,{label}\n" for label in labels.split())
+    path = shared_workspace.write("marks.csv", "text,label\n" + rows)
+    if kept:
+        assert classification(shared_workspace, path, keys)["p"].targets == [kept.split()] * 2
+    else:
+        with pytest.raises(InputError, match=r"probes\.p\.ignore_labels: .* may be a class"):
+            classification(shared_workspace, path, keys)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_rows_with_tabs_may_have_more_cells_than_are_read(workspace, suffix):
+    rows = 'x\t4.5\t"ba\tbe, bi\tfrom\there\nx\t-1\tda\tde\nx\t0.0\t"fa" fe\tfi"\nx\t2\tga\tge\n'
+    keys = "header: false, text_field: [2, 3], label_field: 1"
+    path = workspace.write(f"a.{suffix}", rows)
+    probe = read(workspace, f"probes.p={{kind: similarity, test: {path}, {keys}}}")["p"]
+    assert probe.texts == {"anchor": ['"ba', '"fa" fe', "ga", "be, bi", 'fi"', "ge"]}
+    assert probe.targets == [4.5, 0, 2]
 
 
 def test_labelled_table_may_have_no_header(workspace):

@@ -1,7 +1,6 @@
 """Reading records from CSV and TSV files, and finding their header and delimiter."""
 
 import csv
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pretrain.data.readers import input_file
-from pretrain.data.readers.fields import is_text, names_a_pair
+from pretrain.data.readers.fields import check_value_count, is_text, names_a_pair
 from pretrain.data.readers.input_file import Place, Reader, Record, too_long_error
 from pretrain.errors import InputError
-
-log = logging.getLogger(__name__)
 
 LINES_SAMPLED = 60
 MAX_TITLE_ROWS = 20
@@ -28,6 +25,13 @@ class _Header:
     delimiter: str
     line_number: int
     names: list[str]
+    least_width: int | None = None  # If it is set, a row may have any width from this one up.
+
+    def fits(self, row: list[str]) -> bool:
+        width = len(self.names)
+        if len(row) < (self.least_width or width):
+            return not any(map(str.strip, row))
+        return bool(self.least_width) or not any(map(str.strip, row[width:]))
 
 
 def read_table(reader: Reader) -> Iterator[Record]:
@@ -42,7 +46,7 @@ def read_table(reader: Reader) -> Iterator[Record]:
         place = Place(reader.path, first)
         if isinstance(row, csv.Error) and "field limit" in str(row):
             raise too_long_error(place)
-        if isinstance(row, csv.Error) or not _fits_width(row, width):
+        if isinstance(row, csv.Error) or not header.fits(row):
             cause = row if isinstance(row, csv.Error) else f"{len(row)} cells for {width} columns"
             problem = f"{cause}. Quote text that holds {header.delimiter!r}, and double its quotes."
             # An unclosed quote swallows the next rows, and skipping would lose them all.
@@ -55,6 +59,8 @@ def read_table(reader: Reader) -> Iterator[Record]:
             names = _unique_names(list(map(str.strip, row)))  # Files were joined with `cat`.
             reader.counts["repeated_headers"] += 1
         else:
+            if header.least_width:
+                names += map(str, range(len(names), len(row)))
             yield Record(place, dict(zip(names, row, strict=False)))
 
 
@@ -63,7 +69,8 @@ def _folded(row: list[str]) -> list[str]:
 
 
 def _unique_names(names: list[str]) -> list[str]:
-    return [f"{name} ({n + 1})" if name in names[:n] else name for n, name in enumerate(names)]
+    firsts = {name: n for n, name in reversed(list(enumerate(names)))}
+    return [name if firsts[name] == n else f"{name} ({n + 1})" for n, name in enumerate(names)]
 
 
 def _contains_other_rows(row: list[str], header: _Header) -> bool:
@@ -72,16 +79,12 @@ def _contains_other_rows(row: list[str], header: _Header) -> bool:
     return 2 * alike > len(inner_lines)
 
 
-def _fits_width(row: list[str], width: int) -> bool:
-    return not any(map(str.strip, row[width:] if len(row) >= width else row))
-
-
 def _rows(reader: Reader, header: _Header, has_quoting: bool) -> Iterator[_Row]:
-    last = header.line_number
+    first = last = header.line_number
 
     def lines() -> Iterator[str]:
         nonlocal last
-        header_line = ""
+        header_line, size, delimiters = "", 0, 0
         for number, line in reader.lines(keeps_marks=True):
             parts = line.split("\ufeff")
             reader.counts["byte_order_marks"] += len(parts) - 1
@@ -89,6 +92,12 @@ def _rows(reader: Reader, header: _Header, has_quoting: bool) -> Iterator[_Row]:
                 header_line = parts[-1]
             elif number > header.line_number:
                 last = number
+                # A row may span lines, so its size is summed from its first line on.
+                size = len(line) + size * (number > first)
+                delimiters = line.count(header.delimiter) + delimiters * (number > first)
+                if size > input_file.MAX_RECORD_CHARACTERS:
+                    raise too_long_error(Place(reader.path, first))
+                check_value_count(reader.path, first, delimiters)
                 # After `cat` of a file without a final newline, the next header ends this line.
                 if len(parts) > 1 and parts[-1] == header_line:
                     parts.pop()
@@ -115,14 +124,15 @@ def _rows(reader: Reader, header: _Header, has_quoting: bool) -> Iterator[_Row]:
 
 def _has_quoting(reader: Reader, header: _Header) -> bool:
     """Spreadsheets quote TSV cells, and most scripts do not. Choose whichever fits the rows."""
-    if reader.file.format != "tsv":
-        return reader.file.format == "csv"
+    is_csv = reader.file.format == "csv"
+    if reader.file.format == "tsv-unquoted" or (is_csv and header.delimiter != "\t"):
+        return is_csv
 
     def count_faults(has_quoting: bool) -> tuple[int, int | None]:
         """The number of faulty rows, and where the first row of several lines starts."""
         faults, multiline = 0, None
         for first, last, row in _rows(reader.look_ahead(), header, has_quoting):
-            faults += isinstance(row, csv.Error) or not _fits_width(row, len(header.names))
+            faults += isinstance(row, csv.Error) or not header.fits(row)
             multiline = multiline or (first if last > first else None)
         return faults, multiline
 
@@ -130,7 +140,7 @@ def _has_quoting(reader: Reader, header: _Header) -> bool:
     if not (faults or multiline):
         return True
     faults_without, _ = count_faults(False)
-    if multiline and faults == faults_without:
+    if multiline and faults == faults_without and not is_csv:
         key = f"{reader.file.section}.format"
         raise InputError(
             f"{reader.path}:{multiline}: a quote here may open a cell of several lines. If it "
@@ -166,13 +176,17 @@ def _find_header(reader: Reader) -> _Header | None:
 
 def _number_columns(reader: Reader, rows: _Sample, delimiter: str, hint_lines: int) -> _Header:
     first = rows[0][1] if rows else []
-    if not reader.is_quiet and (names_a_pair(first) or "text" in first):
-        log.warning(
-            "%s starts with %s, which is read as data because %s.header is false. If that is a "
-            "header, remove the key, and give the columns by name.",
-            *(reader.path, first[:10], reader.file.section),
+    are_names = all(re.fullmatch(r"[^\W\d][\w-]*|", cell) for cell in first)
+    if are_names and (names_a_pair(first) or "text" in first):
+        raise InputError(
+            f"{reader.path}:{rows[0][0]}: {first[:10]} is a header. Set {reader.file.section}"
+            ".header=true, and give the columns by name."
         )
-    return _Header(delimiter, hint_lines, list(map(str, range(max(1, _usual_width(rows))))))
+    width = max(1, _usual_width(rows))
+    # Extra cells after a comma are most likely a part of the text, which rarely holds a tab.
+    asked = [int(name) for name in reader.options.text_field or () if name.isdecimal()]
+    least_width = min(width, max(asked) + 1) if delimiter == "\t" and len(asked) > 1 else None
+    return _Header(delimiter, hint_lines, list(map(str, range(width))), least_width)
 
 
 def _usual_width(rows: _Sample) -> int:

@@ -10,43 +10,53 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple
+from pathlib import Path
 
 from pretrain.config.values import describe
-from pretrain.data.readers.input_file import Record
+from pretrain.data.readers.input_file import Place, Record
 from pretrain.errors import InputError, did_you_mean
 
 RECORDS_SAMPLED = 100
 CHARACTERS_SAMPLED = 1 << 20
 MISSING = object()
+MAX_RECORD_VALUES = 1 << 22  # Once it is parsed, a value of a few characters takes 100 bytes.
 MAX_TEXT_CHARACTERS = 1 << 18  # Texts of pairs and probes are truncated here, beyond any row's end.
 _NOT_TEXT = re.compile(r"[\d\s.,:+\-/%eETZ]*|(?i:true|false|nan|null|n/?a)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _STARTS_PASSAGE = re.compile(r"""\[?\s*\{\s*["']""")
 # NumPy prints no comma between the items of an array.
 _LITERAL_OR_GAP = re.compile(rf"({_LITERAL.pattern})|(?<=\}})\s+(?=\{{)")
-
-
-class PairLayout(NamedTuple):
-    """Of several such fields in one file, the one that is listed first is read."""
-
-    anchors: Sequence[str]
-    positives: Sequence[str]
-    is_certain: bool = True  # If not, a file of plain text may have these fields too.
-
+_ID_OR_URL = re.compile(r"(?=[!-~]*://)[!-~]{1,2000}|(?=\D*\d)[\w.:/#@<>-]{1,200}", re.ASCII)
+_TAG = re.compile(r"[\w.-]{1,30}", re.ASCII)
 
 ANCHORS = ("anchor", "query", "question")
 POSITIVES = ("positive", "positives", "pos", "positive_passages", "positive_ctxs")
-PAIR_LAYOUTS = (
-    PairLayout(ANCHORS, POSITIVES),
-    PairLayout(ANCHORS, ("answer", "passage", "document"), is_certain=False),
+# Beside an anchor and no other text, these are positives too.
+ANSWERS = tuple(
+    name + plural
+    for name in ("answer", "passage", "document", "doc", "text", "context", "response")
+    for plural in ("", "s")
 )
+LIKE_NEGATIVES = re.compile("(^|[^a-z])neg(s|ative)?s?($|[^a-z])", re.IGNORECASE)
 
 
 def is_text(value: object) -> bool:
     """CSV gives numbers, dates and booleans as strings too, and those do not count as text."""
     return isinstance(value, str) and not _NOT_TEXT.fullmatch(value)
+
+
+def holds_text(items: Sequence[object]) -> bool:
+    """Whether a field's items are texts, unlike ids, addresses and numbers. An id has a digit, but
+    a few random ones have none."""
+    texts = sum(is_text(item) and not _ID_OR_URL.fullmatch(str(item).strip()) for item in items)
+    return 4 * texts > sum(not is_blank(item) for item in items)
+
+
+def is_tag(items: Sequence[object]) -> bool:
+    """Whether a field repeats a few words, as one that names a source or a class does."""
+    words = set(map(str, items))
+    return 2 * len(words) <= len(items) and all(is_text(w) and _TAG.fullmatch(w) for w in words)
 
 
 def field_of(fields: object, name: str) -> object:
@@ -72,10 +82,17 @@ def first_present(wanted: Iterable[str], names: Collection[str]) -> str | None:
 
 def names_a_pair(names: Collection[str]) -> bool:
     """Whether a row of a table with these cells is the header of a file of pairs."""
-    return bool(first_present(["anchor"], names)) or any(
-        first_present(layout.anchors, names) and first_present(layout.positives, names)
-        for layout in PAIR_LAYOUTS
-    )
+    is_answered = first_present(ANCHORS, names) and first_present(POSITIVES + ANSWERS, names)
+    return bool(is_answered or first_present(["anchor"], names))
+
+
+def check_value_count(path: Path, line_number: int, separators: int) -> None:
+    """This comes before a record is parsed, so it counts what could separate two values."""
+    if separators > MAX_RECORD_VALUES:
+        raise InputError(
+            f"{Place(path, line_number)}: a record may hold {MAX_RECORD_VALUES:,} delimiters or "
+            "brackets at most. Split the record, or save it as plain text, which has no limit."
+        )
 
 
 def peek_records(records: Iterator[Record]) -> tuple[list[Record], Iterator[Record]]:
@@ -107,16 +124,18 @@ def columns_of(sample: Sequence[Record]) -> dict[str, list[object]]:
     return columns
 
 
-def check_asked_fields(sample: Sequence[Record], asked: Sequence[str]) -> None:
+def check_asked_fields(
+    sample: Sequence[Record], asked: Sequence[str], key: str = "data.text_field"
+) -> None:
     for name in asked if sample else ():
         if not has_field(sample, name):
             names = list(columns_of(sample))
             remedy = did_you_mean(name, names) or " Name one of them."
             if name.isdecimal() and "0" not in names:
-                remedy += " To number the columns of a CSV or TSV file, set data.header=false."
+                header = f"{key.rpartition('.')[0]}.header"
+                remedy += f" To number the columns of a CSV or TSV file, set {header}=false."
             raise InputError(
-                f"{sample[0].place}: data.text_field is '{name}', and the fields are {names[:30]}."
-                f"{remedy}"
+                f"{sample[0].place}: {key} is '{name}', and the fields are {names[:30]}.{remedy}"
             )
 
 
@@ -150,13 +169,16 @@ def checked_text(name: str, value: object) -> str:
     raise ValueError(f"'{name}' holds {describe(value)}, not text. Fix the record.")
 
 
-def items_of(value: object, is_table: bool) -> list[object]:
-    """The items of a field, with each passage as one text. An empty field has none."""
+def values_of(value: object, is_table: bool) -> list[object]:
+    """The items of a list, or else the value alone. An empty field has none."""
     if isinstance(value, str) and is_table:
-        value = _passages_in_cell(value) or _texts_in_cell(value)
-    if isinstance(value, list):
-        return list(map(with_title, value))
-    return [] if is_blank(value) else [with_title(value)]
+        return _passages_in_cell(value) or _texts_in_cell(value)
+    return value if isinstance(value, list) else [] if is_blank(value) else [value]
+
+
+def items_of(value: object, is_table: bool) -> list[object]:
+    """The values of a field, with each passage as one text."""
+    return list(map(with_title, values_of(value, is_table)))
 
 
 def with_title(item: object) -> object:
@@ -169,7 +191,7 @@ def with_title(item: object) -> object:
 
 def _texts_in_cell(cell: str) -> list[object]:
     """A CSV cell holds either one text, or a list as JSON, Python or NumPy would print it."""
-    if "[" in cell and re.fullmatch(r"\[[\s,]*\]", _LITERAL.sub("", cell)):
+    if cell.startswith("[") and re.fullmatch(r"\[[\s,]*\]", _LITERAL.sub("", cell)):
         with suppress(ValueError):
             return list(json.loads(cell))
         with suppress(ValueError, SyntaxError):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from pretrain.data.readers import input_file
+from pretrain.data.readers.fields import MAX_RECORD_VALUES, check_value_count
 from pretrain.data.readers.input_file import Place, Reader, Record, too_long_error
 from pretrain.errors import InputError
 
@@ -51,9 +52,15 @@ def _skip_space(text: str, start: int) -> int:
     return match.start() if match else start
 
 
+def _check_size(reader: Reader, line_number: int, text: str) -> None:
+    if len(text) > MAX_RECORD_VALUES:
+        check_value_count(reader.path, line_number, sum(map(text.count, ",[{")))
+
+
 def _read_lines(reader: Reader) -> Iterator[Record]:
     for number, line in reader.lines():
         place, position, values = Place(reader.path, number), _skip_space(line, 0), []
+        _check_size(reader, number, line)
         reader.counts["blank_lines"] += position == len(line)
         try:
             # Files joined with `cat` may have no line break between two records.
@@ -118,7 +125,8 @@ class _Stream:
         room = input_file.MAX_RECORD_CHARACTERS - len(parts[0]) + 1
         if room <= 0:
             raise too_long_error(Place(self.reader.path, self.line_number))
-        wanted = min(room, max(READ_AHEAD_CHARACTERS, len(parts[0])))
+        _check_size(self.reader, self.line_number, parts[0])
+        wanted = min(room, max(READ_AHEAD_CHARACTERS, len(parts[0])), 4 * MAX_RECORD_VALUES)
         while size < wanted and (chunk := next(self.chunks, None)):
             parts.append(self.reader.without_byte_order_marks(chunk[1]))
             size += len(parts[-1])

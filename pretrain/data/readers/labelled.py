@@ -1,10 +1,11 @@
 """Reading the files of a probe, whose records have labels, scores or ids beside their texts."""
 
 import logging
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,19 +19,22 @@ from pretrain.data.readers.fields import (
     columns_of,
     field_of,
     has_field,
+    holds_text,
     is_blank,
-    items_of,
     peek_records,
     required_field,
 )
 from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.input_file import InputFile, Reader, Record
+from pretrain.data.readers.labels import is_among, number_in
 from pretrain.errors import InputError, SettingError, did_you_mean
 
 log = logging.getLogger(__name__)
 
 Row = TypeVar("Row")
-_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+# Datasets mark in these ways a record that has no label. The second kind may also be a class.
+_NO_LABEL = re.compile(r"-100|\?|unlabell?ed", re.IGNORECASE)
+_PERHAPS_NO_LABEL = re.compile(r"n/?a|nan|null", re.IGNORECASE)
 
 
 class Column(NamedTuple):
@@ -39,49 +43,16 @@ class Column(NamedTuple):
     convert: Callable[[str, object], Any]
     key: str | None = None  # The probe's key that gives the column another name.
     is_optional: bool = False
-    has_items: bool = False  # It may hold a passage or a list, and gives a list of converted items.
-
-
-def _check_filled(name: str, value: object) -> None:
-    if is_blank(value):
-        raise ValueError(f"'{name}' is empty. Fill it in.")
 
 
 def as_text(name: str, value: object) -> str:
-    _check_filled(name, value)
+    if is_blank(value):
+        raise ValueError(f"'{name}' is empty. Fill it in.")
     return as_text_or_nothing(name, value)
 
 
 def as_text_or_nothing(name: str, value: object) -> str:
     return re.sub(r"\r\n?", "\n", checked_text(name, value).strip()[:MAX_TEXT_CHARACTERS])
-
-
-def as_label(name: str, value: object) -> str:
-    """Formats write a label or an id differently, so 3, "3" and 3.0 are one, as are booleans."""
-    _check_filled(name, value)
-    if isinstance(value, (list, dict, bytes)):
-        raise ValueError(
-            f"'{name}' holds {describe(value)}. It must be one string, number or boolean."
-        )
-    text = checked_text(name, str(value)).strip()
-    if text.lower() in ("true", "false"):
-        return text.lower()
-    return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text
-
-
-def as_number(name: str, value: object) -> float:
-    text = as_label(name, value)
-    if not _MAY_BE_THOUSANDS.fullmatch(text):
-        text = text.replace(",", ".")  # Many countries' spreadsheets write a decimal comma.
-    try:
-        number = float({"true": "1", "false": "0"}.get(text, text))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(
-            f"'{name}' holds {describe(value)}, not a number. Write it as in 3 or 0.75."
-        )
-    return number
 
 
 @dataclass(frozen=True)
@@ -95,40 +66,51 @@ class ProbeFiles:
 
         `make_row` gets the record's place and then its values, and may raise `ValueError`.
         """
+
+        def rows_of(reader: Reader) -> Iterator[Row]:
+            check_has_fields(reader.file)
+            return self.rows_of(reader, *peek_records(read_records(reader)), columns, make_row)
+
+        return self.read_with(part, rows_of, text_field=[n for c in columns for n in c.names])
+
+    def read_with(
+        self, part: str, rows_of: Callable[[Reader], Iterable[Row]], **settings: object
+    ) -> list[Row]:
+        """`settings` are reading options besides those that every probe has."""
         key, patterns = f"{self.key}.{part}", getattr(self.config, part)
-        options = ReadingOptions(
-            **self.config.model_dump(include={"format", "header", "encoding", "bad_records"}),
-            text_field=[name for column in columns for name in column.names],
-        )
+        shared = self.config.model_dump(include={"format", "header", "encoding", "bad_records"})
+        options = ReadingOptions(**shared | settings)
         rows: list[Row] = []
-        skipped_count = 0
+        counts = Counter[str]()
         for file in CorpusFiles(key, patterns, options, None, None, self.cache).input_files():
             reader = Reader(replace(file, section=self.key))
             try:
-                rows_of_file = list(self._rows_of(reader, columns, make_row))
+                rows_of_file = list(rows_of(reader))
             except InputError as error:
                 raise SettingError(key, str(error)) from error
             # One part of a folder may be empty, as Spark leaves them.
-            if not rows_of_file and str(file.path) in patterns:
+            if not (rows_of_file or reader.counts["non_matches"]) and str(file.path) in patterns:
                 raise SettingError(key, f"{file.path} has no usable records. Add some.")
             rows += rows_of_file
-            skipped_count += reader.counts["bad_records"]
+            counts += reader.counts
         if not rows:
-            raise SettingError(key, f"{', '.join(patterns)} has no usable records. Add some.")
-        if skipped_count:
-            log.warning("%s: bad records that are skipped: %d.", key, skipped_count)
+            remedy = f"If some pairs match, name their label in {self.key}.match_labels."
+            remedy = remedy if counts["non_matches"] else "Add some."
+            raise SettingError(key, f"{', '.join(patterns)} has no usable records. {remedy}")
+        for name, what in (("bad_records", "bad records"), ("non_matches", "non-matches")):
+            if counts[name]:
+                log.info("%s: %s left out: %d.", key, what, counts[name])
         return rows
 
-    def _rows_of(
-        self, reader: Reader, columns: Sequence[Column], make_row: Callable[..., Row]
+    def rows_of(
+        self,
+        reader: Reader,
+        sample: Sequence[Record],
+        records: Iterable[Record],
+        columns: Sequence[Column],
+        make_row: Callable[..., Row],
     ) -> Iterator[Row]:
         file = reader.file
-        if not file.has_fields:
-            raise InputError(
-                f"{file.path} would be read as plain text, which has no columns. Give it a suffix "
-                f"such as .csv or .jsonl, or set {self.key}.format."
-            )
-        sample, records = peek_records(read_records(reader))
         named = [(self._name_in(file, sample, column), column) for column in columns]
         for place, fields in records:
             if fields == "":  # This is a blank row of a table.
@@ -140,15 +122,63 @@ class ProbeFiles:
 
     def _name_in(self, file: InputFile, sample: Sequence[Record], column: Column) -> str:
         name = next((name for name in column.names if has_field(sample, name)), None)
+        values = [field_of(fields, name or "") for _, fields in sample]
+        has_strings = name and any(isinstance(value, str) and value for value in values)
+        if has_strings and column.convert is as_text and column.key and not holds_text(values):
+            raise InputError(
+                f"{sample[0].place}: '{name}' holds ids or numbers, and no text. Name the right "
+                f"columns in {self.key}.{column.key}."
+            )
         if name or column.is_optional or not sample:
             return name or column.names[0]
         found = list(columns_of(sample))
         remedy = f"Name the right one in {self.key}.{column.key}." if column.key else "Add it."
-        if column.key and file.is_table and self.config.header is not False:
+        if file.is_table and self.config.header is not False:
             remedy += f" If the file has no header, set {self.key}.header=false."
         raise InputError(
             f"{sample[0].place}: there is no column '{column.names[0]}' among {found[:30]}."
             f"{did_you_mean(column.names[0], found)} {remedy}"
+        )
+
+    def with_labels(self, ignored: Sequence[str] | None, *parts: list[Any]) -> list[list[Any]]:
+        """Each part without the rows that are marked as having no label. A row ends with its label.
+
+        `ignored` has those marks, if the user has named them.
+        """
+        labels = {str(row[-1]).removesuffix(".0") for rows in parts for row in rows}
+        marks = self._marks_among(labels) if ignored is None else ignored
+        is_mark = cache(lambda label: is_among(str(label), marks))
+        kept = [[row for row in rows if not is_mark(row[-1])] for rows in parts]
+        if not all(kept):
+            raise SettingError(
+                self.key,
+                f"every record of a file is marked {marks}, so it has no labels. Add some.",
+            )
+        if count := sum(map(len, parts)) - sum(map(len, kept)):
+            log.info("%s: records without a label left out: %d.", self.key, count)
+        return kept
+
+    def _marks_among(self, labels: set[str]) -> list[str]:
+        marks = [n for n in labels if _NO_LABEL.fullmatch(n) or (n == "-" and "+" not in labels)]
+        doubtful = sorted(filter(_PERHAPS_NO_LABEL.fullmatch, labels))
+        numbers = [number_in(label) for label in labels - {"-1", *marks}]
+        # -1 is a value beside other negative numbers or beside 1 alone, and no scale is -1 to 5.
+        if "-1" in labels and numbers != [1] and not any(number < 0 for number in numbers):
+            (marks if any(number > 1 for number in numbers) else doubtful).append("-1")
+        if doubtful:
+            raise SettingError(
+                f"{self.key}.ignore_labels",
+                f"the label '{doubtful[0]}' may be a class, or mark records that have no label. "
+                f"Set this key to [{doubtful[0]}] to leave those out, or to [] to score them.",
+            )
+        return marks
+
+
+def check_has_fields(file: InputFile) -> None:
+    if not file.has_fields:
+        raise InputError(
+            f"{file.path} would be read as plain text, which has no columns. Give it a suffix such "
+            f"as .csv or .jsonl, or set {file.section}.format."
         )
 
 
@@ -159,6 +189,4 @@ def _value_of(fields: object, name: str, column: Column, file: InputFile) -> Any
             f"set {file.section}.header=false."
         )
     value = field_of(fields, name) if column.is_optional else required_field(fields, name)
-    if column.has_items:
-        return [column.convert(name, item) for item in items_of(value, file.is_table) or [None]]
     return column.convert(name, value)

@@ -1,58 +1,38 @@
-"""Files of pairs: recognizing their layout, and reading each record as a document.
+"""Reading the pairs that match, for training and for probes.
 
-That document's lines are the anchor, the positives, and then the negatives.
+For training, a pair is a document whose lines are the anchor, the positives, and the negatives.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import count, islice
+from itertools import count
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from pretrain.config.values import describe
 from pretrain.data.readers.fields import (
-    ANCHORS,
+    LIKE_NEGATIVES,
     MAX_TEXT_CHARACTERS,
-    PAIR_LAYOUTS,
     POSITIVES,
     check_asked_fields,
     checked_text,
-    columns_of,
     field_of,
     first_present,
-    has_field,
     is_blank,
+    is_tag,
     is_text,
     items_of,
-    peek_records,
     required_field,
     with_title,
 )
-from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.fragments import Fragment
-from pretrain.data.readers.input_file import InputFile, Reader, Record
-from pretrain.errors import InputError, SettingError, printable
+from pretrain.data.readers.input_file import Place, Reader, Record
+from pretrain.data.readers.labels import PairLabels
+from pretrain.data.readers.pair_layouts import BOOKKEEPING, NEGATIVES, Layout, listed
+from pretrain.errors import InputError, SettingError
 
-NAMES_SHOWN = 6
 MAX_UNUSED_FIELDS_NOTED = 100
-LINES_SAMPLED = 20
-_NEGATIVES = re.compile(
-    r"(hard[ _-]?)?neg(ative)?s?([ _-](passage|ctx|text|doc|document)s?)?([ _-]?\d{1,6})?",
-    re.IGNORECASE,
-)
-_LIKE_NEGATIVES = re.compile("(^|[^a-z])neg(s|ative)?s?($|[^a-z])", re.IGNORECASE)
-_LIKE_LABEL = re.compile(
-    r"(.*[ _-])?(labels?|score|relevance|similarity|relatedness|judge?ment|is_duplicate)",
-    re.IGNORECASE,
-)
-_BOOKKEEPING = re.compile(
-    r"(.*[ _-])?((doc|[pq])?ids?|idx|index|scores?|urls?|lang(uage)?)|unnamed.*|__.*|",
-    re.IGNORECASE,
-)
-_ID_OR_URL = re.compile(r"(?=[!-~]*(\d|://))[!-~]{1,2000}")
-_YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false|yes|no", re.IGNORECASE)
-
-_Items = Mapping[str, Sequence[object]]  # This has each field's items in the first records.
 
 
 class FieldRoles(BaseModel):
@@ -61,289 +41,163 @@ class FieldRoles(BaseModel):
     anchor: str
     positive: str
     negatives: list[str] = []
-    is_guess: bool = False  # The file might also be meant in another way.
+    label: str | None = None
     unused: list[str] = []
-    # These are among the unused fields, and may change what the pairs mean.
-    labels: list[str] = []
-    unused_negatives: list[str] = []
+    labels: list[str] = []  # Releases that read no labels noted here the fields that had some.
 
     def describe(self) -> str:
-        parts = [f"anchor from {_listed([self.anchor])}, positive from {_listed([self.positive])}"]
-        parts += [f", negatives from {_listed(self.negatives)}"] * bool(self.negatives)
-        parts += [f"; not used: {_listed(self.unused)}"] * bool(self.unused)
+        parts = [f"anchor from {listed([self.anchor])}, positive from {listed([self.positive])}"]
+        parts += [f", negatives from {listed(self.negatives)}"] * bool(self.negatives)
+        parts += [f", labels from {listed([self.label])}"] if self.label else []
+        parts += [f"; not used: {listed(self.unused)}"] * bool(self.unused)
         return "".join(parts)
 
-    def warnings(self) -> Iterator[str]:
-        """Each one continues a sentence that begins with the file's name."""
-        used = printable(", ".join([self.anchor, self.positive, *self.negatives]))
-        if self.is_guess:
-            yield (
-                f"is read as pairs, which is a guess: {self.describe()}. If that is right, set "
-                f"data.text_field=[{used}]. For plain text, name one field there."
+
+class Pair(NamedTuple):
+    place: Place
+    anchor: str
+    positives: list[str]
+    negatives: list[str]
+
+
+class PairReader:
+    """Takes the texts from the records of one file, and notes which field became what."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.layout = reader, (layout := Layout(reader))
+        if not (names := layout.pair_fields()) and layout.asked:
+            raise SettingError(layout.key, "pairs need two or more fields, as in [query, answer].")
+        # Without a known layout, each record is reported as bad.
+        anchor, positive = names or ("anchor", "positive")
+        self.roles = FieldRoles(anchor=anchor, positive=positive)
+        self.remedy = "Add it." if names else layout.advice()
+        self.noted: set[str] = set()
+        negatives = self._negative_fields(layout.columns)
+        self.labels = PairLabels(reader.file, bool(negatives), positive.lower() in POSITIVES)
+        self._note_roles(layout.columns, negatives)
+        if layout.sample:
+            self._check_first_records()
+
+    def _check_first_records(self) -> None:
+        layout, roles, labels = self.layout, self.roles, self.labels
+        place, section = layout.sample[0].place, self.reader.file.section
+        sample = [Record(place, layout.columns), *layout.sample]
+        check_asked_fields(sample, layout.asked, layout.key)
+        for asked in (roles.anchor, roles.positive, *roles.negatives):
+            if (name := first_present([asked], layout.items)) and not layout.holds_text(name):
+                self._refuse_ids(name)
+        if labels.field and not (roles.unused or first_present([labels.field], layout.columns)):
+            labels.field = None  # The key also holds for held-out files of bare pairs.
+        elif labels.field:
+            check_asked_fields(sample, [labels.field], f"{section}.label_field")
+        elif labels.wanted and not labels.are_ignored and roles.unused:
+            raise InputError(
+                f"{place}: it is not clear which of {listed(roles.unused)} has the labels. Name "
+                f"it in {section}.label_field."
             )
-        if self.labels:
-            yield (
-                f"seems to have labels in {_listed(self.labels)}, which are not used. Every record "
-                "is trained as a matching pair, so remove the records that do not match."
-            )
-        if self.unused_negatives:
-            yield (
-                f"seems to have negatives in {_listed(self.unused_negatives)}, which are not used. "
-                "If they are texts, add those names to data.text_field."
-            )
 
+    def _refuse_ids(self, name: str) -> None:
+        layout = self.layout
+        for place, fields in layout.sample:
+            for item in items_of(layout.opened(fields).get(name), layout.is_table):
+                if isinstance(item, (str, int, float)) and not is_blank(item):
+                    raise InputError(
+                        f"{place}: {listed([name])} holds {describe(item)}, not text. If these are "
+                        f"ids, replace them by their texts. {layout.advice()}"
+                    )
 
-def _listed(names: Sequence[str]) -> str:
-    """The fields of arrays and of tables without a header are named by their numbers."""
-    shown = [f"column {name}" if name.isdecimal() else f"'{name}'" for name in names]
-    if len(shown) > NAMES_SHOWN:
-        shown[NAMES_SHOWN - 1 : -1] = [f"{len(shown) - NAMES_SHOWN} more"]
-    return printable(", ".join(shown))
+    def __iter__(self) -> Iterator[Pair]:
+        for place, fields in self.layout.records:
+            if fields == "":
+                self.reader.counts["blank_lines"] += 1
+                continue
+            try:
+                pair = self._pair_of(place, fields)
+            except ValueError as error:
+                self.reader.reject(place, str(error))
+                continue
+            if pair.positives:
+                yield pair
+            else:
+                self.reader.counts["non_matches"] += 1
+        self.roles.label = self.labels.field
+        self.roles.unused = [name for name in self.roles.unused if name != self.labels.field]
+        self.reader.field_roles = self.roles.model_dump()
 
-
-def _items_by_field(sample: Sequence[Record], file: InputFile) -> _Items:
-    return {
-        name: [item for value in values for item in items_of(value, file.is_table)]
-        for name, values in columns_of(sample).items()
-    }
-
-
-def _text_fields(columns: _Items) -> list[str]:
-    """The fields that could be part of a pair, unlike ids, addresses, numbers and labels."""
-    return [
-        name
-        for name, items in columns.items()
-        if not (_BOOKKEEPING.fullmatch(name) or _LIKE_LABEL.fullmatch(name))
-        and any(is_text(item) and not _ID_OR_URL.fullmatch(str(item)) for item in items)
-    ]
-
-
-def _recognize(sample: Sequence[Record], file: InputFile) -> FieldRoles | None:
-    """Return None unless the fields are those of a known layout."""
-    columns = _items_by_field(sample, file)
-    texts = _text_fields(columns)
-    if list(columns)[:2] == ["0", "1"] and all(map(str.isdecimal, columns)):
-        if file.is_table:
-            is_pairs = len(texts) == len(columns)
-        else:
-            is_pairs = all(any(map(is_text, columns[name])) for name in "01")
-        is_guess = file.is_table or texts[:2] != ["0", "1"]
-        return FieldRoles(anchor="0", positive="1", is_guess=is_guess) if is_pairs else None
-    negatives = list(filter(_NEGATIVES.fullmatch, columns))
-    others = [name for name in texts if name not in negatives]
-    has_negatives = len(texts) > len(others)
-    for layout in PAIR_LAYOUTS:
-        names = columns if layout.is_certain else others if len(others) == 2 else []
-        anchor, positive = (
-            first_present(role, names) for role in (layout.anchors, layout.positives)
+    def _pair_of(self, place: Place, fields: object) -> Pair:
+        if not isinstance(fields, dict):
+            raise ValueError("expected an object, or an array of an anchor and its positive.")
+        record, anchor, positive = (
+            self.layout.opened(fields),
+            self.roles.anchor,
+            self.roles.positive,
         )
-        if anchor and positive:
-            # Some datasets have the ids of their texts under these names.
-            has_ids = any(columns[n] and n not in texts for n in (anchor, positive, *negatives))
-            is_guess = has_ids if layout.is_certain else not has_negatives
-            return FieldRoles(anchor=anchor, positive=positive, is_guess=is_guess)
-    if len(others) != 2 or not has_negatives:
-        return None
-    # sentence-transformers goes by the order of the columns, and so do we unless a name says more.
-    anchor, positive = first_present(ANCHORS, others), first_present(POSITIVES, others)
-    first, second = sorted(others, key=lambda name: (name != anchor, name == positive))
-    return FieldRoles(anchor=first, positive=second, is_guess=True)
+        anchor_text = _text(anchor, with_title(required_field(record, anchor, self.remedy)))
+        if not (candidates := self._texts(positive, required_field(record, positive, self.remedy))):
+            raise ValueError(f"'{positive}' is empty, and a pair needs a positive.")
+        names = self._negative_fields(record)
+        self._check_no_other_negatives(record, names)
+        negatives = [text for name in names for text in self._texts(name, field_of(record, name))]
+        if not (self.noted.issuperset(record) and self.noted.issuperset(names)):
+            self._note_roles({name: [value] for name, value in record.items()}, names)
+        matches = self.labels.matches(place, record, len(candidates))
+        positives = [text for n, text in enumerate(candidates) if matches[n]]
+        non_matches = [text for n, text in enumerate(candidates) if not matches[n]]
+        return Pair(place, anchor_text, positives, non_matches + negatives)
+
+    def _texts(self, name: str, value: object) -> list[str]:
+        return [_text(name, item) for item in items_of(value, self.layout.is_table)]
+
+    def _negative_fields(self, record: Mapping[str, object]) -> list[str]:
+        """Records may differ in their fields of negatives. negative_2 comes before negative_10."""
+        if self.layout.asked:
+            return self.layout.asked[2:]
+        if self.roles.anchor == f"{self.layout.prefix}0":
+            numbered = [n for n in record if n.removeprefix(self.layout.prefix).isdecimal()]
+            return [name for name in numbered[2:] if self._is_negative(name, record[name])]
+        names = filter(NEGATIVES.fullmatch, record)
+        return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name.lower()))
+
+    def _is_negative(self, name: str, value: object) -> bool:
+        """A later item of an array is a negative, unless it is a label or an id."""
+        if not (items := self.layout.items.get(name)):
+            return not isinstance(value, (int, float))
+        if name in self.noted:
+            return name in self.roles.negatives
+        return self.layout.holds_text(name) and not (is_tag(items) and len({*map(str, items)}) > 1)
+
+    def _check_no_other_negatives(self, record: Mapping[str, object], names: list[str]) -> None:
+        for name in filter(LIKE_NEGATIVES.search, () if self.layout.asked else record):
+            is_other = name not in names and not BOOKKEEPING.fullmatch(name)
+            if is_other and any(map(is_text, items_of(record[name], self.layout.is_table))):
+                fields = ", ".join([self.roles.anchor, self.roles.positive, *names, name])
+                raise ValueError(
+                    f"'{name}' would be ignored. To read it as negatives, set "
+                    f"{self.layout.key}=[{fields}]. To ignore it, list only the others."
+                )
+
+    def _note_roles(self, columns: Mapping[str, list[object]], negatives: Sequence[str]) -> None:
+        roles = self.roles
+        roles.negatives += [name for name in negatives if name not in roles.negatives]
+        # A name may be given in another letter case, or as outer.inner.
+        used = {name.casefold() for name in (roles.anchor, roles.positive, *roles.negatives)}
+        new = {n: v for n, v in columns.items() if n not in self.noted and n.casefold() not in used}
+        self.labels.look_among(new)
+        outer = {name.partition(".")[0] for name in used}
+        roles.unused += [name for name in new if name.partition(".")[0].casefold() not in outer]
+        del roles.unused[MAX_UNUSED_FIELDS_NOTED:]
+        self.noted.update(columns, negatives)
 
 
-def _holds_numbers(value: object, is_table: bool) -> bool:
-    """Such a field has the ids or the scores of the negatives."""
-    if is_table:
-        return bool(re.fullmatch(r"\[\s*\d[\d\s,.]*\]", str(value)))
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, (int, float)) and first == first
-
-
-def _may_hold_negatives(name: str) -> bool:
-    return bool(_LIKE_NEGATIVES.search(name)) and not _BOOKKEEPING.fullmatch(name)
-
-
-def _holds_labels(name: str, items: Sequence[object]) -> bool:
-    """Whether the field seems to say how well the two texts match, by its name or its values."""
-    if _LIKE_LABEL.fullmatch(name) and not _LIKE_NEGATIVES.search(name):
-        return True
-    values = {str(item) for item in items}
-    if _BOOKKEEPING.fullmatch(name) or len(values) < 2:
-        return False
-    if all(map(_YES_OR_NO.fullmatch, values)):
-        return True
-    could_be_ids = len(values) > len(items) / 2 and all(map(str.isdecimal, values))
-    return name.isdecimal() and not any(map(is_text, items)) and not could_be_ids
-
-
-def _setting(names: Sequence[str]) -> str:
-    return f"data.text_field=[{', '.join(names)}]"
+def _text(name: str, item: object) -> str:
+    if is_blank(item):
+        raise ValueError(f"'{name}' holds {item!r:.40}, not text. Fix the record.")
+    return checked_text(name, item)[:MAX_TEXT_CHARACTERS]
 
 
 def read_pairs(reader: Reader) -> Iterator[Fragment]:
-    asked = reader.options.text_field
-    if asked and len(asked) < 2:
-        raise SettingError(
-            "data.text_field", "pairs need two or more fields, as in [query, answer]."
-        )
-    sample, records = peek_records(read_records(reader))
-    check_asked_fields(sample, asked or ())
-    selection = _PairSelection(sample, reader.file)
-    del sample
     line_numbers = count()
-    for document_number, (place, fields) in enumerate(records):
-        if fields == "":
-            reader.counts["blank_lines"] += 1
-            continue
-        try:
-            texts, positive_count = selection.texts_of(fields)
-        except ValueError as error:
-            reader.reject(place, str(error))
-            continue
-        for index, text in enumerate(texts):
-            text, is_positive = text[:MAX_TEXT_CHARACTERS], 1 <= index <= positive_count
-            yield Fragment(text, next(line_numbers), document_number, place.number, (), is_positive)
-    reader.field_roles = selection.roles.model_dump()
-
-
-class _PairSelection:
-    """Takes the texts from the records of one file, and notes which field became what."""
-
-    def __init__(self, sample: Sequence[Record], file: InputFile) -> None:
-        self.is_table, self.asked = file.is_table, file.options.text_field
-        self.columns = _items_by_field(sample, file)
-        if self.asked:
-            self.roles = FieldRoles(anchor=self.asked[0], positive=self.asked[1])
-        else:
-            # Without a known layout, each record is reported as bad.
-            self.roles = _recognize(sample, file) or FieldRoles(
-                anchor="anchor", positive="positive"
-            )
-        self.noted: set[str] = set()
-        self.remedy = "Add it."
-        if not {self.roles.anchor, self.roles.positive} <= self.columns.keys():
-            names = _text_fields(self.columns)
-            example = _setting(names[:5] if len(names) > 1 else ["query", "answer"])
-            self.remedy = (
-                f"List the fields of the anchor, the positive and any negatives, as in {example}."
-            )
-
-    def texts_of(self, record: object) -> tuple[list[str], int]:
-        """Return the record's texts, and how many of them are positives."""
-        if not isinstance(record, dict):
-            raise ValueError("expected an object, or an array of an anchor and its positive.")
-        anchor, positive = self.roles.anchor, self.roles.positive
-        items = [(anchor, with_title(required_field(record, anchor, self.remedy)))]
-        positives = items_of(required_field(record, positive, self.remedy), self.is_table)
-        if not positives:
-            raise ValueError(f"'{positive}' is empty, and a pair needs a positive.")
-        items += [(positive, item) for item in positives]
-        negatives = self.asked[2:] if self.asked else self._negative_fields(record)
-        for name in negatives:
-            items += [(name, item) for item in items_of(field_of(record, name), self.is_table)]
-        for name, item in items:
-            if is_blank(item):
-                raise ValueError(f"'{name}' holds {item!r:.40}, not text. Fix the record.")
-        texts = [checked_text(name, item) for name, item in items]
-        self._note_roles(record, negatives)
-        return texts, len(positives)
-
-    def _negative_fields(self, record: dict[str, object]) -> list[str]:
-        """Records may differ in their fields of negatives. negative_2 comes before negative_10."""
-        if self.roles.anchor == "0":
-            later = [name for name in record if name.isdecimal() and int(name) > 1]
-            return [name for name in later if not isinstance(record[name], (int, float))]
-        names = []
-        for name, value in record.items():
-            is_known = _NEGATIVES.fullmatch(name)
-            if is_known and (
-                name.lower() == "negatives" or not _holds_numbers(value, self.is_table)
-            ):
-                names.append(name)
-            elif _may_hold_negatives(name) and any(map(is_text, items_of(value, self.is_table))):
-                known = filter(_NEGATIVES.fullmatch, record)
-                setting = _setting([self.roles.anchor, self.roles.positive, *known, name])
-                raise ValueError(
-                    f"'{name}' would be ignored. To read it as negatives, set {setting}. To ignore "
-                    "it, list only the others."
-                )
-        return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name.lower()))
-
-    def _note_roles(self, record: dict[str, object], negatives: Sequence[str]) -> None:
-        roles = self.roles
-        if self.noted.issuperset(record) and self.noted.issuperset(negatives):
-            return
-        roles.negatives += [name for name in negatives if name not in roles.negatives]
-        used = [roles.anchor, roles.positive, *roles.negatives]
-        # A name may be given in another letter case, or as outer.inner.
-        folded = {part.casefold() for name in used for part in (name, name.partition(".")[0])}
-        for name in record:
-            is_new = name not in self.noted and name.casefold() not in folded
-            if is_new and len(roles.unused) < MAX_UNUSED_FIELDS_NOTED:
-                roles.unused.append(name)
-                if _holds_labels(name, self.columns.get(name, ())):
-                    roles.labels.append(name)
-                elif _may_hold_negatives(name):
-                    roles.unused_negatives.append(name)
-        self.noted.update(record, negatives)
-
-
-def _sample(file: InputFile) -> list[Record]:
-    return peek_records(read_records(Reader(replace(file, is_pairs=True), is_quiet=True)))[0]
-
-
-def holds_pairs(file: InputFile) -> bool:
-    """Decide by `data.text_field` if it is set, and otherwise by the first records' fields."""
-    if not file.has_fields:
-        return False
-    if file.options.text_field:
-        return len(file.options.text_field) > 1
-    sample = _sample(file)
-    if file.format == "jsonl" and len(sample) == 1 and has_field(sample, "3"):
-        return False  # One long array of strings is a list of documents.
-    # These names mean pairs even if the rest is not understood, and reading will say what is wrong.
-    is_named = has_field(sample, "anchor") or has_field(sample, "positive")
-    return is_named or _recognize(sample, file) is not None
-
-
-def doubt_about_plain_text(file: InputFile) -> str | None:
-    """A warning if this file, which was not recognized as pairs, could still hold pairs."""
-    if file.options.text_field:
-        return None
-    if not file.has_fields:
-        return None if file.options.format else _doubt_about_lines(file)
-    sample = _sample(file)
-    columns = _items_by_field(sample, file)
-    names = _text_fields(columns)
-    doubt = "could hold pairs or plain text"
-    if "1" in columns and not file.is_table:
-        return (
-            f"{file.path} {doubt}. Each string in its arrays is read as a document. For pairs, "
-            "number the anchor and the positive from 0, as in data.text_field=[1, 2]. For plain "
-            "text, set data.text_field=text."
-        )
-    if len(names) < 2:
-        return None
-    text = first_present(["text"], columns)
-    remedy = (
-        f"For pairs, list the anchor and then the positive: {_setting(names[:2])}. For plain "
-        f"text, name one field: data.text_field={text or names[-1]}"
-    )
-    doubt += f", since {names[:30]} all hold text."
-    if not text:
-        raise InputError(f"{sample[0].place}: this file {doubt} {remedy}")
-    return f"{file.path} {doubt} Only '{text}' is read, as plain text. {remedy}"
-
-
-def _doubt_about_lines(file: InputFile) -> str | None:
-    chunks = islice(Reader(file, is_quiet=True).chunks(), LINES_SAMPLED)
-    lines = [line for _, chunk, _ in chunks if (line := chunk.strip("\ufeff \t\n"))]
-    if lines and all(re.fullmatch(r'\[\s*".*"\s*\]|\{\s*".*\}', line) for line in lines):
-        kind, setting = "JSON", "data.format=jsonl"
-    elif lines and all(sum(map(is_text, line.split("\t"))) > 1 for line in lines):
-        kind, setting = "texts with tabs between them", "data.format=tsv"
-    else:
-        return None
-    return (
-        f"{file.path} is read as plain text, but its lines look like {kind}. If it holds pairs, "
-        f"set {setting}. If it is plain text, set data.format=text."
-    )
+    for number, (place, anchor, positives, negatives) in enumerate(PairReader(reader)):
+        for index, text in enumerate([anchor, *positives, *negatives]):
+            is_positive = 1 <= index <= len(positives)
+            yield Fragment(text, next(line_numbers), number, place.number, (), is_positive)

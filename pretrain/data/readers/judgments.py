@@ -1,0 +1,88 @@
+"""Reading relevance judgments, as BEIR, TREC and MS MARCO publish them."""
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+
+from pretrain.config.probes import RetrievalProbe
+from pretrain.data.readers.fields import columns_of, first_present, peek_records
+from pretrain.data.readers.formats import read_records
+from pretrain.data.readers.input_file import Place, Reader, Record
+from pretrain.data.readers.labelled import Column, ProbeFiles
+from pretrain.data.readers.labels import LIKE_LABEL, as_label, as_number
+from pretrain.errors import InputError
+
+_BEIR_NAMES = ["query-id", "corpus-id", "score"]
+
+
+def read_judgments(
+    config: RetrievalProbe, files: ProbeFiles, queries: Container[str]
+) -> list[tuple[str, str, float]]:
+    """The query's id, the document's id and the score of each judgment."""
+
+    def judgment(_: Place, query: str, document: str, score: float = 1) -> tuple[str, str, float]:
+        if query not in queries:
+            raise ValueError(
+                f"the id '{query}' does not occur in {files.key}.queries. Add it, or name the "
+                f"columns of the query's and the document's id in {files.key}.text_field."
+            )
+        return query, document, score
+
+    def rows_of(reader: Reader) -> Iterator[tuple[str, str, float]]:
+        sample, records = peek_records(_records(reader, queries))
+        query, document, *score = _field_names(config, files.key, sample)
+        columns = [Column([name], as_label, "text_field") for name in (query, document)]
+        columns += [Column([name], as_number, "label_field") for name in score]
+        return files.rows_of(reader, sample, records, columns, judgment)
+
+    return files.read_with("qrels", rows_of, text_field=config.text_field or _BEIR_NAMES)
+
+
+def _records(reader: Reader, queries: Container[str]) -> Iterator[Record]:
+    file = reader.file
+    if file.has_fields and not file.is_table:
+        return read_records(reader)
+    first = next((line.strip() for _, line in reader.look_ahead().lines() if line.strip()), "")
+    cells = re.findall(r'[^\s,;|"]+', first) or [""]
+    has_header = not (cells[0] in queries or (len(cells) > 2 and cells[-1].isdecimal()))
+    if (asked := reader.options.text_field) and asked != _BEIR_NAMES:
+        has_header = not asked[0].isdecimal()
+    if not file.has_fields or not (has_header or re.search("[\t,;|]", first)):
+        return _split_at_spaces(reader, has_header)
+    reader.options = reader.options.model_copy(update={"header": has_header})
+    reader.file = replace(file, options=reader.options)
+    return read_records(reader)
+
+
+def _split_at_spaces(reader: Reader, has_header: bool) -> Iterator[Record]:
+    names: list[str] = []
+    for number, line in reader.lines():
+        place, cells = Place(reader.path, number), line.split()
+        if cells and not names:
+            names = cells if has_header else list(map(str, range(len(cells))))
+        if len(cells) not in (0, len(names)):
+            reader.reject(place, f"{len(cells)} cells for {len(names)} columns. Fix the line.")
+        elif cells and (cells != names or not has_header):
+            yield Record(place, dict(zip(names, cells, strict=True)))
+
+
+def _field_names(config: RetrievalProbe, key: str, sample: Sequence[Record]) -> list[str]:
+    """The fields of the query, of the document, and of the score if there is one."""
+    columns = columns_of(sample)
+    names = [name for name in columns if not re.match("$|unnamed|__", name, re.IGNORECASE)]
+    if not sample or all(first_present([name], names) for name in _BEIR_NAMES):
+        names = _BEIR_NAMES
+    elif len(names) == 4:  # TREC's second column is the iteration, which is not used.
+        unused = "1" if "1" in names else first_present(["iteration", "iter", "q0", "0"], names)
+        names = [name for name in names if name != unused]
+    # The order of the columns decides, unless their names say more.
+    names = sorted(names, key=lambda n: (bool(LIKE_LABEL.fullmatch(n)), n[0] not in "qQ"))
+    ids = config.text_field or [name for name in names if name != config.label_field][:2]
+    others = [name for name in names if name.casefold() not in map(str.casefold, ids)]
+    if len(ids) < 2 or (len(others) > 1 and not (config.text_field and config.label_field)):
+        raise InputError(
+            f"{sample[0].place}: it is not clear what the columns {list(columns)[:30]} hold. Name "
+            f"the query's and the document's id in {key}.text_field, and the score in "
+            f"{key}.label_field."
+        )
+    return [*ids, *([config.label_field] if config.label_field else others)]
