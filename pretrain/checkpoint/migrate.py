@@ -18,6 +18,7 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "tokenizer": {"add_tokens": None, "learn_tokens": None},
     "data": {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),
+        **dict.fromkeys(["label_field", "match_labels"]),
         "one_corpus_per_batch": False,
     },
     "mlm": {"eval_mask_prob": None, "mask_token_ratio": 0.8, "random_token_ratio": 0.1},

@@ -49,6 +49,8 @@ def numbers_as_names(value: Any) -> Any:
 
 
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
+FieldName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+Labels = Annotated[list[Annotated[Text, BeforeValidator(str)]], BeforeValidator(numbers_as_names)]
 
 
 class ReadingOptions(Section):
@@ -72,6 +74,13 @@ class ReadingOptions(Section):
     """The column that holds the text. Several columns are joined as lines. The default is `text` in
     any letter case, or else the only text column. For pairs in an unknown layout, list the anchor,
     the positive and any negatives. `meta.title` names a nested field, and `set.0` a list's item."""
+    label_field: Free[FieldName | None] = None
+    """The column that says whether a pair matches. By default it is found by its name, such as
+    `label`. Pairs that do not match are left out, or are negatives if they are in a list."""
+    match_labels: Free[Labels | None] = None
+    """The labels of the pairs that match, such as `entailment`, or `4+` for scores from 4 up. By
+    default, 1, true and yes match, 0, -1, false and no do not, and any other label is refused.
+    `all` ignores the labels."""
     header: Free[bool | None] = None
     """`false` says that CSV and TSV files have no header. `text_field` then counts the columns from
     0, as in `[0, 1, 2]`."""
@@ -97,7 +106,7 @@ class ReadingOptions(Section):
 
 
 class CorpusConfig(ReadingOptions):
-    """One of several named corpora. It can also set the first seven keys of `data` for itself."""
+    """One of several named corpora. It can also set the first nine keys of `data` for itself."""
 
     files: FreeAndPerPhase[FilePatterns]
     """A file, a folder, a glob pattern, or a list of those."""

@@ -1,6 +1,5 @@
 """A run's data as a whole: its tokenizer, and each split's corpora as tokens and as examples."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from pretrain.data.examples.base import Examples
 from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
 from pretrain.data.readers.discovery import CorpusFiles, cache_dir, corpora_of
-from pretrain.data.readers.pairs import doubt_about_plain_text, holds_pairs
+from pretrain.data.readers.pair_layouts import check_is_plain_text, holds_pairs
 from pretrain.data.store.cache import shards_of
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.prepared import PreparedFolder, portable_path
@@ -27,11 +26,9 @@ from pretrain.data.tokenizer.loading import (
 )
 from pretrain.data.tokenizer.sample import WeightedFiles
 from pretrain.data.tokenizer.training import train_on_corpora
-from pretrain.errors import SettingError, printable
+from pretrain.errors import SettingError
 
 __all__ = ["RunData", "Split", "Tokenizer"]
-
-log = logging.getLogger(__name__)
 
 FILES_SAMPLED = 8
 
@@ -45,7 +42,6 @@ class RunData:
         # This maps the key of each corpus opened so far to its reading settings and its shards.
         self.opened: dict[str, tuple[dict[str, Any], list[Shard]]] = {}
         self._holds_pairs: dict[tuple[str, str], bool] = {}
-        self._warnings: set[str] = set()
 
     def split(
         self, name: str, data: DataConfig, tokenizer: Tokenizer, only: str | None = None
@@ -68,15 +64,9 @@ class RunData:
         if any(holds_pairs(file) for files in samples for file in files):
             return True
         for files in samples:
-            if doubt := next(filter(None, map(doubt_about_plain_text, files)), None):
-                self._warn_once(doubt)
+            for file in files:
+                check_is_plain_text(file)
         return False
-
-    def _warn_once(self, message: str) -> None:
-        """Both splits may read the same files."""
-        if message not in self._warnings:
-            self._warnings.add(message)
-            log.warning("%s", printable(message))
 
     def choose_tokenizer(
         self,
@@ -157,17 +147,8 @@ class RunData:
                 shard.corpus_key = corpus.key
             _check_has_text(corpus, shards)
             check_has_known_tokens(corpus, shards)
-            self._warn_about_fields(shards)
             self.opened[corpus.key] = settings, shards
         return self.opened[corpus.key][1]
-
-    def _warn_about_fields(self, shards: list[Shard]) -> None:
-        first_files: dict[str, str | None] = {}
-        for shard in shards:
-            for warning in shard.field_roles.warnings() if shard.field_roles else ():
-                first_files.setdefault(warning, shard.file_name)
-        for warning, file_name in first_files.items():
-            self._warn_once(f"{file_name} {warning}")
 
 
 @dataclass(frozen=True)
@@ -234,6 +215,10 @@ def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:
         return
     if corpus.hold_out:
         raise _no_documents(str(corpus.hold_out.fraction), corpus.key)
+    if any(shard.counts.get("non_matches") for shard in shards):
+        raise SettingError(
+            corpus.key, "no pair has the label of a match. Name that label in data.match_labels."
+        )
     skipped = sum(shard.counts.get("bad_records", 0) for shard in shards)
     besides = f", besides {skipped:,} bad records" if skipped else ""
     raise SettingError(corpus.key, f"these files hold no text{besides}. Name files that do.")

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 HIGH_UNKNOWN_SHARE = 0.05
 _EXCEPTIONS = {
     "bad_records": "bad records skipped",
+    "non_matches": "pairs labelled as non-matches left out",
     "empty_records": "records without text skipped",
     "title_lines": "lines above a header skipped",
     "repeated_headers": "repeated headers skipped",

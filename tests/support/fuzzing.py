@@ -32,7 +32,7 @@ from pretrain.data.readers.discovery import corpora_of
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.formats import as_input_file
 from pretrain.data.readers.input_file import Reader
-from pretrain.data.readers.pairs import holds_pairs
+from pretrain.data.readers.pair_layouts import holds_pairs
 from pretrain.errors import InputError
 from pretrain.training.inputs import load_inputs
 from support.corpora import PACKERS, as_parquet, saved_as

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pretrain.data.readers.input_file import Place, Reader, Record
+from pretrain.data.readers.labels import LIKE_LABEL
 from pretrain.errors import InputError, first_line
 
 ROWS_AT_A_TIME = 128
@@ -71,14 +72,16 @@ def _columns_to_read(schema: Any, reader: Reader) -> list[str]:
     asked, is_pairs = reader.options.text_field, reader.file.is_pairs
     wanted = {name.casefold() for name in asked or ["text"]}
     found = [name for name in schema.names if name.casefold() in wanted]
-    # The reader of pairs warns of the labels and the negatives that it does not use.
+    # The reader of pairs looks for labels in the other columns.
     if len(found) >= len(wanted) and not is_pairs:
         return found
     outer_names = {name.partition(".")[0] for name in wanted}
+    outer_names.add(str(reader.options.label_field).casefold().partition(".")[0])
     useful = [
         field.name
         for field in schema
         if field.name.casefold() in outer_names
+        or (is_pairs and LIKE_LABEL.fullmatch(field.name))
         or _TEXT_TYPE.search(str(field.type))
         or ((asked or is_pairs) and _NUMBER_TYPE.match(str(field.type)))
     ]

@@ -235,10 +235,13 @@ class PreparedFolder:
         corpora = self.manifest["corpora"]
         if key not in corpora:
             raise self._error(f"has no {key}, only {', '.join(corpora)}. {_REMEDY}")
-        self._check_same(key, corpora[key]["settings"], settings)
         names = corpora[key]["shards"]
         with self._refusing_damage():
             shards = list(map(self._open_shard, names, sample_sizes(len(names))))
+        # A release that read no labels took every labelled pair as a match.
+        had_labels = any(shard.field_roles and shard.field_roles.labels for shard in shards)
+        implied = {"match_labels": ["all"]} if had_labels else {}
+        self._check_same(key, implied | corpora[key]["settings"], settings)
         for shard, name in zip(shards, corpora[key].get("file_names", ()), strict=False):
             shard.file_name = name
         return shards
