@@ -14,7 +14,6 @@ from pretrain.config.probes import probe_metric_names
 from pretrain.config.schema import Mode
 from pretrain.errors import SettingError, did_you_mean
 from pretrain.export.best import (
-    check_nothing_to_lose,
     check_replaceable,
     export_best,
     pin_exports,
@@ -44,9 +43,21 @@ class BestModel(Callback):
         self._value: float | None = None
         self._unmeasured: Checkpoint | None = None  # It was the best on other text.
         if self._is_writer and not self.plan.checkpoint:
-            check_nothing_to_lose(self.config)
+            self._check_nothing_to_lose()
         if self._is_writer and self._criterion:
             check_replaceable(self.output_dir)
+
+    def _check_nothing_to_lose(self) -> None:
+        """A new run may take over a trained best/ only from its own start that was killed."""
+        folder, free = self.output_dir / BEST_FOLDER, {"execution", "output_dir"}
+        earlier = (each.config.model_dump(exclude=free) for each in self._store.pinned())
+        record = read_record(folder)
+        if record and record.step and self.config.model_dump(exclude=free) not in earlier:
+            raise SettingError(
+                "output_dir",
+                f"{folder} has the best model of another run, which has no checkpoint to resume. "
+                "Move that folder away, or choose another output_dir.",
+            )
 
     def on_start(self) -> None:
         step = self.step or -1  # A new run evaluates its first model again, which may be another.

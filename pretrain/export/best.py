@@ -20,7 +20,7 @@ from pretrain.checkpoint.state import (
     measured_on,
 )
 from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints
-from pretrain.config.schema import Config, Mode
+from pretrain.config.schema import Mode
 from pretrain.errors import InputError, SettingError
 from pretrain.files import atomic_folder, file_digest, remove_folder, replacing_files
 from pretrain.monitoring.metrics import read_rows
@@ -72,23 +72,6 @@ def check_replaceable(output_dir: Path) -> None:
             "execution.keep_best",
             f"the run would replace {folder}, which no run has written, or which has been altered "
             "since. Move it away, and run the same command again.",
-        )
-
-
-def check_nothing_to_lose(config: Config) -> None:
-    """A new run may take over a trained best/ only from its own start that was killed."""
-    folder = Path(config.output_dir, BEST_FOLDER)
-    if not ((record := read_record(folder)) and record.step):
-        return
-    free = {"execution", "output_dir"}
-    earlier = Checkpoints(config.output_dir).pinned()
-    if not any(
-        p.config.model_dump(exclude=free) == config.model_dump(exclude=free) for p in earlier
-    ):
-        raise SettingError(
-            "output_dir",
-            f"{folder} has the best model of another run, which has no checkpoint to resume. Move "
-            "that folder away, or choose another output_dir.",
         )
 
 
