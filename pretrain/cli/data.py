@@ -14,6 +14,7 @@ from pretrain.data.readers.discovery import cache_dir, corpora_of
 from pretrain.data.sampler.order import evaluation_draws
 from pretrain.data.summary import describe_fields, describe_origins
 from pretrain.errors import InputError, SettingError
+from pretrain.files import atomic_file
 
 MOST_ROWS_COUNTED = 256  # Of a larger batch, only the start is built, unless it is to be saved.
 
@@ -44,9 +45,9 @@ def run_prepare(arguments: Namespace) -> int:
         describe_data(train, held_out, inputs.parts("train"), inputs.parts("eval"))
     print(f"tokenizer: {inputs.tokenizer.vocabulary.size:,} entries")
     if target:
-        save_prepared(
-            target, inputs.run_data.opened, config.data, inputs.tokenizer, config.tokenizer
-        )
+        run_data, splits = inputs.run_data, () if config.data.prepared else ("train", "eval")
+        raw = [corpus for each in splits for corpus in run_data.corpora(each, config.data).values()]
+        save_prepared(target, run_data.opened, raw, inputs.tokenizer, config.tokenizer)
         show(f"Prepared in {target}. You can move that folder. Set data.prepared to its path.")
     else:
         show(f"Prepared in {config.data.prepared or cache_dir(config.data)}")
@@ -90,7 +91,7 @@ def run_inspect(arguments: Namespace) -> int:
         batch = objective.make_batch(with_scheduled(examples.rows(draws), scheduled))
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in batch.inputs.items()}
     if arguments.save:
-        with arguments.save.open("wb") as file:
+        with atomic_file(arguments.save) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
     counts = ", ".join(f"{count:,} for {term}" for term, count in batch.counts.items())
     title = "held out" if arguments.eval else f"step {arguments.step}"

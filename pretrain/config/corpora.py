@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -63,6 +64,7 @@ class ReadingOptions(Section):
             "tsv",
             "tsv-unquoted",
             "parquet",
+            "arrow",
             "wikiextractor",
             "fasta",
         ]
@@ -163,6 +165,21 @@ def _changed_corpora(
         raise SettingError("data.train", "no corpus is left. Keep one, or add one.")
     check_weights("train", changed)
     return _check_names(changed)
+
+
+def later_corpora(
+    corpora: list[str] | dict[str, CorpusConfig], changes: Iterable[Any]
+) -> Iterator[list[str] | dict[str, CorpusConfig]]:
+    """A value of `data.train` for each text that the phases' changes bring in, in any order."""
+    known = dict(corpora) if isinstance(corpora, dict) else {}
+    for change in changes:
+        if isinstance(change, list):
+            yield change
+        for name, corpus in change.items() if isinstance(change, dict) else ():
+            keys = corpus.model_dump() if corpus else {}
+            if keys.keys() - {"weight"} and (name in known or "files" in keys):
+                known[name] = CorpusConfig.model_construct(**dict(known.get(name, {})) | keys)
+                yield {name: known[name]}
 
 
 def _check_names(corpora: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from pretrain.errors import InputError, SettingError, first_line
-from pretrain.files import build_once, file_digest, is_writable, value_digest
+from pretrain.files import build_once, file_digest, is_writable, user_cache_dir, value_digest
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,16 @@ Header = dict[str, Any]
 
 class DamagedDataError(InputError):
     """The message names the file and the damage. Whoever knows the remedy adds it."""
+
+
+def default_cache_dir() -> Path:
+    """Tokens give the text away, so only its owner may enter this folder."""
+    folder = user_cache_dir()
+    with suppress(OSError):  # A filled cache may be read-only.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if (mode := folder.stat().st_mode) & 0o077:
+            folder.chmod(mode & 0o700)
+    return folder
 
 
 def cache_entry(parent: Path, identity: object) -> Path:

@@ -1,17 +1,22 @@
 """A run's data as a whole: its tokenizer, and each split's corpora as tokens and as examples."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pretrain.config.corpora import later_corpora
+from pretrain.config.phases import Phase
 from pretrain.config.schema import DataConfig
 from pretrain.config.tokenizer import TokenizerConfig
+from pretrain.data.copies import without_copies
 from pretrain.data.coverage import check_encodes_newlines, check_has_known_tokens
-from pretrain.data.examples.base import Examples
+from pretrain.data.examples.base import Examples, ExampleSet
 from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
-from pretrain.data.readers.discovery import CorpusFiles, cache_dir, corpora_of
+from pretrain.data.readers.discovery import CorpusFiles, cache_dir, corpora_of, has_text
+from pretrain.data.readers.input_file import InputFile
 from pretrain.data.readers.pair_layouts import check_is_plain_text, holds_pairs
 from pretrain.data.store.cache import shards_of
 from pretrain.data.store.corpus import Corpus
@@ -30,34 +35,58 @@ from pretrain.errors import SettingError
 
 __all__ = ["RunData", "Split", "Tokenizer"]
 
+log = logging.getLogger(__name__)
+
 FILES_SAMPLED = 8
 
 
 class RunData:
     """What the splits of one run share: the prepared folder, and the corpora that are open."""
 
-    def __init__(self, data: DataConfig) -> None:
-        self.data = data
+    def __init__(
+        self,
+        data: DataConfig,
+        reserved: frozenset[Path] = frozenset(),
+        phases: Sequence[Phase] = (),
+    ) -> None:
+        self.data, self.reserved, self.phases = data, reserved, phases
         self.prepared = PreparedFolder(data.prepared, cache_dir(data)) if data.prepared else None
         # This maps the key of each corpus opened so far to its reading settings and its shards.
         self.opened: dict[str, tuple[dict[str, Any], list[Shard]]] = {}
-        self._holds_pairs: dict[tuple[str, str], bool] = {}
+        # For each way to read them, this has the held-out corpora without copies, by key.
+        self._held_out: dict[tuple[bool, bool], dict[str, list[Shard]]] = {}
+        # Each entry keeps the settings whose id is in its key, so that the id stays theirs.
+        self._holds_pairs: dict[tuple[str, int], tuple[bool, DataConfig]] = {}
 
     def split(
-        self, name: str, data: DataConfig, tokenizer: Tokenizer, only: str | None = None
+        self,
+        name: str,
+        data: DataConfig,
+        tokenizer: Tokenizer,
+        only: str | None = None,
+        build: Callable[["Split"], ExampleSet] = lambda split: split.examples(),
     ) -> "Split":
         """`data` may differ from the settings that the run began with, even in its files."""
-        return Split(self, name, data, tokenizer, only)
+        return Split(self, name, data, tokenizer, only, build)
+
+    def corpora(
+        self, split: str, data: DataConfig, only: str | None = None
+    ) -> dict[str, CorpusFiles]:
+        return corpora_of(data, split, self.reserved, only)
+
+    def is_empty(self, key: str) -> bool:
+        """A held-out fraction may take nothing from a small corpus, or only copies."""
+        groups = [corpora[key] for corpora in self._held_out.values() if key in corpora]
+        return bool(groups) and not any(shard.length for shard in groups[-1])
 
     def holds_pairs(self, split: str, data: DataConfig) -> bool:
-        corpora = corpora_of(data, split).values()
-        if self.prepared:
-            return self.prepared.holds_pairs([corpus.key for corpus in corpora])
-        if (key := (split, repr(data.train))) not in self._holds_pairs:
-            self._holds_pairs[key] = self._detect_pairs(corpora)
-        return self._holds_pairs[key]
+        if (key := (split, id(data.train))) not in self._holds_pairs:
+            self._holds_pairs[key] = self._detect_pairs(self.corpora(split, data).values()), data
+        return self._holds_pairs[key][0]
 
     def _detect_pairs(self, corpora: Collection[CorpusFiles]) -> bool:
+        if self.prepared:
+            return self.prepared.holds_pairs([corpus.key for corpus in corpora])
         # Every launch looks at the files, so a few evenly spaced ones stand for each corpus.
         groups = [corpus.input_files() for corpus in corpora]
         samples = [files[:: -(-len(files) // FILES_SAMPLED)] for files in groups]
@@ -115,7 +144,8 @@ class RunData:
     def _tokenizer_corpora(self, as_pairs: bool | None) -> WeightedFiles:
         """Each training corpus and its fraction of the weight. Held-out documents are excluded."""
         as_pairs = self.holds_pairs("train", self.data) if as_pairs is None else as_pairs
-        corpora = corpora_of(self.data, "train").values()
+        self._check_fraction(as_pairs)
+        corpora = self.corpora("train", self.data).values()
         groups = [
             [replace(f, is_pairs=as_pairs and f.has_fields) for f in corpus.recognized_files()]
             for corpus in corpora
@@ -123,6 +153,44 @@ class RunData:
         if total := sum(corpus.weight or 0 for corpus in corpora):
             return [(g, (c.weight or 0) / total) for g, c in zip(groups, corpora, strict=True)]
         return [([file for group in groups for file in group], 1.0)]
+
+    def _check_fraction(self, as_pairs: bool) -> None:
+        """Tokenizing takes long, so a fraction that holds nothing out is refused before it."""
+        if isinstance(self.data.eval, float) and not self.opened:
+            corpora = self.corpora("eval", self.data).values()
+            files = [file for corpus in corpora for file in corpus.recognized_files()]
+            as_read = (replace(file, is_pairs=as_pairs and file.has_fields) for file in files)
+            if not any(has_text(file, cache_dir(self.data)) for file in as_read):
+                raise _no_documents(self.data.eval, "data.eval", files)
+
+    def held_out(
+        self, split: "Split", as_pairs: bool, rows_span_lines: bool
+    ) -> dict[str, list[Shard]]:
+        """The shards of each held-out corpus. One pass over the training text serves them all."""
+        if (mode := (as_pairs, rows_span_lines)) not in self._held_out:
+            corpora = self.corpora("eval", split.data).values()
+            groups = {c.key: self.shards(c, split.tokenizer, *mode) for c in corpora}
+            if split.data.eval_copies == "remove":
+                shards = [shard for group in groups.values() for shard in group]
+                left = iter(without_copies(shards, self._trained_on(split), split.tokenizer, *mode))
+                before, groups = groups, {k: [next(left) for _ in g] for k, g in groups.items()}
+                _report_copies(before, groups, isinstance(split.data.eval, float))
+            self._held_out[mode] = groups
+        return self._held_out[mode]
+
+    def _trained_on(self, split: "Split") -> Iterator[Shard]:
+        """The training text of every phase. An evaluation alone does not require it to be here."""
+        changes = (phase.changes("data").get("train") for phase in self.phases)
+        for train in (self.data.train, *later_corpora(self.data.train, changes)):
+            data = self.data.with_values({"train": train})
+            try:
+                for corpus in () if self.prepared else self.corpora("train", data).values():
+                    corpus.input_files()
+            except SettingError as error:
+                log.info("data.eval is not searched for copies of this text: %s", error)
+            else:
+                trained = split.build(replace(split, name="train", data=data, only=None))
+                yield from trained.corpus.shards
 
     def shards(
         self, corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
@@ -140,8 +208,9 @@ class RunData:
             if self.prepared:
                 self.prepared.check_tokenizer(tokenizer)
                 shards = self.prepared.shards(corpus.key, settings)
-                self.prepared.warn_if_changed(corpus)
+                self.prepared.note_if_changed(corpus)
             else:
+                self._check_fraction(as_pairs)
                 shards = _tokenize(corpus, tokenizer, as_pairs, rows_span_lines)
             for shard in shards:
                 shard.corpus_key = corpus.key
@@ -160,20 +229,23 @@ class Split:
     data: DataConfig
     tokenizer: Tokenizer
     only: str | None  # If it is set, only the corpus of this name is used.
+    build: Callable[["Split"], ExampleSet]  # This is how the objective makes a split's examples.
 
     def holds_pairs(self) -> bool:
         return self._run_data.holds_pairs(self.name, self.data)
 
     def corpus(self, as_pairs: bool = False, rows_span_lines: bool = False) -> Corpus:
         """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs."""
+        run_data, mode = self._run_data, (as_pairs, rows_span_lines)
         groups = [
-            self._run_data.shards(corpus, self.tokenizer, as_pairs, rows_span_lines)
-            for name, corpus in corpora_of(self.data, self.name).items()
-            if self.only in (None, name)
+            run_data.held_out(self, *mode)[corpus.key]
+            if self.name == "eval"
+            else run_data.shards(corpus, self.tokenizer, *mode)
+            for corpus in run_data.corpora(self.name, self.data, self.only).values()
         ]
         shards = [shard for group in groups for shard in group]
         if not any(shard.length for shard in shards):
-            raise _no_documents(str(self.data.eval), f"data.{self.name}")
+            raise _no_documents(self.data.eval, f"data.{self.name}", [])
         return Corpus(shards, list(map(len, groups)))
 
     def examples(self, sentence_task: str | None = None) -> Examples | PackedExamples:
@@ -197,8 +269,11 @@ class Split:
 def _tokenize(
     corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
 ) -> list[Shard]:
+    # A vocabulary such as ProtBert's knows a residue only as a word of its own.
+    joined, spaced = (each.ids for each in tokenizer.encode_batch(["ACGT", "A C G T"]))
+    spaces = tokenizer.unknown_id in joined and tokenizer.unknown_id not in spaced
     files = [
-        replace(file, is_pairs=as_pairs, joins_lines=not rows_span_lines)
+        replace(file, is_pairs=as_pairs, joins_lines=not rows_span_lines, spaces_letters=spaces)
         for file in corpus.recognized_files()
     ]
     if as_pairs and (plain := next((f for f in files if not f.has_fields), None)):
@@ -209,12 +284,32 @@ def _tokenize(
     return shards_of(files, tokenizer, corpus.cache, rows_span_lines)
 
 
+def _report_copies(
+    before: dict[str, list[Shard]], after: dict[str, list[Shard]], is_fraction: bool
+) -> None:
+    has_any = any(shard.length for shards in after.values() for shard in shards)
+    for key in before:
+        old, new = (Corpus(groups[key]).counts for groups in (before, after))
+        if old["lines"] and not (has_any if is_fraction else new["lines"]):
+            raise SettingError(
+                "data.eval" if is_fraction else key,
+                "all of this text is in data.train too, so nothing is held out. Name other text. "
+                "To evaluate on training text, set data.eval_copies=keep.",
+            )
+        if old["lines"] > new["lines"]:
+            lines, documents = (
+                f"{old[n] - new[n]:,} of {old[n]:,}" for n in ("lines", "documents")
+            )
+            message = "%s: removed copies of training text: %s lines, and %s whole documents."
+            log.info(message, key, lines, documents)
+
+
 def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:
     # A corpus may have no held-out document, as long as another corpus has some.
     if any(shard.length for shard in shards) or (corpus.hold_out and corpus.hold_out.is_held_out):
         return
     if corpus.hold_out:
-        raise _no_documents(str(corpus.hold_out.fraction), corpus.key)
+        raise _no_documents(corpus.hold_out.fraction, corpus.key, corpus.recognized_files())
     if any(shard.counts.get("non_matches") for shard in shards):
         raise SettingError(
             corpus.key, "no pair has the label of a match. Name that label in data.match_labels."
@@ -224,9 +319,10 @@ def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:
     raise SettingError(corpus.key, f"these files hold no text{besides}. Name files that do.")
 
 
-def _no_documents(fraction: str, key: str) -> SettingError:
+def _no_documents(fraction: object, key: str, files: list[InputFile]) -> SettingError:
+    is_plain = any(file.format == "text" and file.options.document != "line" for file in files)
     return SettingError(
         "data.eval",
-        f"holding out {fraction} of the documents leaves none for {key}. Change the fraction, "
-        "name held-out files, or make more documents of plain text with data.document=line.",
+        f"holding out {fraction} of the documents leaves none for {key}. Change the fraction, or "
+        "name held-out files." + " data.document=line makes each line a document." * is_plain,
     )

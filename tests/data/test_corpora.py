@@ -57,12 +57,11 @@ def test_every_format_and_a_saved_dataset_give_the_tokens_of_plain_text(workspac
     workspace.write("download/README.md", "ba ba ba")
     workspace.write("download/README_zh.md", "ba ba ba")
     workspace.write("download/license/license-terms.parquet", saved_as(rows)["parquet"])
-    paths += [workspace.root / name for name in ("one", "two/test", "download")]
+    paths += [workspace.root / name for name in ("one", "two", "two/test", "download")]
     clean = workspace.write("clean.txt", "\n\n".join(texts))
     digests = {corpus_of(workspace, "data.layout=blocks", f"data.train={p}").digest for p in paths}
     assert digests == {corpus_of(workspace, f"data.train={clean}").digest}
     assert corpus_of(workspace, f"data.train={paths[0]}").counts["lines"] == 10  # One per record.
-    assert_refused(workspace.run("prepare", f"data.train={workspace.root}/two"), "test, train")
 
 
 def test_the_summary_counts_what_was_skipped_and_a_changed_setting_is_noticed(workspace):
@@ -198,6 +197,29 @@ def test_bad_data_settings_are_explained(workspace, override, fragment):
     assert_refused(workspace.run("prepare", override), fragment)
 
 
+@pytest.mark.parametrize("name", ["train.txt", "genome.fasta"])
+def test_a_fraction_that_holds_nothing_out_is_refused_before_tokenizing(workspace, name):
+    options = [
+        f"data={{train: {workspace.root / name}, eval: 1e-4}}",
+        "tokenizer.train.vocab_size=60",
+    ]
+    assert_refused(result := workspace.run("prepare", *options), "leaves none for data.eval")
+    assert ("data.document=line" in result.stderr) == (name == "train.txt")
+    assert not [*workspace.root.glob("cache/tokenizers/*"), *workspace.root.glob("cache/shards/*")]
+
+
+def test_only_its_owner_can_enter_the_default_cache(workspace, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(workspace.root / "home"))
+    default, named = workspace.root / "home/horovod-pretrain", workspace.root / "cache"
+    named.mkdir()
+    for _ in ("new", "open to all"):
+        assert workspace.run("prepare", "data.cache_dir=null").status == 0
+        assert default.stat().st_mode & 0o777 == 0o700
+        default.chmod(0o755)
+    named.chmod(0o755)
+    assert (workspace.run("prepare").status, named.stat().st_mode & 0o777) == (0, 0o755)
+
+
 @pytest.mark.parametrize("objective", [[], CONTRASTIVE], ids=["mlm", "pairs"])
 def test_prepared_data_moves_and_trains_without_text_tokenizer_or_cache(workspace, objective):
     root, name = workspace.root, "pairs.jsonl" if objective else "documents.txt"
@@ -215,7 +237,7 @@ def test_prepared_data_moves_and_trains_without_text_tokenizer_or_cache(workspac
     assert read_metrics(workspace.train("there", *options)) == expected
     assert "Resuming" in workspace.run("train", *options, "train.steps=3", name="here").stdout
     workspace.write(name, "ba")
-    assert "have changed since" in workspace.run("prepare", *options).stderr
+    assert "have changed since" in workspace.run("prepare", *options).stdout
     for change, fragment in [
         ("tokenizer.train.vocab_size=61", "has tokenizer with train"),
         (f"tokenizer.source={root}/vocab.txt", "another vocabulary"),
@@ -268,6 +290,9 @@ def test_limits_refuse_within_a_memory_cap(workspace):
         "a.jsonl.gz": gzip.compress(b'{"text": "') + endless,
         "a.json.gz": gzip.compress(b'[{"text": "') + endless,
         "a.csv.gz": gzip.compress(b'text\n"') + endless,
+        "objects.jsonl.gz": gzip.compress(
+            b'{"text": "a", "x": [' + b"{}," * 15_000_000 + b"1]}", 1
+        ),
     }
     script = """
 import resource, sys
@@ -289,6 +314,7 @@ for name in sys.argv[1:]:
     result = run_process([sys.executable, "-c", script, *paths], timeout_seconds=90)
     assert result.status == 0, result.stderr
     limits = ["1 MB at most", "over 16 deep", "100,000 values", "16 MB", *["134,217,728 char"] * 3]
+    limits.append("does not fit in memory")
     for path, limit, message in zip(paths, limits, result.stdout.splitlines(), strict=True):
         assert message.startswith(str(path))
         assert limit in message

@@ -40,7 +40,7 @@ def lines_of(workspace, content, **options):
         ),
         (["It costs 9元."], "gbk"),
         (["学校 图片 说 谢谢 你好"], "gbk"),
-        (["The garbled form is SÃ£o"], "cp1252"),
+        (["The garbled form of São is SÃ£o"], "cp1252"),
         (["鏂囨湰"], "gbk"),
     ],
 )
@@ -68,6 +68,22 @@ def test_only_a_mark_overrides_the_declared_encoding(workspace, line, declared, 
     text = f"{line}\n" * count
     for encoding in (declared, "utf-8-sig", "utf-16", "utf-32"):
         assert lines_of(workspace, text.encode(encoding), encoding=declared) == [line] * count
+
+
+@pytest.mark.parametrize(("line", "declared"), [("Noël: 5 €", "cp1252"), (RUSSIAN, "cp1251")])
+def test_utf8_that_a_declared_encoding_of_single_bytes_would_garble_is_refused(
+    workspace, line, declared
+):
+    with pytest.raises(InputError, match=f"a.txt is valid UTF-8, which data.encoding={declared}"):
+        lines_of(workspace, line.encode(), encoding=declared)
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"), [(GERMAN, "utf-16-le"), (RUSSIAN, "utf-16-be"), (RUSSIAN, "koi8-r")]
+)
+def test_a_file_in_another_encoding_is_not_skipped_line_by_line(workspace, line, encoding):
+    with pytest.raises(InputError, match=r"a\.txt:1: .* most of this file .* data.encoding"):
+        lines_of(workspace, (f"{line}\n" * 3 + "end").encode(encoding), bad_records="skip")
 
 
 def test_each_corpus_may_have_another_encoding(workspace):

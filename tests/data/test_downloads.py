@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import tarfile
 from itertools import product
 
@@ -10,9 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pretrain.data.readers.discovery import corpora_of
+from pretrain.checkpoint.migrate import upgrade_config
+from pretrain.config.schema import Config
 from pretrain.errors import InputError
-from pretrain.training.inputs import load_inputs
+from pretrain.training.inputs import _run_data, load_inputs
 from support.corpora import PACKERS, as_parquet, read_back
 from support.workspace import CONTRASTIVE, assert_refused
 
@@ -26,8 +28,10 @@ configs:
 """
 
 
-def corpus_files(workspace, pattern):
-    return corpora_of(workspace.config(f"data.train={json.dumps(pattern)}").data, "train")[""]
+def files_found(workspace, pattern, *overrides, split="train", below=None):
+    config = workspace.config(f"data.{split}={json.dumps(str(pattern))}", *overrides)
+    corpus = _run_data(config).corpora(split, config.data)[""]
+    return [str(file.path.relative_to(below or pattern)) for file in corpus.input_files()]
 
 
 @pytest.mark.parametrize(
@@ -43,36 +47,92 @@ def corpus_files(workspace, pattern):
         (["newsTrain.txt"], ["newsEval.txt", "TESTSET.txt", "held-out.txt", "dev_clean.txt"]),
         (["c4-0001.txt"], ["c4-validation.00000-of-00008.txt.gz", "test/a.txt", "val2017.txt"]),
         (["a/0.jsonl"], ["b/0.jsonl"]),
+        (["corpus.txt", "de.txt"], ["corpus_test.txt", "test.de", "wiki_valid.txt"]),
+        (["all.jsonl"], ["squad-dev.jsonl", "squad_test.csv"]),
+        (["train_test_split/train.txt"], ["train_test_split/test.txt"]),
+        (["train/train-0.parquet"], ["test/train-0.parquet"]),
         (["latest.txt", "contest.txt", "test results.txt", "devices/value.txt"], []),
+        (["Turing_test.txt", "Bullet_train.txt", "Paris.txt", "Rome.txt", "Oslo.txt"], []),
+        (["web_development.jsonl", "test_results.csv", "cooking.jsonl"], []),
+        (["main.go", "main_test.go", "test/a.py"], []),
+        (["test.txt"], []),
     ],
     ids=lambda names: names[0] if names else "none",
 )
-def test_files_of_other_splits_are_named(workspace, monkeypatch, wanted, others):
-    monkeypatch.setattr(
-        "logging.Logger.warning", lambda _, text, *values: warnings.append(text % values)
-    )
-    warnings, folder = [], workspace.root / "dev [1]/test"
+def test_a_folder_leaves_out_its_held_out_splits(workspace, wanted, others):
+    folder = workspace.root / "dev [1]/test"
     for name in wanted + others:
         workspace.write(folder / name, "ba")
-    workspace.write(folder / "README.md", CARD)
-    corpus_files(workspace, str(folder)).report_contents()
-    assert [name for name in wanted + others if f"{folder}/{name}" in "".join(warnings)] == others
+    if others:
+        workspace.write(folder / "README.md", CARD)
+    assert files_found(workspace, folder) == sorted(wanted)
+    assert {*files_found(workspace, folder, "data.all_files=true")} >= {*wanted, *others}
 
 
-def test_other_splits_draw_a_warning_unless_they_are_asked_for_by_name(workspace):
-    for name, word in {"train": "ba", "test": "be"}.items():
-        workspace.write(f"set/{name}-0.txt", word)
+def test_each_split_takes_its_files_from_one_folder_and_a_named_file_is_read(workspace):
+    for name, words in {"train": "ba", "test": "be be"}.items():
+        workspace.write(f"set/{name}-0.txt", words)
     folder = workspace.root / "set"
-    for pattern in (folder, folder / "*.txt"):
-        assert (
-            f"evaluation: {folder}/test-0.txt."
-            in workspace.run("prepare", f"data.train={pattern}").stderr
-        )
-    assert (
-        f"training: {folder}/train-0.txt." in workspace.run("prepare", f"data.eval={folder}").stderr
-    )
-    for name in ("train*", "test*", "test-0.txt"):
-        assert workspace.run("prepare", f"data.train={folder}/{name}").stderr == ""
+    printed = workspace.run("prepare", f"data={{train: {folder}/*.txt, eval: {folder}}}").stdout
+    for split, tokens, other in [("train", "1 token", "test"), ("eval", "2 tokens", "train")]:
+        assert f"data.{split}: 1 example from 1 file, 1 document, 1 line, {tokens}" in printed
+        assert re.search(f"data.{split} leaves out .*: {folder}/{other}-0.txt", printed)
+    for name in ("test*", "test-0.txt"):
+        assert files_found(workspace, folder / name, below=folder) == ["test-0.txt"]
+    assert files_found(workspace, folder, "data.eval=0.5") == ["train-0.txt"]
+
+
+def test_a_glob_leaves_out_the_files_of_held_out_text_and_of_probes_tests(workspace):
+    a, b, c, d = (workspace.write(f"set/{name}.csv", "text\nba") for name in "abcd")
+    (link := workspace.root / "link.csv").symlink_to(b)
+    probe = f"probes.p={{kind: classification, train: {c}, test: {d}}}"
+    options = [f"data.eval={{near: {link}}}", probe]
+    assert files_found(workspace, a.with_name("*"), *options, below=a.parent) == ["a.csv", "c.csv"]
+    assert files_found(workspace, b, *options, below=a.parent) == ["b.csv"]
+    with pytest.raises(InputError, match="only files that are held out"):
+        files_found(workspace, a.with_name("b*"), *options)
+
+
+@pytest.mark.parametrize("output", ["out", "."])
+def test_a_run_inside_its_training_folder_reads_only_the_text_and_resumes(workspace, output):
+    root = workspace.root
+    for name in ("eval.txt", "documents.txt", "pairs.jsonl", "genome.fasta"):
+        (root / name).unlink()
+    workspace.write("older/config.yaml", "seed: 1")
+    workspace.write("older/metrics.jsonl", '{"step": 1}')
+    workspace.write("slurm-12.out", "ba")
+    for steps in (1, 2):
+        result = workspace.run("train", f"data.train={root}", f"train.steps={steps}", name=output)
+        assert "40 examples from 1 file" in result.stdout, result.stderr
+    assert "Resuming" in result.stdout
+    workspace.write("notes.yaml", "title: ba")
+    elsewhere = [f"output_dir={root}/next", "data.cache_dir=null"]
+    assert files_found(workspace, root, *elsewhere)[-2:] == ["notes.yaml", "train.txt"]
+
+
+def test_a_run_of_an_earlier_release_keeps_the_files_that_it_began_with(workspace):
+    for name in ("train", "test"):
+        workspace.write(f"set/{name}.txt", "ba be\nbi" + " bo" * len(name))
+    options = [f"data.train={workspace.root}/set", f"data.eval={workspace.root}/set/test.txt"]
+    stored = workspace.config(*options).model_dump(mode="json")
+    del stored["data"]["all_files"], stored["data"]["eval_copies"]
+    config = Config.model_validate(upgrade_config(stored))
+    inputs = load_inputs(config)
+    assert [len(inputs.examples(split)) for split in ("train", "eval")] == [4, 2]
+
+
+@pytest.mark.parametrize(
+    "log",
+    ["_delta_log/0.json", ".hoodie/1.commit", "metadata/v2.metadata.json", "_versions/1.manifest"],
+)
+def test_a_table_with_a_log_is_refused_from_any_side(workspace, log):
+    workspace.write(f"lake/table/{log}", "{}")
+    part = workspace.write("lake/table/data/a.parquet", as_parquet([{"text": "ba"}]))
+    lake = workspace.root / "lake"
+    for pattern in (".", "table", "table/data", "table/data/*.parquet", "**/*.parquet"):
+        with pytest.raises(InputError, match="is a table's log"):
+            files_found(workspace, lake / pattern)
+    assert files_found(workspace, part, below=part.parent) == ["a.parquet"]
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "txt"])
@@ -88,8 +148,7 @@ def test_a_table_writers_files_are_left_out(workspace, suffix):
         workspace.write(f"table/{name}", "x")
     table = workspace.root / "table"
     for pattern in (table, table / "*", table / f"**/*.{suffix}"):
-        files = corpus_files(workspace, str(pattern)).input_files()
-        assert [str(file.path.relative_to(table)) for file in files] == data
+        assert files_found(workspace, pattern, "data.all_files=true", below=table) == data
 
 
 @pytest.mark.parametrize(

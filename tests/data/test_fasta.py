@@ -21,7 +21,7 @@ from pretrain.data.readers.input_file import HoldOut, Reader
 from pretrain.data.sampler.order import evaluation_draws
 from pretrain.training.inputs import load_inputs
 from support.published_tokenizers import ESM_TOKENS, save_esm
-from support.workspace import assert_refused, read_weights
+from support.workspace import SPECIALS, assert_refused, read_weights
 
 CHARACTERS = "tokenizer.train.algorithm=character"
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
@@ -120,8 +120,9 @@ def test_bad_input_is_refused_with_its_place(workspace, content, line, cause, re
 
 
 def test_a_bad_record_can_be_skipped_but_fastq_cannot(workspace):
-    content, counts = b"title\n>a\nMK\nM1\nMK\n>b \xff\nAC\n>c\nA\xffC\n>d\nW", Counter()
-    assert documents(workspace.write("a.fa", content), counts, bad_records="skip") == ["AC", "W"]
+    content, counts = b"title\n>a\nMK\nM1\nMK\n>b \xff\nAC\n>c\nA\xffC\n>d\nW\n>e\nY", Counter()
+    path = workspace.write("a.fa", content)
+    assert documents(path, counts, bad_records="skip") == ["AC", "W", "Y"]
     assert +counts == {"bad_records": 3}
     reads = workspace.write("reads.txt", "@read1\nACGT\n+\n>III\n")
     result = workspace.run("prepare", f"data.train={reads}", "data.bad_records=skip")
@@ -137,6 +138,10 @@ def test_a_bad_record_can_be_skipped_but_fastq_cannot(workspace):
         ("a.txt", PLAIN, "fasta"),
         ("a.pep", ">a\r\nMK*\r\n" * 3, "fasta"),
         ("genome", "; note\n>a\n" + "acgt" * 5, "fasta"),
+        ("family.afa", ">a\n--mk\n", "fasta"),
+        ("family.aln", ">a\n--MKTAY---IAKQR..QISFVKSHFSRQ\n", "fasta"),
+        ("family.txt", ">a\n--MKtay---IAK\n>b\n-------MKTAYI\n", "fasta"),
+        ("rule.md", "> A quotation\n" + "-" * 60, "text"),
         ("mail.txt", "> Shall we?\nYes\n", "text"),
         ("notes.md", "# Title\n> A quotation\n\n" + "-" * 60, "text"),
         ("persian.fa", "این یک جمله است.\n", "text"),
@@ -147,14 +152,14 @@ def test_fasta_is_recognized_by_its_suffix_or_its_start(workspace, name, content
     assert corpora_of(data, "train")[""].recognized_files()[0].format == expected
 
 
-def test_indexes_and_notes_beside_fasta_are_left_out_and_other_text_is_named(workspace):
+def test_indexes_and_notes_beside_fasta_are_left_out_and_other_text_is_refused(workspace):
     for name in ("a.fa.fai", "a.dict", "README.md"):
         workspace.write(f"genome/{name}", "chr1\t1000\n")
     folder = workspace.write("genome/a.fa", PLAIN).parent
     result = workspace.run("prepare", CHARACTERS, f"data.train={folder}")
     assert "1 file, 6 documents, 6 lines, 448 tokens" in result.stdout
     workspace.write("genome/genes.gff", "chr1\tgene\n")
-    assert "genes.gff" in workspace.run("prepare", CHARACTERS, f"data.train={folder}").stderr
+    assert_refused(workspace.run("prepare", CHARACTERS, f"data.train={folder}"), "genes.gff")
 
 
 def texts_of_rows(workspace, *options, split="train"):
@@ -180,6 +185,13 @@ def test_every_layout_has_the_sequences_between_esms_special_tokens(workspace, l
         found = "".join(rows).replace("<eos>", "<eos> ").split()
         assert sorted(found) == sorted(f"<cls>{protein}<eos>" for protein in PROTEINS)
         assert len(rows) == (2 if layout == "packed" else 6)
+
+
+def test_a_vocabulary_of_letters_as_words_gives_a_token_for_each_residue(workspace):
+    vocabulary = workspace.write("letters.txt", "\n".join([*SPECIALS, *AMINO_ACIDS]))
+    path = workspace.write("a.faa", fasta(PROTEINS))
+    options = [f"tokenizer.source={vocabulary}", "data.max_length=256", f"data.train={path}"]
+    assert texts_of_rows(workspace, *options) == [f"[CLS]{protein}[SEP]" for protein in PROTEINS]
 
 
 def test_random_replacements_are_letters_of_esm(workspace):

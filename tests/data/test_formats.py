@@ -2,11 +2,15 @@
 
 import json
 import random
+from itertools import islice
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from pretrain.data.readers import input_file
 from pretrain.data.readers import json as json_records
+from pretrain.data.readers.formats import as_input_file, read_records
 from pretrain.errors import InputError
 from support.corpora import PACKERS, as_parquet, as_table, read_back, saved_as
 
@@ -109,6 +113,9 @@ def test_a_mangled_file_is_read_or_refused_and_never_crashes(workspace, seed):
         ("a.csv", "text,n\na,1\nN,Text\n2,b", {}, ["a", "b"], {"repeated_headers": 1}),
         ("a.txt", "\ufffd é \ufffd", {}, ["\ufffd é \ufffd"], {}),
         ("a.txt.gz", "a b", {}, ["a b"], {}),
+        ("a.txt", '{"a": 1}\nis JSON', {}, ['{"a": 1} is JSON'], {}),
+        ("a.txt", '"Yes."\n["a"]', {}, ['"Yes." ["a"]'], {}),
+        ("a.txt", '{"a": 1}', {"format": "text"}, ['{"a": 1}'], {}),
         ("a.tsv", 'text\tn\n"a\t1\nb" c\t2\n"d" e\t3', {}, ['"a', 'b" c', '"d" e'], {}),
         ("a.tsv", 'text\n"a\nb"', {"format": "tsv-unquoted"}, ['"a', 'b"'], {}),
         (
@@ -200,6 +207,11 @@ def test_a_bad_record_is_named_or_if_asked_skipped_and_counted(workspace, name, 
         ("a.csv", "kind,body\nimage,a\ntext,b\n", "a.csv:3: this may be the header"),
         ("a.csv", 'n,text\n1,"a\n2,b\n3,c\n', "a.csv:2: a quote opens here"),
         ("a.tsv", 'text\n"a\nb"\n', "a.tsv:2: a quote here may"),
+        *(("a.txt", FILES[n], "data.format=jsonl") for n in ("jsonl", "json", "indented.json")),
+        ("a.txt", b"\n# A dump\n" + FILES["jsonl"], "data.format=jsonl"),
+        ("a.txt", "{'text': 'a'}\n{'text': 'b'}", "data.format=jsonl"),
+        *(("a.txt", FILES[name], f"data.format={name}") for name in ("csv", "tsv")),
+        ("a.jsonl", '{"text": "a"}\n{"text": 1}\n{"text": 2}', "most of this file"),
         ("a.txt", b"PK\x03\x04", "zip archive"),
         ("a.parquet", FILES["parquet"][:-9], "cannot be read as parquet"),
         *((f"a.txt.{n}", pack(b"abc\n" * 99)[:-5], "cut short") for n, pack in PACKERS.items()),
@@ -216,13 +228,31 @@ def test_a_misspelt_field_gets_a_suggestion(workspace):
         read_back(workspace.write("a.parquet", FILES["parquet"]), text_field="urls")
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "json", "indented.json", "csv"])
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "indented.json", "csv", "parquet"])
 def test_a_record_over_the_limit_is_refused(workspace, monkeypatch, suffix):
     monkeypatch.setattr(input_file, "MAX_RECORD_CHARACTERS", 100_000)
     fits, too_long = (saved_as([{"text": "a " * n}])[suffix] for n in (49_000, 70_000))
     assert len(read_back(workspace.write(f"a.{suffix}", fits))[0][0][0]) == 98_000
     with pytest.raises(InputError, match="100,000 characters at most"):
         read_back(workspace.write(f"a.{suffix}", too_long))
+
+
+def test_large_records_of_parquet_are_read_a_few_at_a_time(workspace):
+    text, path = "ab " * 1_000_000, workspace.root / "a.parquet"
+    column = pyarrow.DictionaryArray.from_arrays([0] * 200, [text])
+    options = {"store_schema": False, "dictionary_pagesize_limit": 1 << 30}
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), path, **options)
+    before = pyarrow.total_allocated_bytes()
+    for record in islice(read_records(input_file.Reader(as_input_file(path))), 12):
+        assert record.fields == {"text": text}
+        assert pyarrow.total_allocated_bytes() - before < 50_000_000
+
+
+def test_arrow_can_be_named_as_the_format(workspace):
+    table = pyarrow.table({"text": ["a", "b"]})
+    with pyarrow.ipc.new_file(path := workspace.root / "a.feather", table.schema) as file:
+        file.write_table(table)
+    assert read_back(path, format="arrow")[0] == [["a"], ["b"]]
 
 
 def test_pairs_in_every_format_and_under_any_names(workspace):

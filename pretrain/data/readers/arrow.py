@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pretrain.data.readers.input_file import Place, Reader, Record
+from pretrain.data.readers import input_file
+from pretrain.data.readers.input_file import Place, Reader, Record, too_long_error
 from pretrain.data.readers.labels import LIKE_LABEL
 from pretrain.errors import InputError, first_line
 
-ROWS_AT_A_TIME = 128
+ROWS_AT_A_TIME, BYTES_AT_A_TIME = 128, 1 << 23
 # pyarrow raises these for a damaged length, name or value.
-_DAMAGE_ERRORS = (MemoryError, OverflowError, KeyError, ValueError, OSError)
+_DAMAGE_ERRORS = (OverflowError, KeyError, ValueError, OSError)
 _TEXT_TYPE = re.compile("string|binary|null")
 _NUMBER_TYPE = re.compile("u?int|float|double|decimal|bool")
 
@@ -26,17 +27,37 @@ def read_arrow(reader: Reader) -> Iterator[Record]:
                 batch = batch.select(_columns_to_read(batch.schema, reader))
                 batch.validate(full=True)  # Reading through a damaged offset would crash.
                 has_bytes = any("binary" in str(field.type) for field in batch.schema)
-                for start in range(0, len(batch), ROWS_AT_A_TIME):
-                    for fields in batch.slice(start, ROWS_AT_A_TIME).to_pylist():
+                for rows in _slices(batch):
+                    if _size(rows) > input_file.MAX_RECORD_CHARACTERS:
+                        raise too_long_error(Place(reader.path, -number - 1))
+                    for fields in rows.to_pylist():
                         number += 1
                         if has_bytes:
                             fields = _decoded(fields, reader.options.encoding or "utf-8")
                         yield Record(Place(reader.path, -number), fields)
+        except MemoryError as error:
+            raise InputError(
+                f"{Place(reader.path, -number - 1)}: this record or one near it does not fit in "
+                "memory. Split it, or write the file again if it is damaged."
+            ) from error
         except (pyarrow.ArrowException, *_DAMAGE_ERRORS) as error:
             raise InputError(
                 f"{reader.path}: cannot be read as {reader.file.format} after record {number:,} "
                 f"({first_line(error)}). Download or write it again."
             ) from error
+
+
+def _slices(batch: Any) -> Iterator[Any]:
+    """Each slice is small, or else a single record."""
+    for start in range(0, len(batch), ROWS_AT_A_TIME):
+        rows = batch.slice(start, ROWS_AT_A_TIME)
+        is_small = rows.nbytes <= BYTES_AT_A_TIME
+        yield from [rows] if is_small else (rows.slice(n, 1) for n in range(len(rows)))
+
+
+def _size(rows: Any) -> int:
+    """The rows of a dictionary share its values, which are not counted."""
+    return sum(column.nbytes for column in rows.columns if not hasattr(column, "dictionary"))
 
 
 def _decoded(value: Any, encoding: str) -> Any:
@@ -59,7 +80,12 @@ def _batches(file: Any, reader: Reader) -> Iterator[Any]:
         # With a buffer, a column chunk is streamed and never held in memory as a whole.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names = _columns_to_read(table.schema_arrow, reader)
-        yield from table.iter_batches(ROWS_AT_A_TIME, columns=names, use_threads=False)
+        # The metadata does not tell how large repeated values become, so each batch sizes the next.
+        for group in range(table.num_row_groups):
+            for batch in table.iter_batches(1, [group], names, use_threads=False):
+                fitting = BYTES_AT_A_TIME * len(batch) // max(1, batch.nbytes)
+                table.reader.set_batch_size(max(1, min(ROWS_AT_A_TIME, 4 * len(batch), fitting)))
+                yield batch
     elif file.peek(6).startswith(b"ARROW1"):
         stored = pyarrow.ipc.open_file(file)
         yield from map(stored.get_batch, range(stored.num_record_batches))

@@ -1,10 +1,9 @@
 """Reading a corpus's file of any format as numbered documents, in fragments."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from itertools import islice
 
 from pretrain.data.readers import input_file
 from pretrain.data.readers.fasta import read_sequences
@@ -17,12 +16,13 @@ from pretrain.data.readers.fields import (
     peek_records,
     required_field,
 )
-from pretrain.data.readers.formats import inner_suffix, read_records
+from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.fragments import (
     ENDS_LINE,
     ENDS_RECORD,
     Chunk,
     Fragment,
+    checked,
     cut_lines,
     cut_with_newlines,
     select_split,
@@ -35,23 +35,28 @@ log = logging.getLogger(__name__)
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _LINE_ENDS_AND_SPACE = re.compile(r" ?[\r\n]\s*")
+# JSON opens an object or an array of strings in its first lines, and a table names a column "text".
+_JSON_START = re.compile(r"""(?:.*\n)?[\[\s]*(?:\{\s*(["']).+?\1\s*:|\[\s*"[^"]+"\s*,\s*")""")
+_TABLE_START = re.compile(r'(?i)(?=.*[,;\t])(?:"?\w*"?[,;\t])*"?text"?(?:[,;\t]"?\w+"?)*\n')
 
 
 def read_fragments(reader: Reader) -> Iterator[Fragment]:
     file = reader.file
     if file.format == "fasta":
         return read_sequences(reader)
-    fragments = read_pairs(reader) if file.is_pairs else _read_text(reader)
+    fragments = checked(_read_pairs_or_text(reader), reader)
     if not file.hold_out:
         return fragments
     # The same pair may come again with other negatives, so its anchor alone decides.
     return select_split(fragments, file.hold_out, by_first_fragment=file.is_pairs)
 
 
-def _read_text(reader: Reader) -> Iterator[Fragment]:
+def _read_pairs_or_text(reader: Reader) -> Iterator[Fragment]:
     file, asked = reader.file, reader.options.document
+    if file.is_pairs:
+        return read_pairs(reader)
     if file.format == "text":
-        _check_is_not_json(reader)
+        _check_has_no_records(reader)
         default = "file" if file.keeps_newlines else "blank_line"
         chunks, rule = _plain_chunks(reader), "line" if asked == "record" else asked or default
     else:
@@ -66,18 +71,21 @@ def _record_is_one_row(file: InputFile) -> bool:
     return file.joins_lines and file.has_fields and file.options.document in (None, "record")
 
 
-def _check_is_not_json(reader: Reader) -> None:
-    """If JSON were read as plain text, the model would silently train on its syntax."""
-    if reader.options.format or inner_suffix(reader.path) == ".txt":
+def _check_has_no_records(reader: Reader) -> None:
+    """Read as plain text, records would train the model on their syntax and other fields."""
+    if reader.options.format:
         return
-    _, head, ends_line = next(reader.look_ahead().chunks(), (0, "", True))
-    looks_like_json = bool(re.match(r'\ufeff?\{\s*"[^"]+"\s*:', head)) and not ends_line
-    with suppress(ValueError, RecursionError):
-        looks_like_json |= isinstance(json.loads(head.removeprefix("\ufeff")), dict)
-    if looks_like_json:
+    starts: dict[int, str] = {}
+    for number, chunk, _ in islice(reader.look_ahead().chunks(), 20):
+        starts.setdefault(number, chunk[:999].replace("\ufeff", "").strip())
+    lines = list(filter(None, starts.values()))
+    head, syntax = "\n".join(lines), sum(line[0] in '{}[]"' for line in lines)
+    is_json = 2 * syntax > len(lines) and _JSON_START.match(head)
+    if is_json or _TABLE_START.match(head):
+        name = "jsonl" if is_json else "tsv" if "\t" in lines[0] else "csv"
         raise InputError(
-            f"{reader.path}:1: this looks like JSON, but its suffix does not say so. Set "
-            "data.format=jsonl, or data.format=text."
+            f"{reader.path}:1: this looks like {name.upper()}, but its suffix does not say so. Set "
+            f"data.format={name}, or data.format=text."
         )
 
 

@@ -7,11 +7,22 @@ has hundreds of millions of letters. Biopython and its like hold a whole record 
 import re
 from collections.abc import Iterable, Iterator
 
-from pretrain.data.readers.fragments import Fragment, select_split
+from pretrain.data.readers.fragments import Fragment, checked, select_split
 from pretrain.data.readers.input_file import HoldOut, Place, Reader
 from pretrain.errors import InputError
 
-SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mpfa")
+SUFFIXES: tuple[str, ...] = (
+    ".fasta",
+    ".fa",
+    ".fna",
+    ".faa",
+    ".ffn",
+    ".frn",
+    ".fas",
+    ".fsa",
+    ".mpfa",
+)
+SUFFIXES += (".afa", ".afasta", ".mfa", ".a2m", ".a3m")  # These hold alignments.
 INDEX_SUFFIXES = (".fai", ".gzi", ".dict")  # samtools and Picard write these beside a FASTA file.
 _FASTQ_SUFFIXES = (".fastq", ".fq")
 # This is a multiple of every k up to 7, so that a tokenizer of k-mers keeps its reading frame.
@@ -22,7 +33,9 @@ _NOT_IN_A_SEQUENCE = re.compile(r"[^A-Za-z*.\-]")
 # A quotation in prose starts with ">" too, so what follows must be longer than a word, or repeat.
 _FIRST_RECORDS = re.compile(
     r"(?:[;#].*\n\s*)*"
-    r"(?:>.*\n\s*(?:[A-Z]{20}|[ACGTUNacgtun]{20}|[A-Za-z]{50})|(?:>.*\n[A-Z]+\*?\n+){3})"
+    r"(?:>.*\n[-.\s]*+(?:(?:[A-Z][-.\n]*+){20}|(?:[ACGTUNacgtun][-.\n]*+){20}|(?:[A-Za-z][-.]*+){50}"
+    r"|(?:[A-Z]{10} ){2}|(?:[A-Z] ){20})"
+    r"|(?:>.*\n[-.]*+[A-Z][-.A-Z]*\*?\n+){3}|(?:>\S.*\n(?:[-.*A-Za-z]{10,}\n)+[-.*A-Za-z]*\n*){2})"
 )
 _FIRST_FASTQ_RECORD = re.compile(r"@.*\n[A-Za-z.]+\n\+")
 # Each of these formats is known by its first line, and has a way to convert it.
@@ -47,8 +60,11 @@ def holds_sequences(suffix: str, head: str) -> bool:
 
 
 def read_sequences(reader: Reader) -> Iterator[Fragment]:
-    fragments, hold_out = _fragments(reader), reader.file.hold_out
-    return _select_fragments(fragments, hold_out) if hold_out else fragments
+    fragments, hold_out = checked(_fragments(reader), reader), reader.file.hold_out
+    fragments = _select_fragments(fragments, hold_out) if hold_out else fragments
+    if reader.file.spaces_letters:
+        return (fragment._replace(text=" ".join(fragment.text)) for fragment in fragments)
+    return fragments
 
 
 def _fragments(reader: Reader) -> Iterator[Fragment]:

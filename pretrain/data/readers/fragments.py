@@ -9,7 +9,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from pretrain.data.readers import input_file
-from pretrain.data.readers.input_file import HoldOut, Reader
+from pretrain.data.readers.input_file import HoldOut, Place, Reader
+from pretrain.errors import InputError
 
 ENDS_LINE, ENDS_RECORD = 1, 2
 MAX_CHUNKS_WITHOUT_A_CUT = 16
@@ -142,6 +143,29 @@ def _find_cut(parts: list[str], size: int, counts: Counter[str]) -> int | None:
         return cut.end()
     counts["cuts_inside_words"] += 1
     return size
+
+
+def checked(fragments: Iterable[Fragment], reader: Reader) -> Iterator[Fragment]:
+    """Refuse a file that has a record too large for memory, or of which most would be skipped."""
+    good, last, is_plain = 0, Fragment("", 0, -1, 0), reader.file.format == "text"
+    try:
+        for fragment in fragments:
+            is_new = (fragment.place, fragment.document_number) != (
+                last.place,
+                last.document_number,
+            )
+            good += (is_plain or is_new) + len(fragment.later_places)
+            yield (last := fragment)
+    except MemoryError as error:
+        after = f"the record after {Place(reader.path, last.place)}"
+        record = after if last.place else f"{reader.path}: one of its first records"
+        raise InputError(f"{record} does not fit in memory. Split or remove it.") from error
+    good += reader.counts["empty_records"] + reader.counts["non_matches"]
+    if (bad := reader.counts["bad_records"]) > max(1, good):
+        raise InputError(
+            f"{reader.first_problem} With {bad:,} bad records, most of this file would be skipped. "
+            "Leave it out, or correct data.encoding, data.format or data.text_field."
+        )
 
 
 def select_split(

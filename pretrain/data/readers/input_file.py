@@ -64,6 +64,7 @@ class InputFile:
     hold_out: HoldOut | None = None
     is_pairs: bool = False
     joins_lines: bool = False  # A record's lines are joined, so the `lines` layout makes one row.
+    spaces_letters: bool = False  # The tokenizer needs a space between the letters of FASTA.
     # A remedy names the reading keys of this config section. A list of words has no such keys.
     section: str | None = "data"
 
@@ -122,6 +123,19 @@ def _mark_bad_byte(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("mark_bad_bytes", _mark_bad_byte)
 
 
+def _would_garble(head: bytes, declared: str) -> bool:
+    """Whether these bytes are the UTF-8 form of letters that have one byte each in `declared`.
+
+    Text in such an encoding is almost never that by chance, unlike short text in GBK or its like.
+    """
+    try:
+        letters = set(codecs.getincrementaldecoder("utf-8")().decode(head))
+    except UnicodeDecodeError:
+        return False
+    is_narrow = len(bytes(range(128, 256)).decode(declared, "replace")) == 128
+    return is_narrow and any(c > "\x7f" and len(c.encode(declared, "ignore")) == 1 for c in letters)
+
+
 class Reader:
     """One pass over a file. `counts` receives the numbers of all that is skipped or repaired."""
 
@@ -131,6 +145,7 @@ class Reader:
         self.skips_bad_records = file.options.bad_records == "skip"
         self.counts: Counter[str] = Counter()
         self.field_roles: dict[str, Any] | None = None  # `read_pairs` sets this at the file's end.
+        self.first_problem = ""  # This describes the first record that was skipped.
         self._line_number = 1
         self._raw: Any = None  # This is the file on disk, below any decompressor.
 
@@ -149,6 +164,7 @@ class Reader:
             remedy = f" To skip bad records, set {section}.bad_records=skip." if section else ""
             raise InputError(f"{place}: {problem}{remedy}")
         self.counts["bad_records"] += 1
+        self.first_problem = self.first_problem or f"{place}: {problem}"
         if self.counts["bad_records"] <= SKIPS_SHOWN and not self.is_quiet:
             log.info("Skipping %s: %s", place, problem)
 
@@ -187,13 +203,19 @@ class Reader:
     def _open_text(self) -> Iterator[TextIO]:
         self._line_number = 1
         with self.open_bytes() as stream:
-            head = stream.read(4)
+            head = stream.read(_BUFFER_BYTES)
             marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
             declared = self.options.encoding or "utf-8"
             if not (encoding := next(marked, None)) and head and declared in ("utf-16", "utf-32"):
                 raise InputError(
                     f"{self.path}:1: the file has no byte-order mark. Save it as UTF-8, or name "
                     f"the byte order, as in {self.file.section}.encoding={declared}-le."
+                )
+            if not encoding and _would_garble(head, declared):
+                raise InputError(
+                    f"{self.path} is valid UTF-8, which {self.file.section}.encoding={declared} "
+                    "would garble. Convert all files to UTF-8, or name the files of each encoding "
+                    "as a corpus with its own encoding."
                 )
             stream.seek(0)
             yield io.TextIOWrapper(stream, encoding or declared, "mark_bad_bytes")

@@ -26,9 +26,9 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.data.checksums import DamagedDataError, Header
+from pretrain.data.checksums import DamagedDataError, Header, default_cache_dir
 from pretrain.errors import InputError
-from pretrain.files import is_writable, user_cache_dir
+from pretrain.files import is_writable
 
 CHECKSUMS_FILE = "checksums.bin"
 DAMAGE_MARK = ".damaged"
@@ -85,9 +85,14 @@ def _evenly_spaced(count: int, most: int) -> set[int]:
 
 def derived_folder(name: str, cache_dir: Path | None, *preferred: Path) -> Path:
     """Where something that is computed from a shard is kept. The shard may be read-only."""
-    caches = filter(None, [cache_dir, user_cache_dir()])
-    folders = [*preferred, *(each / "derived" / name for each in caches)]
-    usable = (folder for folder in folders if folder.is_dir() or is_writable(folder))
+
+    def candidates() -> Iterator[Path]:
+        yield from preferred
+        if cache_dir:
+            yield cache_dir / "derived" / name
+        yield default_cache_dir() / "derived" / name
+
+    usable = (folder for folder in candidates() if folder.is_dir() or is_writable(folder))
     return next(usable, None) or Path(_temporary_folder().name, name)
 
 

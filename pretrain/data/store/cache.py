@@ -48,11 +48,12 @@ def shards_of(
         open_checked = partial(Shard, cache=cache, sample_size=sampled[folder])
         return open_or_build(folder, open_checked, partial(write, folder), tidies=False)
 
-    remove_abandoned_folders(cache / "shards")
     folders = list(map(folder_of, files))
     by_folder = dict(zip(folders, files, strict=True))
     sampled = dict(zip(by_folder, sample_sizes(len(by_folder)), strict=True))
     missing = {f: file.path.stat().st_size for f, file in by_folder.items() if not f.is_dir()}
+    if missing:
+        remove_abandoned_folders(cache / "shards")
     progress = _Progress(sum(missing.values()))
     if len(missing) > FILES_NAMED:
         log.info("Tokenizing %s files (%.1f MB).", f"{len(missing):,}", progress.total / 1e6)

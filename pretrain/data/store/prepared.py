@@ -20,7 +20,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from pretrain.config.schema import DataConfig
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.checksums import (
     DamagedDataError,
@@ -30,7 +29,7 @@ from pretrain.data.checksums import (
     read_header,
     write_header,
 )
-from pretrain.data.readers.discovery import CorpusFiles, corpora_of
+from pretrain.data.readers.discovery import CorpusFiles
 from pretrain.data.store import index
 from pretrain.data.store import shard as shard_format
 from pretrain.data.store.arrays import ArrayFolder, check_size, sample_sizes, write_checksums
@@ -117,13 +116,11 @@ def _tokenizer_settings(config: TokenizerConfig) -> dict[str, Any]:
 def save_prepared(
     target: Path,
     corpora: Corpora,
-    data: DataConfig,
+    raw: Sequence[CorpusFiles],
     tokenizer: Tokenizer,
     config: TokenizerConfig,
 ) -> None:
     """Every block is checked as it is copied. Only the indexes that were opened are copied."""
-    splits = () if data.prepared else ("train", "eval")
-    raw = [corpus for split in splits for corpus in corpora_of(data, split).values()]
     all_shards = [shard for _, shards in corpora.values() for shard in shards]
     with atomic_folder(target, replaces=False) as folder:
         shutil.copytree(tokenizer.folder, folder / "tokenizer", ignore=shutil.ignore_patterns(".*"))
@@ -253,11 +250,11 @@ class PreparedFolder:
         shard.shipped_indexes = self._index_names.get(name, ())
         return shard
 
-    def warn_if_changed(self, corpus: CorpusFiles) -> None:
+    def note_if_changed(self, corpus: CorpusFiles) -> None:
         """Compare the sizes of the raw files, if they exist on this machine."""
         with suppress(InputError, KeyError):
             if self.manifest["raw_sizes"][corpus.key] != _file_sizes(corpus):
-                log.warning("The files of %s have changed since preparing. %s", corpus.key, _REMEDY)
+                log.info("The files of %s have changed since preparing. %s", corpus.key, _REMEDY)
 
     def _check_same(self, key: str, stored: dict[str, Any], current: dict[str, Any]) -> None:
         for name, value in current.items():

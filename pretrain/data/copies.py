@@ -1,0 +1,204 @@
+"""Taking the copies of training text out of the held-out text.
+
+Texts are compared by 64-bit fingerprints, without case and whitespace. These are computed from the
+stored tokens, since a prepared folder has nothing else. The held-out fingerprints are kept in
+memory, and those of the training text stream past them once. The training side never changes.
+"""
+
+import codecs
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from pretrain.data.checksums import open_or_build, write_header
+from pretrain.data.examples.layouts import Indices, line_blocks
+from pretrain.data.store import shard as shard_format
+from pretrain.data.store.arrays import BYTES_SAMPLED, Array, derived_folder, write_checksums
+from pretrain.data.store.index import Index, Part
+from pretrain.data.store.shard import Shard
+from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.files import value_digest
+
+AT_ONCE = 1 << 16  # This many tokens or fingerprints are handled together.
+# A shorter line, such as a heading, is shared by chance unless most of its document is a copy.
+LEAST_BYTES = 24
+_LINE_END = b"\0"
+
+# A fingerprint, its first line, and that line's size, or 0 if it stands for the whole document.
+_Unit = tuple[int, int, int]
+_new_hash = partial(hashlib.blake2b, digest_size=8)
+
+
+def without_copies(
+    held_out: Sequence[Shard],
+    training: Iterable[Shard],
+    tokenizer: Tokenizer,
+    as_pairs: bool,
+    rows_span_lines: bool,
+) -> list[Shard]:
+    """A shard that has no copy is returned as it is."""
+    trained = {shard.digest: shard for shard in training if shard.length}
+
+    def parts() -> Iterator[Part]:
+        texts = _token_texts(tokenizer)
+        units = partial(_units, texts=texts, as_pairs=as_pairs)
+        tables = [np.fromiter(units(shard), (np.int64, 3)) for shard in held_out]
+        wanted = np.unique(np.concatenate([[-1], *(table[:, 0] for table in tables)]))
+        is_found = np.zeros(len(wanted), bool)
+        stream = (unit[0] for shard in trained.values() for unit in units(shard))
+        while len(some := np.fromiter(islice(stream, AT_ONCE), np.int64)):
+            places = np.searchsorted(wanted, some, side="right") - 1
+            is_found[places[wanted[places] == some]] = True
+        for number, (shard, table) in enumerate(zip(held_out, tables, strict=True)):
+            is_copy = is_found[np.searchsorted(wanted, table[:, 0])]
+            lines = _copied_lines(shard, table, is_copy, LEAST_BYTES * rows_span_lines)
+            yield [np.stack([np.full(len(lines), number), lines], axis=1)], {}
+        yield [np.array([[len(held_out), 0]])], {}  # An index is never empty.
+
+    inputs = [[shard.digest for shard in held_out], sorted(trained), as_pairs, rows_span_lines]
+    name = f"copies-{value_digest(inputs)}"
+    (table,) = Index(held_out[0], name, ["copies.bin"], parts).tables
+    numbers, lines = table.read(0, table.length).reshape(-1, 2).T
+    groups = np.split(lines, np.searchsorted(numbers, 1 + np.arange(len(held_out))))
+    return [_without(s, g) if len(g) else s for s, g in zip(held_out, groups, strict=False)]
+
+
+def _token_texts(tokenizer: Tokenizer) -> NDArray[np.object_]:
+    """The bytes that each id stands for. One more entry marks the end of a line."""
+    is_byte_level = '"type":"ByteLevel"' in tokenizer.encoder.to_str()
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items() if is_byte_level}
+    texts = np.full(tokenizer.vocabulary.size + 1, b"", object)
+    for token, id_ in tokenizer.token_ids.items():
+        if byte_of.keys() >= set(token):
+            text = bytes(byte_of[letter] for letter in token)
+        elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+            text = bytes.fromhex(token[3:5])
+        else:
+            text = re.sub("^##(?=.)|▁|(</w>|@@)$", "", token).encode()
+        texts[id_] = text.replace(_LINE_END, b"")
+    texts[tokenizer.vocabulary.sep_id], texts[-1] = b"", _LINE_END
+    return texts
+
+
+def _pieces(shard: Shard, texts: NDArray[np.object_]) -> Iterator[tuple[bytes, bool]]:
+    """The text without case and whitespace, in pieces, and whether each piece ends a line."""
+    decode, last_id = codecs.getincrementaldecoder("utf-8")("replace").decode, len(texts) - 2
+    for starts, ends in line_blocks(shard):
+        for start in range(starts[0], ends[-1], AT_ONCE):
+            tokens = shard.tokens(start, min(start + AT_ONCE, ends[-1])).clip(max=last_id)
+            marked = np.insert(tokens, ends[(ends > start) & (ends <= start + AT_ONCE)] - start, -1)
+            # Capitals come first, so that a dotless i equals the I that it becomes.
+            text = decode(b"".join(texts[marked].tolist())).upper().casefold()
+            *whole, rest = "".join(text.split()).encode().split(_LINE_END)
+            yield from zip(whole, repeat(True))
+            yield rest, False
+
+
+def _entries(array: Array) -> Iterator[int]:
+    for start in range(0, array.length, AT_ONCE):
+        yield from array.read(start, min(array.length, start + AT_ONCE)).tolist()
+
+
+def _units(shard: Shard, texts: NDArray[np.object_], as_pairs: bool) -> Iterator[_Unit]:
+    """Each line and each document, or else each anchor with each of its positives."""
+    pieces, first = _pieces(shard, texts), 0
+    others = _entries(shard.other_positives) if shard.other_positives else repeat(0)
+    for end, other_count in zip(_entries(shard.document_array), others, strict=False):
+        if not first < end <= shard.counts["lines"]:
+            raise shard.document_array.error("its documents are not in order")
+        document, anchor = _new_hash(), 0
+        for number in range(first, end):
+            line, size = _new_hash(), 0
+            for piece, ends_line in pieces:
+                line.update(piece)
+                document.update(piece)
+                size += len(piece)
+                if ends_line:
+                    break
+            fingerprint = int.from_bytes(line.digest()) >> 2
+            if not as_pairs:
+                yield fingerprint, number, max(1, size)
+            elif number == first:
+                anchor = fingerprint
+            elif number <= first + 1 + other_count:
+                yield anchor + fingerprint, first, 0  # The pair's mirror has the same sum.
+        if not as_pairs and end > first + 1:
+            yield int.from_bytes(document.digest()) >> 2, first, 0
+        first = end
+
+
+def _documents_of_lines(shard: Shard) -> Indices:
+    ends = shard.document_array.read(0, shard.document_array.length)
+    return np.searchsorted(ends, np.arange(shard.counts.get("lines", 0)), side="right")
+
+
+def _copied_lines(shard: Shard, units: Indices, is_copy: NDArray[np.bool_], least: int) -> Indices:
+    _, firsts, sizes = units.T
+    documents = _documents_of_lines(shard)
+    owners, is_line = documents[firsts], sizes > 0
+    is_mostly_copied = 2 * np.bincount(owners, sizes * is_copy) > np.bincount(owners, sizes)
+    lines = firsts[is_copy & is_line & ((sizes >= least) | is_mostly_copied[owners])]
+    return np.union1d(lines, np.flatnonzero(np.isin(documents, owners[is_copy & ~is_line])))
+
+
+def _without(shard: Shard, lines: Indices) -> Shard:
+    name = f"without-{hashlib.sha256(lines.tobytes()).hexdigest()[:32]}"
+    elsewhere = f"shard-{value_digest([shard.digest, str(shard.folder), name])}"
+    smaller = open_or_build(
+        derived_folder(elsewhere, shard.cache, shard.folder / name),
+        partial(Shard, cache=shard.cache, sample_size=BYTES_SAMPLED),
+        partial(_write_without, shard, lines),
+    )
+    smaller.corpus_key = shard.corpus_key
+    return smaller.of_file(shard.file_name)
+
+
+def _write_without(shard: Shard, lines: Indices, folder: Path) -> None:
+    """The lines that are left of a document stay one document."""
+    documents = _documents_of_lines(shard)
+    is_kept = ~np.isin(np.arange(len(documents)), lines)
+    has_separator = np.isin(documents, documents[is_kept])
+    starts, ends = shard.lines_between(0, len(documents)).T
+    kept, numbers, counts = np.unique(documents[is_kept], return_inverse=True, return_counts=True)
+    lengths = (ends - starts)[is_kept]
+    new_ends = np.cumsum(lengths) + numbers
+    tables: dict[str, Any] = {
+        "lines.bin": np.stack([new_ends - lengths, new_ends], axis=1),
+        "documents.bin": np.cumsum(counts),
+    }
+    totals = {"tokens": int(lengths.sum()), "lines": len(lengths), "documents": len(kept)}
+    if places := shard.places:
+        tables[places.name] = places.read(0, places.length)[is_kept]
+    if positives := shard.other_positives:
+        others = positives.read(0, positives.length)[kept]
+        totals["other_positives"] = int(others.sum())
+        tables |= {positives.name: others} if others.any() else {}
+    for name, table in tables.items():
+        (folder / name).write_bytes(table.astype("<i8").tobytes())
+    with ExitStack() as stack:
+        names = shard_format.ARRAY_FILES[:2]
+        tokens, word_starts = (stack.enter_context((folder / name).open("wb")) for name in names)
+        bits: NDArray[np.bool_] = np.empty(0, bool)
+        for start in range(0, shard.length, AT_ONCE):
+            positions = np.arange(start, end := min(shard.length, start + AT_ONCE))
+            line = np.searchsorted(starts, positions, side="right") - 1
+            stays = np.where(positions < ends[line], is_kept[line], has_separator[line])
+            tokens.write(shard.token_array.read(start, end)[stays].tobytes())
+            bits = np.append(bits, shard.word_starts(start, end)[stays])
+            whole, bits = np.split(bits, [len(bits) // 8 * 8])
+            word_starts.write(np.packbits(whole).tobytes())
+        word_starts.write(np.packbits(bits).tobytes())
+    sizes = {name: (folder / name).stat().st_size for name in chain(names, tables)}
+    header = {"sizes": sizes, "digest": shard_format.digest_of_arrays(folder)}
+    write_checksums(folder, folder, list(sizes), str(header["digest"]))
+    header["counts"] = shard.counts | totals
+    write_header(folder / shard_format.HEADER_FILE, shard.arrays.header | header)
