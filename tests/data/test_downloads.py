@@ -101,9 +101,10 @@ def test_a_run_inside_its_training_folder_reads_only_the_text_and_resumes(worksp
     workspace.write("older/config.yaml", "seed: 1")
     workspace.write("older/metrics.jsonl", '{"step": 1}')
     workspace.write("slurm-12.out", "ba")
+    workspace.write("README", "ba")  # The records that the run writes must not displace it.
     for steps in (1, 2):
         result = workspace.run("train", f"data.train={root}", f"train.steps={steps}", name=output)
-        assert "40 examples from 1 file" in result.stdout, result.stderr
+        assert "41 examples from 2 files" in result.stdout, result.stderr
     assert "Resuming" in result.stdout
     workspace.write("notes.yaml", "title: ba")
     elsewhere = [f"output_dir={root}/next", "data.cache_dir=null"]

@@ -18,7 +18,7 @@ from pretrain.config.values import BUILTIN_PREFIX
 from pretrain.data.checksums import default_cache_dir
 from pretrain.data.readers import folders
 from pretrain.data.readers.documents import read_fragments
-from pretrain.data.readers.formats import as_input_file, format_of, inner_suffix, recognize_format
+from pretrain.data.readers.formats import as_input_file, inner_suffix, recognize_format
 from pretrain.data.readers.input_file import HoldOut, InputFile, Reader
 from pretrain.data.readers.python_docs import builtin_file
 from pretrain.errors import SettingError, did_you_mean
@@ -53,7 +53,7 @@ class CorpusFiles:
         for pattern in self.patterns:
             for path in self.select(pattern)[0]:
                 _check_readable(path, self.key)
-                found.setdefault(path.resolve(), path)
+                found.setdefault(_resolved(path), path)
         return [
             as_input_file(path, self.options, hold_out=self.hold_out) for path in found.values()
         ]
@@ -81,8 +81,13 @@ class CorpusFiles:
         if self.hold_out and self.hold_out.is_held_out:
             return  # These are the files of `data.train`.
         for pattern in self.patterns:
-            for kind, paths in self.select(pattern)[1].items():
-                log.info("%s leaves out %s: %s.", self.key, kind, _some_of(sorted(paths)))
+            read, left_out = self.select(pattern)
+            in_use = {
+                folder for each in {p.parent for p in read} for folder in (each / "_").parents
+            }
+            for kind, paths in left_out.items():
+                tops = {next(f for f in (p, *p.parents) if f.parent in in_use) for p in paths}
+                log.info("%s leaves out %s: %s.", self.key, kind, _some_of(sorted(tops)))
 
     def select(self, pattern: str) -> tuple[list[Path], dict[str, set[Path]]]:
         """Return the files to read, and those that are left out, by their kind."""
@@ -101,14 +106,17 @@ class CorpusFiles:
             left_out.update({kind: others} if others else {})
             return [path for path in paths if path not in others]
 
-        kind = "files that are held out or belong to a run"
-        others = folders.files_of_runs(paths, base, self.reserved)
-        if not self.takes_all:
-            others.update(filter(folders.is_config_or_log, paths))
-        paths = leave_out(kind, others)
-        paths = leave_out("non-data files", folders.bookkeeping_files(paths, base))
+        paths = leave_out(
+            "files that runs write", folders.files_of_runs(paths, base, self.reserved)
+        )
+        # Stored runs have read the notes that a glob matches itself.
+        matched = glob.glob(pattern, recursive=True) if self.takes_all else []
+        notes = folders.notes_beside_records(paths).difference(map(Path, matched))
+        paths = leave_out("non-data files", notes | folders.bookkeeping_files(paths, base))
         if self.takes_all:
             return paths, left_out
+        others = {p for p in paths if _resolved(p) in self.reserved or folders.is_config_or_log(p)}
+        paths = leave_out("files that are held out or are other inputs", others)
         asked, _ = folders.split_named("_".join(Path(pattern).parts[len(base.parts) :]))
         if self.split and asked in (None, self.split):
             others = folders.files_of_other_splits(paths, base, self.split)
@@ -122,6 +130,10 @@ class CorpusFiles:
                 * bool(self.split),
             )
         return paths, left_out
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` fails on a loop of links.
 
 
 def _some_of(paths: Sequence[Path]) -> str:
@@ -174,7 +186,7 @@ def reserved_paths(
                 with suppress(SettingError):  # The error comes when those files are read.
                     names += files.select(pattern)[0]
     paths = (Path(name) for name in names if isinstance(name, str | Path))
-    return frozenset(Path(os.path.realpath(path)) for path in paths if path.is_absolute())
+    return frozenset(_resolved(path) for path in paths if path.is_absolute())
 
 
 def find_files(data: DataConfig, split: str) -> list[Path]:
@@ -205,17 +217,7 @@ def _files_under(path: Path, key: str) -> list[Path]:
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return _saved_dataset(path, key)
     children = [path / name for name in glob.glob("*", root_dir=path)]  # This skips hidden files.
-    files = sorted((file for child in children for file in _files_under(child, key)), key=str)
-    extras = [file for file in children if folders.NOT_DATA.fullmatch(file.name) and file.is_file()]
-    if extras and any(format_of(file) != "text" for file in files if file not in extras):
-        _log_once(f"Skipping non-data files: {_some_of(extras)}.")
-        return [file for file in files if file not in extras]
-    return files
-
-
-@functools.lru_cache
-def _log_once(message: str) -> None:
-    log.info("%s", message)
+    return sorted((file for child in children for file in _files_under(child, key)), key=str)
 
 
 def _saved_dataset(folder: Path, key: str) -> list[Path]:

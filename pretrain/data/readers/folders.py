@@ -19,7 +19,7 @@ from pretrain.data.readers import fasta
 from pretrain.data.readers.formats import format_of, inner_suffix
 
 # A downloaded dataset has such files beside its data.
-NOT_DATA = re.compile(
+_NOT_DATA = re.compile(
     r"readme[\w-]*(\.(md|txt|rst))?|licen[cs]e(\.(md|txt))?|.*\.py|dataset_(infos?|dict)\.json"
     r"|_success|_\w*metadata",
     re.IGNORECASE,
@@ -67,6 +67,13 @@ def table_log(paths: Sequence[Path]) -> Path | None:
     return next(logs, None) or next((p for p in paths if _DELETED_ROWS.search(str(p))), None)
 
 
+def notes_beside_records(paths: Sequence[Path]) -> set[Path]:
+    notes = {path for path in paths if _NOT_DATA.fullmatch(path.name)}
+    parents = {path.parent for path in paths if path not in notes and format_of(path) != "text"}
+    folders = {above for each in parents for above in (each / "_").parents}
+    return {path for path in notes if path.parent in folders}
+
+
 def bookkeeping_files(paths: Sequence[Path], base: Path) -> set[Path]:
     """The files of a table's writer, and the indexes and notes beside FASTA."""
     has_records = any(format_of(path) != "text" for path in paths)
@@ -78,7 +85,7 @@ def bookkeeping_files(paths: Sequence[Path], base: Path) -> set[Path]:
             any(map(_BOOKKEEPING.fullmatch, parts))
             or (has_records and path.name.startswith("_") and not path.suffix)
             or (has_fasta and path.suffix in fasta.INDEX_SUFFIXES)
-            or (has_fasta and NOT_DATA.fullmatch(path.name))
+            or (has_fasta and _NOT_DATA.fullmatch(path.name))
             # Iceberg's folder has an ordinary name, so its content decides.
             or (parts[-2:-1] == ("metadata",) and any(path.parent.glob("*.metadata.json")))
         )
@@ -87,7 +94,7 @@ def bookkeeping_files(paths: Sequence[Path], base: Path) -> set[Path]:
 
 
 def files_of_runs(paths: Sequence[Path], base: Path, reserved: Collection[Path]) -> set[Path]:
-    """What any run has written, and the `reserved` files and folders, whose links are resolved."""
+    """What any run has written, and what lies in a `reserved` folder."""
 
     @cache
     def is_written(folder: Path) -> bool:
@@ -103,7 +110,6 @@ def files_of_runs(paths: Sequence[Path], base: Path, reserved: Collection[Path])
         for path in paths
         if is_inside(path.parent)
         or (is_written(base) and _NAMES_IN_OUTPUTS.fullmatch("".join(_parts_below(path, base)[:1])))
-        or (reserved and path.resolve() in reserved)
     }
 
 
@@ -136,7 +142,9 @@ def files_of_other_splits(paths: Sequence[Path], base: Path, split: str) -> set[
 
     others = {path for path, parts in names.items() if is_other(path, parts)}
     if others:  # This is a dataset, so its card is no data either.
-        others |= {path for path in paths if NOT_DATA.fullmatch(path.name) and path.suffix != ".py"}
+        others |= {
+            path for path in paths if _NOT_DATA.fullmatch(path.name) and path.suffix != ".py"
+        }
     return others if len(others) < len(paths) else set()
 
 
