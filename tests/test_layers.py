@@ -18,6 +18,7 @@ LAYERS = [
         "data.split",
         "data.summary",
         "data.coverage",
+        "data.copies",
         "data.sampler",
         "data.examples",
         "data.store",

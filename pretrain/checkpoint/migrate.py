@@ -20,6 +20,8 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),
         **dict.fromkeys(["label_field", "match_labels"]),
         "one_corpus_per_batch": False,
+        "eval_copies": "keep",
+        "all_files": True,
     },
     "mlm": {"eval_mask_prob": None, "mask_token_ratio": 0.8, "random_token_ratio": 0.1},
     "rtd": {"eval_mask_prob": None, "mask_token_ratio": 0.85},

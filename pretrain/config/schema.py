@@ -87,6 +87,11 @@ class DataConfig(ReadingOptions):
     eval: Free[HeldOutText | None] = None
     """The held-out text, in any form that `data.train` takes. A fraction such as 0.01 holds out
     that part of the training documents."""
+    eval_copies: Free[Literal["remove", "keep"]] = "remove"
+    """`remove` takes [copies of training text](data.md#held-out-text) out of the held-out text."""
+    all_files: Free[bool] = False
+    """Also read the other splits, held-out files and configs that a folder or a glob
+    [leaves out](data.md#files), and read a table's files without applying its log."""
     weight_exponent: FreeAndPerPhase[Exponent | None] = None
     """Multiply each named corpus's weight, or 1 if it has none, by its number of tokens to this
     power. With 1 the corpora are drawn by size, and with 0 equally often. Files without names

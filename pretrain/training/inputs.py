@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from pretrain.checkpoint.snapshot import load_unexported
 from pretrain.checkpoint.store import Checkpoint, Weights
 from pretrain.config.schema import Config, DataConfig
 from pretrain.data.examples.base import Draws, Examples, ExampleSet
-from pretrain.data.readers.discovery import cache_dir, corpora_of
+from pretrain.data.readers.discovery import cache_dir, corpora_of, reserved_paths
 from pretrain.data.sampler.order import MixComponent, evaluation_draws
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
@@ -104,8 +104,8 @@ class RunInputs:
 
     def examples(self, split: str, only: str | None = None) -> ExampleSet:
         """The examples of `data.train` or `data.eval`, tokenizing the files that need it."""
-        files = self.run_data.split(split, self.config.data, self.tokenizer, only)
-        return self.objective_class.examples(self.options, files)
+        build = partial(self.objective_class.examples, self.options)
+        return build(self.run_data.split(split, self.config.data, self.tokenizer, only, build))
 
     def parts(self, split: str) -> dict[str, ExampleSet]:
         """The examples of each named corpus of the split.
@@ -118,8 +118,7 @@ class RunInputs:
         return {
             name: self.examples(split, name)
             for name, key in corpora.items()
-            if key not in self.run_data.opened
-            or any(shard.length for shard in self.run_data.opened[key][1])
+            if not self.run_data.is_empty(key)
         }
 
     def mix(self) -> list[MixComponent]:
@@ -250,7 +249,9 @@ def _checked_objective(config: Config) -> tuple[type[Objective], Any]:
 
 
 def _run_data(config: Config) -> RunData:
-    run_data = RunData(config.data)
+    sources = [config.model.init_from, config.tokenizer.source, config.tokenizer.add_tokens]
+    reserved = reserved_paths(config.data, config.output_dir, sources, config.probes.values())
+    run_data = RunData(config.data, reserved, config.phases)
     if run_data.prepared:
         run_data.prepared.check_complete()
     return run_data

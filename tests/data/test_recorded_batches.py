@@ -29,7 +29,7 @@ SMALL_MODEL = "model.config={hidden_size: 16, num_hidden_layers: 2, num_attentio
 # A local vocabulary takes the place of a tokenizer from the hub.
 OFFLINE = [SMALL_MODEL, "tokenizer.source=vocab.txt"]
 # The built-in text comes from Python's documentation, so it depends on the Python version.
-MADE_UP_TEXT = [SMALL_MODEL, "data={train: corpus/*.txt, eval: corpus/0.txt}"]
+MADE_UP_TEXT = [SMALL_MODEL, "data={train: corpus/*.txt, eval: corpus/0.txt, all_files: true}"]
 # This is a 16th of the published batch sizes, at which one batch has almost 5 million tokens.
 SMALLER_PHASE = "phases.0.train.batch_size=36"
 OVERRIDES = {

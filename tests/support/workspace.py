@@ -47,6 +47,7 @@ data:
   cache_dir: {root}/cache
   max_length: 48
   layout: lines
+  eval_copies: keep
 optimizer: {{name: sgd, lr: 0.1}}
 schedule: {{name: constant, warmup_steps: 0}}
 train: {{steps: 2, batch_size: 11}}
