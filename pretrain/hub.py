@@ -6,8 +6,8 @@ and its weights belong together, and a launch whose files are all cached sends n
 """
 
 import logging
+import os
 import re
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +15,8 @@ from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
     HfApi,
     constants,
     get_cached_repo_tree,
@@ -33,14 +35,24 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id  # type: ignore[attr-defined]
 
-from pretrain.errors import InputError, PretrainError, SettingError, first_line
-from pretrain.files import value_digest
+from pretrain.errors import DiskError, InputError, PretrainError, SettingError, first_line
+from pretrain.files import explaining_disk_errors, value_digest
 
 log = logging.getLogger(__name__)
 
 SMALL_FILES = ("*.json", "*.txt", "*.model")  # These hold the model's config and its tokenizer.
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
+# The libraries load these files as a part of a repository's model, or an export has them.
+_MODEL_FILE = re.compile(
+    r"""(generator/|\d+_[A-Z]\w+/|onnx/|openvino/|coreml/.*/)*
+    ( [^/]+\.(safetensors|onnx|onnx_data|gguf|tflite|mlmodel|model) | [^/]+\.index\.json
+    | (pytorch|adapter|tf|flax|rust|openvino)_model[^/]* | vocab\.(txt|json) | merges\.txt
+    | (tokenizer_|generation_|adapter_|sentence_\w+_)?config\.json | config_sentence_\w+\.json
+    | (tokenizer|added_tokens|special_tokens_map|modules|best)\.json | training-curves\.png
+    | (modeling|configuration|tokenization)\w*\.py )""",
+    re.VERBOSE,
+)
 
 
 def download(
@@ -48,7 +60,7 @@ def download(
 ) -> Path:
     """Return a folder with the files of `name` that match `patterns`. Its name is the commit.
 
-    If the hub does not supply them, the files that are already cached are used, provided that
+    If the hub cannot be reached, the files that are already cached are used, provided that
     `is_usable` accepts their folder. Errors name `key`, the config key that `name` came from.
     """
     repository, _, revision = name.partition("@")
@@ -62,15 +74,15 @@ def download(
             log.info("Fetching %s.", name)
         commit_or_name = cached.name if cached else revision or None
         try:
-            return _snapshot(repository, commit_or_name, list(patterns))
+            with explaining_disk_errors(Path(constants.HF_HUB_CACHE)):
+                return _snapshot(repository, commit_or_name, list(patterns))
         except Exception as error:  # The client also raises its HTTP library's exception types.
-            if not (cached and is_usable(cached)):
+            if isinstance(error, DiskError) and os.access(constants.HF_HUB_CACHE, os.W_OK):
+                raise  # A read-only cache may have all that is needed, but a full one does not.
+            if _is_busy(error) or not (cached and is_usable(cached)):
                 raise _explain(error, name, key) from error
-            log.warning(
-                "The hub did not supply %s (%s), so only its cached files are used.",
-                name,
-                first_line(_http_error(error) or error),
-            )
+            cause = first_line(_http_error(error) or error)
+            log.warning("The hub did not supply %s (%s), so only the cache is used.", name, cause)
             return cached
 
 
@@ -149,7 +161,8 @@ def _explain(error: Exception, name: str, key: str) -> PretrainError:
         return PretrainError(
             f"{key}: the hub is too busy to supply '{name}' (status "
             f"{refusal.response.status_code}). Try again later. Setting the environment variable "
-            "HF_TOKEN to an access token raises the hub's limit on requests."
+            "HF_TOKEN to an access token raises the hub's limit on requests. If all the files are "
+            "cached, set HF_HUB_OFFLINE=1."
         )
     return SettingError(
         key,
@@ -175,16 +188,32 @@ def open_repository(name: str, is_public: bool) -> str:
             "environment variable HF_TOKEN to an access token that may write."
         )
     with _explaining_push_failures(name, "Nothing was exported. Run the same command again."):
-        return str(HfApi().create_repo(name, private=not is_public, exist_ok=True).repo_id)
+        api = HfApi()
+        name = api.create_repo(name, private=not is_public, exist_ok=True).repo_id
+        is_allowed = is_public or api.model_info(name).private
+    if not is_allowed:
+        raise InputError(
+            f"--push-to-hub: '{name}' exists and is public, so nothing was uploaded. Add --public "
+            "to publish the model, or name another repository."
+        )
+    return name
 
 
 def upload(folder: Path, name: str, message: str) -> str:
-    """Returns a sentence that says where the model is now, and who can see it."""
-    api, command = HfApi(), shlex.join(["hf", "upload", name, str(folder)])
-    with _explaining_push_failures(name, f"The export is complete. To upload it, run: {command}"):
-        api.upload_folder(repo_id=name, folder_path=folder, commit_message=message)
-        visibility = "private" if api.model_info(name).private else "public"
-    return f"Pushed it to {api.endpoint}/{name}, which is {visibility}."
+    """Replace the repository's model in one commit. Return what happened, and who can see it."""
+    api = HfApi()
+    files = {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
+    remedy = "The export is complete. To push it, run the command again with another folder."
+    with _explaining_push_failures(name, remedy):
+        before = api.model_info(name)
+        existing = api.list_repo_files(name, revision=before.sha)
+        stale = [path for path in existing if path not in files and _MODEL_FILE.fullmatch(path)]
+        added = [CommitOperationAdd(*file) for file in files.items()]
+        changes = [*map(CommitOperationDelete, stale), *added]
+        api.create_commit(name, changes, commit_message=message, parent_commit=before.sha)
+    visibility = "private" if before.private else "public"
+    removed = f" Removed the earlier model's {', '.join(stale)}." if stale else ""
+    return f"Pushed it to {api.endpoint}/{name}, which is {visibility}.{removed}"
 
 
 @contextmanager

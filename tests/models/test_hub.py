@@ -1,6 +1,8 @@
 """Starting from a model on the hub. A stand-in on loopback plays the hub."""
 
+import errno
 import json
+import os
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +95,16 @@ def test_busy_hub_is_asked_again(workspace, hub, refusals):
     assert not hub.refusals
 
 
+def test_the_wait_that_the_hub_asks_for_is_kept(hub, monkeypatch):
+    def sleep(seconds):
+        if seconds >= 55:  # The stand-in's RateLimit header gives this time.
+            hub.refusals.clear()
+
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=sleep))
+    hub.refusals += [429] * 100
+    assert fetched(NAME).name == hub.commit
+
+
 def test_weights_of_a_subfolder_are_fetched_only_for_a_run_that_uses_them(workspace, hub):
     beside = publish(workspace.root / "first/second", seed=1)
     hub.publish("someone/pair", workspace.root / "first")
@@ -104,10 +116,24 @@ def test_weights_of_a_subfolder_are_fetched_only_for_a_run_that_uses_them(worksp
     )
 
 
-def test_hub_that_stays_busy_is_not_blamed_on_the_config(workspace, hub):
+@pytest.mark.parametrize("is_partly_cached", [False, True])
+def test_hub_that_stays_busy_is_not_blamed_on_the_config(workspace, hub, is_partly_cached):
+    if is_partly_cached:  # The files that these leave out may say how the model pools.
+        transformers.AutoModel.from_pretrained(NAME)
+        transformers.AutoTokenizer.from_pretrained(NAME)
     hub.refusals += [429] * 100
     result = workspace.run("prepare", *starting_from(NAME))
     assert (result.status, "too busy" in result.stderr) == (1, True)
+
+
+def test_a_full_cache_is_named(workspace, hub, monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fill_the_disk)
+    result = workspace.run("prepare", *starting_from(NAME))
+    assert result.status != 0
+    assert f"cannot write to {constants.HF_HUB_CACHE}: No space left" in result.stderr
 
 
 def test_gated_model_names_the_token_that_opens_it(workspace, hub, monkeypatch):

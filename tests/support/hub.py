@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         hub.requests.append((self.command, path))
         if hub.refusals:
-            return self.answer(hub.refusals.pop(0), {"Retry-After": "0"})
+            return self.answer(hub.refusals.pop(0), {"RateLimit": '"api";r=0;t=55'})
         repository, revision = match["repository"], unquote(match["revision"] or "main")
         if (repository, revision) not in hub.revisions:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
@@ -125,6 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
                 files[file["path"]] = base64.b64decode(file["content"])
             elif operation["key"] == "lfsFile":
                 files[file["path"]] = hub.large_files[file["oid"]]
+            elif operation["key"] == "deletedFile":
+                del files[file["path"]]
         commit = hub.commit_files(repository, files)
         url = f"{hub.url}/{repository}/commit/{commit}"
         return self.answer_json({"commitUrl": url, "commitOid": commit})
