@@ -1,4 +1,4 @@
-"""Writes the metrics to metrics.jsonl and to TensorBoard, under the same names."""
+"""Writes the metrics to metrics.jsonl and to TensorBoard, and the samples to a separate file."""
 
 import json
 import os
@@ -19,15 +19,15 @@ from pretrain.callbacks.base import Callback
 from pretrain.checkpoint.output_folder import (
     METRICS_FILE,
     TENSORBOARD_FOLDER,
-    explaining_disk_errors,
 )
 from pretrain.config.keys import flatten, without_custom_options
-from pretrain.files import atomic_file
+from pretrain.files import atomic_file, explaining_disk_errors
 from pretrain.monitoring.metrics import as_json
 
 # TensorBoard reads the files in the order of their names, and keeps the first hyperparameters that
 # it finds. So they have a file of their own that comes first, and each launch replaces it.
 HYPERPARAMETER_FILE = "events.out.tfevents.0.hyperparameters"
+SAMPLES_FILE = "held-out-samples.log"
 _FILE_VERSION = "brain.Event:2"
 
 
@@ -61,6 +61,18 @@ class JsonLog(_LogFile):
         self.write(f"{as_json({'step': self.step, **metrics})}\n".encode())
 
 
+class SampleLog(Callback):
+    """The samples quote held-out text, so they stay out of the logs that people share."""
+
+    is_on_every_worker = False
+
+    def on_log(self, metrics: Mapping[str, float]) -> None:
+        path = self.output_dir / SAMPLES_FILE
+        for name, text in self.run.texts.items():
+            with explaining_disk_errors(self.output_dir), path.open("ab") as file:
+                file.write(f"== {name} of step {self.step}\n{text}\n\n".encode())
+
+
 class TensorBoardLog(_LogFile):
     """torch's `SummaryWriter` is not used, because it writes in a thread that hides a full disk."""
 
@@ -77,19 +89,13 @@ class TensorBoardLog(_LogFile):
         _add_event(self, file_version=_FILE_VERSION)
         # This event makes TensorBoard drop what older files have from that step on.
         _add_event(self, step=first_step, session_log=SessionLog(status=SessionLog.START))
-        self._add_text(
-            first_step, "config", yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        )
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        # TensorBoard renders Markdown, in which indented text is shown as it is.
+        _add_event(self, step=first_step, summary=text_pb("config", textwrap.indent(text, "    ")))
 
     def on_log(self, metrics: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         _add_event(self, step=self.step, summary=Summary(value=values))
-        for name, text in self.run.texts.items():
-            self._add_text(self.step, name, text)
-
-    def _add_text(self, step: int, name: str, text: str) -> None:
-        # TensorBoard renders Markdown, in which indented text is shown as it is.
-        _add_event(self, step=step, summary=text_pb(name, textwrap.indent(text, "    ")))
 
 
 def _hyperparameters(config: Mapping[str, Any]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""What TensorBoard's own reader finds besides the metrics."""
+"""What TensorBoard's own reader finds besides the metrics, and the samples that it must not."""
 
 import re
 import textwrap
@@ -12,6 +12,11 @@ from tensorboard.plugins.hparams import metadata
 from pretrain.config.keys import without_custom_options
 from support.trackers import tensorboard_events, tensorboard_texts
 from support.workspace import CONTRASTIVE, ELECTRA
+
+
+def samples_by_step(out):
+    _, *parts = re.split(r"== samples of step (\d+)\n", (out / "held-out-samples.log").read_text())
+    return dict(zip(map(int, parts[::2]), parts[1::2], strict=True))
 
 
 def test_the_config_and_the_hyperparameters_are_those_of_the_latest_launch(workspace):
@@ -31,13 +36,15 @@ def test_the_config_and_the_hyperparameters_are_those_of_the_latest_launch(works
 def test_the_samples_show_the_guesses_of_the_model_of_that_step(workspace):
     all_masked = "objective={mask_prob: 0.5, mask_token_ratio: 1, random_token_ratio: 0}"
     out = workspace.train("out", workspace.with_eval, all_masked, "optimizer.lr=1")
-    texts = tensorboard_texts(out, "samples")
+    texts = samples_by_step(out)
     assert list(texts) == [0, 2]
     model = transformers.AutoModelForMaskedLM.from_pretrained(out / "export")
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "export")
     held_out = (workspace.root / "eval.txt").read_text().splitlines()
     rows = [line.strip() for line in texts[2].splitlines() if "[CLS]" in line]
     assert len(rows) == 4
+    quoting = [p.name for p in out.rglob("*") if p.is_file() and rows[0].encode() in p.read_bytes()]
+    assert quoting == ["held-out-samples.log"]
     marked = re.compile(r"\[(\S+)\|(\S+)\]")
     for row in rows:
         assert marked.sub(r"\2", row).replace(" ##", "")[6:-6] in held_out
@@ -56,7 +63,7 @@ def test_the_samples_show_the_guesses_of_the_model_of_that_step(workspace):
 )
 def test_every_objective_has_samples(workspace, text, settings, label, count):
     out = workspace.train("out", workspace.data(text), *settings, "train.steps=1")
-    samples = tensorboard_texts(out, "samples")[1].replace("[[CLS]: false alarm]", "[CLS]")
+    samples = samples_by_step(out)[1].replace("[[CLS]: false alarm]", "[CLS]")
     assert samples.count(label) == count if count else samples.count(label) > 4
 
 

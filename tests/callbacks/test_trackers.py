@@ -1,6 +1,7 @@
 """The real W&B in offline mode, and the real MLflow with a local store or a server on loopback."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -28,6 +29,12 @@ def local_trackers(workspace, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(workspace.root / "wandb-home"))
     monkeypatch.setattr(processes, "SECONDS_TO_FINISH", 200)  # The machine may be busy.
     monkeypatch.chdir(workspace.root)
+    for name in ("USER", "LOGNAME"):
+        monkeypatch.setenv(name, "an-account")
+    workspace.write(".git/HEAD", "ref: refs/heads/main\n")
+    workspace.write(".git/config", '[remote "origin"]\nurl = https://a-remote.invalid/x\n')
+    for name in ("objects", "refs"):
+        (workspace.root / ".git" / name).mkdir()
 
 
 def logged_rows(output_dir):
@@ -61,7 +68,10 @@ def test_a_resumed_run_continues_its_record_and_sends_each_step_once(workspace):
     assert sorted(run.points) == sorted(points)
     assert (run.name, run.status) == ("out", "FINISHED")
     assert (run.parameters["optimizer.lr"], run.parameters["train.steps"]) == ("0.1", "6")
-    assert run.tags["latest.train.steps"] == "5"
+    changed = {"latest.train.steps": "5"}
+    assert run.tags == {"mlflow.runName": "out", "mlflow.source.name": "pretrain", **changed}
+    assert run.user != "an-account"
+    assert str(workspace.root) not in str(run.parameters)
 
     first, second = wandb_launches(out)
     assert first.run.run_id == second.run.run_id
@@ -77,20 +87,51 @@ def test_a_resumed_run_continues_its_record_and_sends_each_step_once(workspace):
     assert len(wandb_launches(out / "rewound/1")) == 2
 
 
+def rely_on_the_defaults(monkeypatch):
+    """Drop the suite's own guards, and check before any client starts that nothing needs them."""
+    import wandb
+
+    for name in list(os.environ):
+        if re.match("WANDB_(X_DISABLE|ERROR)|MLFLOW_DISABLE", name):
+            monkeypatch.delenv(name)
+    environment, settings = processes.sender_environment(), wandb.Settings()
+    settings.update_from_env_vars(environment)
+    assert all(getattr(settings, f"x_disable_{part}") for part in ("stats", "meta", "machine_info"))
+    assert settings.docker is not None  # Otherwise W&B asks Kubernetes for the image.
+    assert environment["WANDB_ERROR_REPORTING"] == "false"
+    assert environment["MLFLOW_DISABLE_TELEMETRY"] == "true"
+
+
+def test_the_users_variables_win_over_the_private_defaults(monkeypatch):
+    monkeypatch.setenv("WANDB_HOST", "node-7")
+    assert processes.sender_environment()["WANDB_HOST"] == "node-7"
+
+
 @pytest.mark.slow
-def test_online_wandb_continues_from_the_last_step_that_its_server_has(workspace, monkeypatch):
+def test_online_wandb_gets_what_it_lacks_and_nothing_about_the_machine(workspace, monkeypatch):
+    def train(steps):
+        result = workspace.run("train", "execution.trackers=wandb", f"train.steps={steps}")
+        assert (result.status, result.stderr) == (0, "")
+        (lines,) = server.histories.values()
+        sent = [(row["_step"], row["loss"]) for row in map(json.loads, lines)]
+        assert sent == [(row["step"], row["loss"]) for row in logged_rows(workspace.root / "out")]
+        return lines
+
+    rely_on_the_defaults(monkeypatch)
     with running_wandb_server() as server:
         monkeypatch.setenv("WANDB_MODE", "online")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", server.url)
-        assert workspace.run("train", "execution.trackers=wandb", "train.steps=3").stderr == ""
-        (lines,) = server.histories.values()
-        del lines[2]  # As if the launch had been killed before this line was uploaded.
-        out = workspace.train("out", "execution.trackers=wandb", "train.steps=5")
-    (lines,) = server.histories.values()
-    sent = [(row["_step"], row["loss"]) for row in map(json.loads, lines)]
-    assert sent == [(row["step"], row["loss"]) for row in logged_rows(out)]
+        del train(3)[2]  # As if the launch had been killed before this line was uploaded.
+        train(5)
+        server.deleted.add(server.histories.popitem()[0])
+        train(5)
+    received = "\n".join(server.received)
+    assert "train.txt" in received
+    private = [workspace.root, sys.prefix, f'"{socket.gethostname()}', "an-account", "a-remote"]
+    unasked = ["wandb-metadata", "requirements.txt", "wandb-events", "meta-data", "sender"]
+    assert [text for text in map(str, private + unasked) if text in received] == []
 
 
 @pytest.fixture
@@ -146,11 +187,10 @@ def test_a_failed_tracker_is_started_again_and_gets_what_it_missed(workspace, mo
     assert [row["_step"] for row in launch.rows] == [1, 2, 3, 4]
 
 
-def test_a_tracker_that_is_not_installed_gets_a_warning(workspace, monkeypatch):
+def test_a_tracker_that_is_not_installed_is_refused(workspace, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     result = workspace.run("train", "execution.trackers=[wandb]")
-    assert result.status == 0
-    assert "pip install 'horovod-pretrain[wandb]'" in result.stderr
+    assert_refused(result, "execution.trackers", "pip install 'horovod-pretrain[wandb]'")
 
 
 def test_an_unknown_tracker_is_refused(workspace):

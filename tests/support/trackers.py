@@ -58,16 +58,17 @@ def mlflow_runs(database):
             query = f"SELECT {columns} FROM {table} WHERE run_uuid = ? ORDER BY 1"
             return store.execute(query, [run_id]).fetchall()
 
-        runs = store.execute("SELECT run_uuid, name, status FROM runs ORDER BY start_time")
+        runs = store.execute("SELECT run_uuid, name, status, user_id FROM runs ORDER BY start_time")
         return [
             SimpleNamespace(
                 name=name,
                 status=status,
+                user=user,
                 points=select("step, key, value", "metrics", run_id),
                 parameters=dict(select("key, value", "params", run_id)),
                 tags=dict(select("key, value", "tags", run_id)),
             )
-            for run_id, name, status in runs.fetchall()
+            for run_id, name, status, user in runs.fetchall()
         ]
 
 

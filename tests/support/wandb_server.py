@@ -12,6 +12,8 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.histories = {}  # The lines of each run, by its id.
+        self.deleted = set()  # The real server answers 409 to these ids, and the client retries.
+        self.received = []  # The path and the body of each request.
 
     def answer_query(self, query, variables):
         project = {"id": "1", "name": "horovod-pretrain", "entity": {"id": "1", "name": "someone"}}
@@ -46,15 +48,23 @@ class WandbServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
-        request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+        body = gzip.decompress(body) if self.headers["Content-Encoding"] else body
+        self.server.received.append(f"{self.path} {body.decode(errors='replace')}")
+        request = json.loads(body)
         if self.path == "/graphql":
             variables = request.get("variables") or {}
+            if "UpsertBucket" in request["query"] and variables.get("name") in self.server.deleted:
+                return self.send_error(409, "The run was previously created and deleted")
             answer = {"data": self.server.answer_query(request["query"], variables)}
         elif history := request.get("files", {}).get("wandb-history.jsonl"):
             self.server.histories[self.path.split("/")[-2]] += history["content"]
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
+
+    def do_GET(self):
+        self.server.received.append(self.path)
+        self.send_error(404)
 
     def log_message(self, *_):
         pass

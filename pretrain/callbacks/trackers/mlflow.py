@@ -20,13 +20,9 @@ class Mlflow(Tracker):
         self, record_id: str | None, name: str, settings: Mapping[str, object], folder: Path
     ) -> None:
         self._client = mlflow.MlflowClient()
-        if record_id and self._exists(record_id):
-            run = mlflow.start_run(record_id)
-        else:
-            chosen = {"MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID"}
-            if not chosen & os.environ.keys():
-                mlflow.set_experiment(DEFAULT_PROJECT)
-            run = mlflow.start_run(run_name=name, tags={"mlflow.source.name": "pretrain"})
+        if not (record_id and self._exists(record_id)):
+            record_id = os.environ.get("MLFLOW_RUN_ID") or self._create(name)
+        run = mlflow.start_run(record_id)
         self.id = run.info.run_id
         self.address = f"run {self.id} in {mlflow.get_tracking_uri()}"
         # MLflow refuses to change a parameter, so a value that a resume has changed becomes a tag.
@@ -39,6 +35,16 @@ class Mlflow(Tracker):
                 if stored.get(key, value) != value or f"latest.{key}" in run.data.tags
             }
         )
+
+    def _create(self, name: str) -> str:
+        """`start_run` would add tags with the user's name, the program and the git remote."""
+        if chosen_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            experiment = mlflow.set_experiment(experiment_id=chosen_id)
+        else:
+            chosen_name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            experiment = mlflow.set_experiment(chosen_name or DEFAULT_PROJECT)
+        tags = {"mlflow.source.name": "pretrain"}
+        return str(self._client.create_run(experiment.experiment_id, None, tags, name).info.run_id)
 
     def _exists(self, record_id: str) -> bool:
         """The user may have deleted the record, or chosen another store."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import signal
 import subprocess
@@ -14,11 +15,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from pretrain.callbacks.base import Callback
+from pretrain.callbacks.base import Callback, Run
 from pretrain.callbacks.trackers.record import Ending, Launch
 from pretrain.checkpoint.output_folder import TRACKERS_FOLDER
 from pretrain.distributed.group import WorkerLostError
-from pretrain.errors import first_line
+from pretrain.errors import SettingError, first_line
 from pretrain.launcher.launch import run_module
 from pretrain.training.stop import HOSTS_CHANGED
 
@@ -27,10 +28,32 @@ log = logging.getLogger(__name__)
 SECONDS_FOR_AN_ANSWER = 300  # Within this time, the libraries try failed requests again themselves.
 SECONDS_BEFORE_RESTART = 300
 SECONDS_TO_FINISH = 30.0
+# Without these, the libraries describe the machine, ask a cloud's metadata service about it, and
+# report to their makers. Some of them are read at import, so the process starts with them.
+_PRIVATE_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    **{f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")},
+    "WANDB_X_SAVE_REQUIREMENTS": "false",
+    "WANDB_DISABLE_GIT": "true",
+    "WANDB_SAGEMAKER_DISABLE": "true",
+    "WANDB_HOST": "",
+    "WANDB_DOCKER": "",
+    "WANDB_PROGRAM": "pretrain",
+}
 
 
 class Trackers(Callback):
     is_on_every_worker = False
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        for name in self.config.execution.trackers:
+            if not find_spec(name):
+                raise SettingError(
+                    "execution.trackers",
+                    f"{name} is not installed. Run: pip install 'horovod-pretrain[{name}]'",
+                )
 
     def on_start(self) -> None:
         launch = Launch(
@@ -68,14 +91,7 @@ class TrackerProcess:
         self._watcher: threading.Thread | None = None
         self._restart_at = math.inf
         self._has_warned = False
-        if find_spec(name):
-            self._start()
-        else:
-            log.warning(
-                "execution.trackers: %s is not installed, so it gets nothing from this launch. "
-                "Run: pip install 'horovod-pretrain[%s]'. The next launch sends what it missed.",
-                *(name, name),
-            )
+        self._start()
 
     def restart_if_due(self) -> None:
         if time.monotonic() > self._restart_at:
@@ -119,6 +135,7 @@ class TrackerProcess:
                     stderr=stderr,
                     pass_fds=[launch_file.fileno()],
                     start_new_session=True,
+                    env=sender_environment(),
                 )
         except OSError as error:
             return self._note_failure(first_line(error))
@@ -143,10 +160,7 @@ class TrackerProcess:
             self._note_failure(problem or f"its process ended with status {status}")
 
     def _note_failure(self, cause: str) -> None:
-        self._warn(cause)
         self._restart_at = time.monotonic() + SECONDS_BEFORE_RESTART
-
-    def _warn(self, cause: str) -> None:
         has_warned, self._has_warned = self._has_warned, True
         if not has_warned:
             log.warning(
@@ -154,6 +168,11 @@ class TrackerProcess:
                 "is sent when it works again, or when you run the same command again. See %s",
                 *(self._name, _without_login(cause), self._log_file),
             )
+
+
+def sender_environment() -> dict[str, str]:
+    """The user's variables win."""
+    return _PRIVATE_DEFAULTS | dict(os.environ)
 
 
 def _without_login(text: str) -> str:

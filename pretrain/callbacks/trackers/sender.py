@@ -29,9 +29,9 @@ from pretrain.callbacks.trackers.record import (
 )
 from pretrain.checkpoint.output_folder import METRICS_FILE, TRACKERS_FOLDER
 from pretrain.checkpoint.store import Checkpoints
-from pretrain.config.keys import flatten, without_custom_options
+from pretrain.config.keys import flatten, shareable
 from pretrain.errors import first_line
-from pretrain.monitoring.metrics import Row, parse_row
+from pretrain.monitoring.metrics import Row, parse_row, step_of
 from pretrain.signals import STOP_SIGNALS
 
 SECONDS_BETWEEN_READS = 2.0
@@ -47,7 +47,7 @@ def follow_log(name: str, launch: Launch, patience: int, report: Callable[[str],
     # The sender of a launch that was just killed may still be ending the record.
     with FileLock(folder / f".{name}.lock"), (output_dir / METRICS_FILE).open("rb") as log:
         earlier = record_to_continue(path, launch)
-        settings = flatten(without_custom_options(launch.config))
+        settings = flatten(shareable(launch.config))
         kind: type[Tracker] = import_module(f"pretrain.callbacks.trackers.{name}").TRACKER
         tracker = kind(earlier.id if earlier else None, output_dir.name, settings, folder)
         sent_step = earlier.last_step if earlier and earlier.id == tracker.id else -1
@@ -70,7 +70,7 @@ def follow_log(name: str, launch: Launch, patience: int, report: Callable[[str],
         while ending is None:
             signal.alarm(0)
             ending = _wait_for_ending()
-            unsent = (row for row in _new_rows(log) if row["step"] > last_step)
+            unsent = _new_rows(log, last_step)
             while rows := list(islice(unsent, MOST_ROWS_AT_ONCE)):
                 signal.alarm(patience)
                 tracker.send(rows)
@@ -88,9 +88,10 @@ def _wait_for_ending() -> Ending | None:
     return cast(Ending, sys.stdin.readline().strip() or "failed")
 
 
-def _new_rows(log: BinaryIO) -> Iterator[Row]:
+def _new_rows(log: BinaryIO, last_step: int) -> Iterator[Row]:
     while (line := log.readline()).endswith(b"\n"):
-        if row := parse_row(line):
+        if step_of(line) > last_step and (row := parse_row(line)):
+            last_step = int(row["step"])
             yield row
     log.seek(-len(line), os.SEEK_CUR)  # The rest of this line has not been written yet.
 

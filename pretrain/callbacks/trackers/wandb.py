@@ -1,8 +1,10 @@
 """Weights & Biases. Its environment variables choose the account, the project and the mode."""
 
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import wandb
 
@@ -15,9 +17,17 @@ class WeightsAndBiases(Tracker):
     ) -> None:
         defaults = {"WANDB_PROJECT": DEFAULT_PROJECT, "WANDB_NAME": name, "WANDB_DIR": str(folder)}
         os.environ.update(defaults | os.environ)
-        # The console and the code would be this process's, and a git remote may hold a password.
-        options = wandb.Settings(console="off", save_code=False, disable_git=True)
-        self._run = wandb.init(id=record_id, resume="allow", settings=options)
+        # The console and the code would be this process's.
+        options = wandb.Settings(console="off", save_code=False)
+        wandb.setup()  # It refuses a bad variable, which must not be taken for a deleted record.
+        try:
+            resume: Literal["must", "allow"] = "must" if record_id else "allow"
+            self._run = wandb.init(id=record_id, resume=resume, settings=options)
+        except wandb.UsageError:
+            if not record_id:
+                raise
+            # The user has deleted the record, and W&B would refuse its id again and again.
+            self._run = wandb.init(id=secrets.token_hex(4), resume="allow", settings=options)
         self._run.config.update(dict(settings), allow_val_change=True)
         self.id = self._run.id
         self.address = self._run.url or str(Path(self._run.dir).parent)
