@@ -4,21 +4,20 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from pretrain.checkpoint.output_folder import METRICS_FILE
 from pretrain.checkpoint.state import State
 from pretrain.checkpoint.store import Weights
-from pretrain.config.keys import without_custom_options, without_folders
+from pretrain.config.keys import shareable
 from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
 from pretrain.errors import InputError, first_line
 from pretrain.files import value_digest, write_atomically
 from pretrain.models.export import transformers4_note
 from pretrain.models.sentence_folder import MODULES_FILE
 from pretrain.monitoring.curves import draw_curves
-from pretrain.monitoring.metrics import Row, headline_metrics, metric_names, read_rows
+from pretrain.monitoring.metrics import Row, headline_metrics, metric_names, sample_rows
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def _render(
     weights: Weights, model_class: str, code: list[str], note: str | None, sections: list[str]
 ) -> str:
     state, average = weights.state, weights.average
-    config = _publishable(weights.config.model_dump(mode="json"))
+    config = shareable(weights.config.model_dump(mode="json"))
     objective = config["objective"]["name"]
     held_out = {n: value for n, value in state.held_out.items() if not n.startswith(PROBE_PREFIXES)}
     size = config["train"]["batch_size"]
@@ -116,20 +115,11 @@ def _render(
     )
 
 
-def _publishable(stored: dict[str, Any]) -> dict[str, Any]:
-    """The card may be published, so it shows neither the user's folders nor possible secrets."""
-    config: dict[str, Any] = without_folders(without_custom_options(stored))
-    for section in (config, config["data"]):
-        for key in ("output_dir", "cache_dir", "prepared"):
-            section.pop(key, None)
-    return config
-
-
 def _logged_history(output_dir: Path | None, state: State) -> list[Row]:
     """The log up to the checkpoint's step. It is empty if the log is gone, or is another run's."""
     if not (output_dir and (output_dir / METRICS_FILE).is_file()):
         return []
-    rows = read_rows(output_dir / METRICS_FILE, state.step)
+    rows = sample_rows(output_dir / METRICS_FILE, state.step)
     if rows and rows[-1]["step"] == state.step:
         return rows if rows[-1]["tokens"] == state.tokens else []
     return rows if rows and rows[-1]["tokens"] <= state.tokens else []
@@ -143,7 +133,7 @@ def _write_curves(folder: Path, history: Sequence[Row]) -> bool:
         try:
             draw_curves({"": history}, metrics, "steps", folder / CURVES_FILE)
         except (ImportError, ValueError, OverflowError) as error:  # The weights matter more.
-            log.warning("The model card has no picture of the curves (%s).", first_line(error))
+            log.info("The model card has no picture of the curves (%s).", first_line(error))
     return (folder / CURVES_FILE).exists()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ from pretrain.checkpoint.output_folder import METRICS_FILE, resolved_config_file
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.keys import flatten
 from pretrain.errors import InputError, did_you_mean
-from pretrain.monitoring.metrics import Row, headline_metrics, known_mode, metric_names, read_rows
+from pretrain.monitoring.metrics import (
+    Row,
+    headline_metrics,
+    known_mode,
+    metric_names,
+    stream_rows,
+    thinned,
+)
 
 # If the runs differ in one of these settings, their held-out losses measure different things.
 _LOSS_SETTINGS = ("objective.name", "objective.eval_mask_prob", "data.max_length")
@@ -25,17 +33,13 @@ _LOSS_SETTINGS = ("objective.name", "objective.eval_mask_prob", "data.max_length
 class StoredRun:
     settings: dict[str, Any]  # By their dotted keys.
     digests: dict[str, str]  # Of the tokenizer and the texts. Only a checkpoint has them.
-    rows: list[Row]
+    rows: list[Row]  # Enough for the curves. They include the last row of each metric.
+    best_rows: dict[str, Row]  # For each metric that is known to be better when lower or higher.
 
 
 def read_run(folder: Path) -> StoredRun:
     if not (folder / METRICS_FILE).is_file():
         raise InputError(_why_no_run(folder))
-    if not (rows := read_rows(folder / METRICS_FILE)):
-        raise InputError(
-            f"{folder / METRICS_FILE} has no line of metrics. If the run has just started, wait "
-            "for its first step. Otherwise restore that file, or leave this folder out."
-        )
     newest = Checkpoints(folder).newest_readable()
     config = _resolved_config(folder) or (newest and newest.state.config)
     if not config:
@@ -47,9 +51,34 @@ def read_run(folder: Path) -> StoredRun:
         config = upgrade_config(config)
     if isinstance(config.get("phases"), list):
         config["phases"] = dict(enumerate(config["phases"]))
-    return StoredRun(
-        {"output_dir": None} | flatten(config), newest.state.digests if newest else {}, rows
-    )
+    settings = {"output_dir": None} | flatten(config)
+    rows, best_rows = _read_log(folder / METRICS_FILE, settings)
+    if not rows:
+        raise InputError(
+            f"{folder / METRICS_FILE} has no line of metrics. If the run has just started, wait "
+            "for its first step. Otherwise restore that file, or leave this folder out."
+        )
+    return StoredRun(settings, newest.state.digests if newest else {}, rows, best_rows)
+
+
+def _read_log(path: Path, settings: Mapping[str, Any]) -> tuple[list[Row], dict[str, Row]]:
+    chosen_modes = {settings.get("execution.keep_best"): settings.get("execution.keep_best_mode")}
+    best_rows: dict[str, Row] = {}
+
+    @cache
+    def signs(names: tuple[str, ...]) -> list[tuple[str, int]]:
+        modes = {name: chosen_modes.get(name) or known_mode(name) for name in names}
+        return [(name, 1 if mode == "max" else -1) for name, mode in modes.items() if mode]
+
+    def noting_the_best() -> Iterator[Row]:
+        for row in stream_rows(path):
+            for name, sign in signs(tuple(row)):
+                best = sign * best_rows[name][name] if name in best_rows else -math.inf
+                if best < sign * row[name] < math.inf:
+                    best_rows[name] = row
+            yield row
+
+    return thinned(noting_the_best(), kind_of=tuple), best_rows
 
 
 def _why_no_run(folder: Path) -> str:
@@ -122,10 +151,6 @@ def summarize(run: StoredRun, metric: str) -> dict[str, float | None] | None:
         return None
     final = rows[-1][metric]
     summary = {"final": final if math.isfinite(final) else None, "final_step": rows[-1]["step"]}
-    finite = [row for row in rows if math.isfinite(row[metric])]
-    is_kept = run.settings.get("execution.keep_best") == metric
-    mode = (run.settings.get("execution.keep_best_mode") if is_kept else None) or known_mode(metric)
-    if mode and finite:
-        best = (min if mode == "min" else max)(finite, key=lambda row: row[metric])
+    if best := run.best_rows.get(metric):
         summary |= {"best": best[metric], "best_step": best["step"]}
     return summary

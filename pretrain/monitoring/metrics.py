@@ -4,16 +4,26 @@ import codecs
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
-from pretrain.checkpoint.migrate import add_missing_times
+from pydantic_core import from_json
+
+from pretrain.checkpoint.migrate import with_times
 from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
 from pretrain.config.schema import Mode
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, float]
+T = TypeVar("T")
+MOST_POINTS = 2000  # A curve with more points would look the same.
+_STEP = re.compile(rb'"step": *(\d{1,18})')
+_NUMBERS = (int, float)
 IS_AVERAGE = "eval/is_average"  # It is among the held-out metrics of averaged weights.
 # These metrics depend on the clock, so they differ between runs that learn the same.
 TIMED_METRICS = ("tokens_per_second", "flop_utilization", "data_wait_share", "seconds")
@@ -31,34 +41,70 @@ def as_json(metrics: Mapping[str, float]) -> str:
 def parse_row(line: bytes) -> Row | None:
     """A null becomes NaN. A line that is cut short, or that no run wrote, gives None."""
     try:
-        fields = json.loads(line.removeprefix(codecs.BOM_UTF8))
-    except (ValueError, RecursionError):
+        fields = from_json(line.removeprefix(codecs.BOM_UTF8))
+    except ValueError:
         return None
     if not (isinstance(fields, dict) and isinstance(fields.get("step"), int)):
         return None
     return {
         name: math.nan if value is None else value
         for name, value in fields.items()
-        if isinstance(value, int | float | None)
+        if isinstance(value, _NUMBERS) or value is None
     }
 
 
-def read_rows(path: Path, last_step: float = math.inf) -> list[Row]:
+def step_of(line: bytes) -> int:
+    """This is much faster than parsing the line. A line without a step gives -1."""
+    return int(match[1]) if (match := _STEP.search(line)) else -1
+
+
+def stream_rows(path: Path) -> Iterator[Row]:
     """A run may be writing the file. Every row gets `tokens` and `seconds`."""
-    rows, unread = [], []
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
-        if (row := parse_row(line)) and row["step"] <= last_step:
-            rows.append(row)
-        elif not row and line.strip() and line.endswith((b"\n", b"\r")):
-            unread.append(number)
-    if unread:
-        log.warning(
-            "%s, line %d: this is not a JSON object with a whole number as its step. It is left "
-            "out, like all such lines (%d in all).",
-            *(path, unread[0], len(unread)),
-        )
-    add_missing_times(rows)
-    return rows
+
+    def parsed() -> Iterator[Row]:
+        first_unread = unread_count = 0
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if row := parse_row(line):
+                    yield row
+                elif line.strip() and line.endswith(b"\n"):
+                    first_unread, unread_count = first_unread or number, unread_count + 1
+        if unread_count:
+            log.warning(
+                "%s, line %d: this is not a JSON object with a whole number as its step. It is "
+                "left out, like all such lines (%d in all).",
+                *(path, first_unread, unread_count),
+            )
+
+    return with_times(parsed())
+
+
+def sample_rows(path: Path, last_step: int) -> list[Row]:
+    """Enough rows to draw the log up to `last_step`. The other lines are not even parsed."""
+    with path.open("rb") as file:
+        lines = (line for line in file if 0 <= step_of(line) <= last_step)
+        kept = thinned(lines, kind_of=lambda line: line.count(b":"))
+    return list(with_times(filter(None, map(parse_row, kept))))
+
+
+def thinned(items: Iterable[T], kind_of: Callable[[T], Hashable]) -> list[T]:
+    """Keep the first, the last and up to `MOST_POINTS` evenly spaced items of each kind.
+
+    So the rare lines of evaluations are not lost among those of the training steps.
+    """
+    kept: dict[Hashable, list[tuple[int, T]]] = defaultdict(list)
+    strides: dict[Hashable, int] = defaultdict(lambda: 1)
+    counts: Counter[Hashable] = Counter()
+    last = {}
+    for numbered in enumerate(items):
+        kind = kind_of(numbered[1])
+        if counts[kind] % strides[kind] == 0:
+            kept[kind].append(numbered)
+            if len(kept[kind]) > MOST_POINTS:
+                kept[kind], strides[kind] = kept[kind][::2], 2 * strides[kind]
+        counts[kind], last[kind] = counts[kind] + 1, numbered
+    by_number = dict(chain(*kept.values(), last.values()))
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def metric_names(rows: Sequence[Row]) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from pretrain.export import card
+from pretrain.monitoring import metrics
 from support.hub import running_hub
 from support.probes import plain_scores, write_probes
 from support.workspace import ELECTRA, assert_refused, read_metrics, run_command
@@ -26,8 +27,8 @@ def drawn(monkeypatch):
     """The steps and the metrics of each picture, which is not drawn, to save time."""
     pictures = []
 
-    def note(runs, metrics, *_):
-        pictures.append(([row["step"] for rows in runs.values() for row in rows], metrics))
+    def note(runs, names, *_):
+        pictures.append(([row["step"] for rows in runs.values() for row in rows], names))
 
     monkeypatch.setattr(card, "draw_curves", note)
     return pictures
@@ -67,6 +68,19 @@ def test_the_curves_end_at_the_exported_step(run, tmp_path, drawn):
     assert "| 21 |" not in (tmp_path / "a/README.md").read_text()
 
 
+def test_a_card_parses_few_lines_of_a_long_log(run, tmp_path, drawn, monkeypatch):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    lines = (copy / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (copy / "metrics.jsonl").write_text("".join([*lines[:5], lines[5] * 30_000, *lines[6:]]))
+    parsed, parse = [], metrics.parse_row
+    monkeypatch.setattr(metrics, "parse_row", lambda line: parsed.append(line) or parse(line))
+    assert run_command("export", copy, tmp_path / "a").status == 0
+    assert len(parsed) < 3000
+    assert {0, 1, 10, 19, 20, 21} <= set(drawn[0][0])
+    cards = [(folder / "README.md").read_text() for folder in (run / "export", tmp_path / "a")]
+    assert len({card[card.index("| step |") : card.index("## Config")] for card in cards}) == 1
+
+
 @pytest.mark.parametrize("log", [None, "", json.dumps({"step": 21, "loss": 1.0, "tokens": 5})])
 def test_without_its_own_log_a_checkpoint_gets_no_curves(run, tmp_path, log):
     shutil.copytree(run / "checkpoints", tmp_path / "copy/checkpoints")
@@ -79,7 +93,7 @@ def test_without_its_own_log_a_checkpoint_gets_no_curves(run, tmp_path, log):
 def test_an_export_does_not_fail_for_want_of_its_picture(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     result = run_command("export", run, tmp_path / "a")
-    assert (result.status, "no picture of the curves" in result.stderr) == (0, True)
+    assert (result.status, "no picture of the curves" in result.stdout) == (0, True)
     assert ".png" not in (tmp_path / "a/README.md").read_text()
 
 
@@ -122,13 +136,26 @@ def test_the_best_model_can_be_pushed(workspace, hub):
     assert not (out / "other").exists()
 
 
-def test_a_repository_that_exists_keeps_its_visibility(run, hub, tmp_path, drawn):
-    earlier = run / "checkpoints/step-00000020"
-    run_command("export", earlier, tmp_path / "a", "--push-to-hub", NAME, "--public")
-    result = run_command("export", run, tmp_path / "b", "--push-to-hub", NAME)
-    assert "which is public" in result.stdout
-    _, files = hub.revisions[NAME, "main"]
-    assert files["model.safetensors"] == (run / "export/model.safetensors").read_bytes()
+def test_a_public_repository_gets_nothing_without_the_flag(run, hub, tmp_path):
+    hub.is_private[NAME] = False
+    commit = hub.commit_files(NAME, {"notes.txt": b"mine"})
+    assert_refused(run_command("export", run, tmp_path / "a", "--push-to-hub", NAME), "--public")
+    assert (hub.revisions[NAME, "main"][0], hub.large_files) == (commit, {})
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_push_replaces_the_whole_model_and_keeps_other_files(run, hub, tmp_path, drawn):
+    others = [".gitattributes", "LICENSE", "my_config.json", "v1/model.safetensors", "a/vocab.txt"]
+    stale = ["modules.json", "1_Pooling/config.json", "pytorch_model.bin", "adapter_config.json"]
+    stale += ["model.safetensors.index.json", "onnx/model.onnx", "generator/merges.txt"]
+    hub.is_private[NAME] = False
+    hub.commit_files(NAME, dict.fromkeys([*others, *stale, "model.safetensors"], b"old"))
+    revision_count, folder = len(hub.revisions), tmp_path / "a"
+    result = run_command("export", run, folder, "--push-to-hub", NAME, "--public")
+    assert all(words in result.stdout for words in ["which is public", *stale])
+    new = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    assert hub.revisions[NAME, "main"][1] == dict.fromkeys(others, b"old") | new
+    assert len(hub.revisions) == revision_count + 1
 
 
 def test_a_push_that_cannot_work_is_refused_before_the_export(run, hub, tmp_path, monkeypatch):
@@ -149,5 +176,5 @@ def test_a_failed_upload_keeps_the_export_and_says_how_to_finish(run, hub, tmp_p
     result = run_command("export", run, tmp_path / "a", "--push-to-hub", NAME)
     assert result.status == 1
     assert "The storage is full" in result.stderr
-    assert f"hf upload {NAME} {tmp_path / 'a'}" in result.stderr
+    assert "again with another folder" in result.stderr
     assert (tmp_path / "a/model.safetensors").exists()

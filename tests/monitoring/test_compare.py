@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,35 @@ def test_the_curves_have_the_logged_points(workspace, against, expected):
     assert (list(first.get_xdata()), list(first.get_ydata())) == (expected, [9, 3, 3.5])
     assert list(second.get_xdata()) == expected[:2]
     assert [text.get_text() for text in figure.legends[0].texts] == ["_a", "b"]
+
+
+def test_a_long_log_is_thinned_for_its_curves_and_not_for_its_figures(workspace):
+    rows = [{"step": step, "loss": 0.5 if step == 4321 else 2.0} for step in range(1, 10_003)]
+    for row in rows[36::1001]:
+        row["eval/loss"] = abs(row["step"] - 3000)
+    run = made_up_run(workspace, "a", rows)
+    assert compare(run)["runs"]["a"]["metrics"] == {
+        "loss": {"final": 2.0, "final_step": 10_002, "best": 0.5, "best_step": 4321},
+        "eval/loss": {"final": 6046, "final_step": 9046, "best": 40, "best_step": 3040},
+    }
+    kept = read_run(run).rows
+    assert [row["step"] for row in kept if "eval/loss" in row] == list(range(37, 10_000, 1001))
+    assert len(kept) < 2100
+    assert max(later["step"] - row["step"] for row, later in pairwise(kept)) < 20
+
+
+def test_a_rewound_run_and_a_branch_end_at_their_step(workspace):
+    settings = [workspace.with_eval, "train.steps=4", "execution.checkpoint_every=2"]
+    out = workspace.train("out", *settings, "execution.eval_every=1")
+    rows = read_metrics(out)
+    flags = ["--step", "2", "--decay-steps", "1", "--into", "branch"]
+    assert workspace.run("branch", *settings, *flags).status == 0
+    assert workspace.run("rewind", "--step", "2").status == 0
+    for folder, step in [(out, 2), ("branch", 2), (out / "rewound/1", 4)]:
+        (result,) = compare(folder)["runs"].values()
+        summary, losses = result["metrics"]["eval/loss"], [r["eval/loss"] for r in rows[: step + 1]]
+        assert result["steps"] == step
+        assert (summary["final"], summary["best"]) == (losses[-1], min(losses))
 
 
 def test_a_run_of_the_last_release_gets_its_time_from_its_speed(workspace):
