@@ -27,7 +27,7 @@ class Run:
         )
         self.held_out: dict[str, float] = stored.held_out if stored and is_current else {}
         self.callbacks: list[Callback] = []
-        self.texts: dict[str, str] = {}  # An evaluation may add texts by name, for TensorBoard.
+        self.texts: dict[str, str] = {}  # An evaluation may add texts by name, for a local file.
         # A callback may set this to end the run early.
         self.is_last = trainer.step >= trainer.plan.step_count
         self.is_interrupted = False  # A stop has cut the evaluation short. A resume repeats it.

@@ -3,7 +3,7 @@
 from pretrain.callbacks.base import Callback, Run
 from pretrain.callbacks.divergence import Divergence
 from pretrain.callbacks.evaluate import HeldOutText, Samples
-from pretrain.callbacks.log import JsonLog, TensorBoardLog
+from pretrain.callbacks.log import JsonLog, SampleLog, TensorBoardLog
 from pretrain.callbacks.overview import Overview
 from pretrain.callbacks.performance import IdleGpuWarning, Profiler, Throughput
 from pretrain.callbacks.probes import Probes
@@ -27,6 +27,7 @@ CALLBACKS: dict[str, type[Callback]] = {
     "overview": Overview,
     "best_model": BestModel,
     "json_log": JsonLog,
+    "sample_log": SampleLog,
     "tensorboard": TensorBoardLog,
     "trackers": Trackers,
     "progress": Progress,

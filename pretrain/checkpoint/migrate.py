@@ -4,6 +4,7 @@ Release 0.2.0 wrote checkpoint format 1, and 0.3.0 wrote format 2.
 """
 
 import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 # The folder in which 0.3.0 kept earlier best models, each as an export with a best.json.
@@ -90,7 +91,7 @@ def upgrade_optimizer(name: str, tensors: dict[str, Any]) -> dict[str, Any]:
     return zeros | tensors if name == "lamb" else tensors
 
 
-def add_missing_times(rows: list[dict[str, float]]) -> None:
+def with_times(rows: Iterable[dict[str, float]]) -> Iterator[dict[str, float]]:
     """A log of 0.2.0 has no `seconds`, and a resume of such a run counts them from zero."""
     tokens = seconds = untimed_seconds = 0.0
     for row in rows:
@@ -100,3 +101,4 @@ def add_missing_times(rows: list[dict[str, float]]) -> None:
         elif row.get("tokens_per_second", 0) > 0:
             seconds = untimed_seconds = seconds + new_tokens / row["tokens_per_second"]
         tokens, row["seconds"] = row["tokens"], seconds
+        yield row

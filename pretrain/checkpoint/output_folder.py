@@ -109,8 +109,13 @@ def prepare_output_folder(config: Config, step: int, first_unlogged_step: int) -
         remove_scratch_files(folder)
         remove_abandoned_folders(folder)
         save_config(config)
-        with (folder / METRICS_FILE).open("ab") as metrics:
-            metrics.truncate(_bytes_before(folder / METRICS_FILE, first_unlogged_step))
+        cut_log(folder, first_unlogged_step)
+
+
+def cut_log(folder: Path, first_step: int) -> None:
+    """Drop the metrics of `first_step` and of all later steps."""
+    with (folder / METRICS_FILE).open("ab") as metrics:
+        metrics.truncate(_bytes_before(folder / METRICS_FILE, first_step))
 
 
 def _bytes_before(path: Path, first_step: int) -> int:

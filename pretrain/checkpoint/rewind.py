@@ -11,6 +11,7 @@ from pretrain.checkpoint.output_folder import (
     METRICS_FILE,
     TENSORBOARD_FOLDER,
     TRACKERS_FOLDER,
+    cut_log,
 )
 from pretrain.checkpoint.state import DamagedCheckpointError
 from pretrain.checkpoint.store import Checkpoint, Checkpoints
@@ -76,11 +77,9 @@ def copy_parts(output_dir: Path, target: Path, names: Iterable[str]) -> None:
 
 
 def copy_run(output_dir: Path, checkpoint: Checkpoint, target: Path) -> None:
-    """Copy what a new output folder needs to go on from the checkpoint. The run may be going on.
-
-    The logs are copied whole, since a resume drops the steps that come after its checkpoint.
-    """
+    """Copy what a new output folder needs to go on from the checkpoint. The run may be going on."""
     copy_parts(output_dir, target, [METRICS_FILE, TENSORBOARD_FOLDER])
+    cut_log(target, checkpoint.step + 1)
     pinned = Checkpoints(output_dir).pinned()
     newest = {each.contest: each for each in pinned if each.step <= checkpoint.step}
     for each in (checkpoint, *newest.values()):

@@ -177,7 +177,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "--push-to-hub", metavar="OWNER/MODEL", help="also upload it to the Hugging Face Hub"
     )
     export.add_argument(
-        "--public", action="store_true", help="make a new repository public instead of private"
+        "--public", action="store_true", help="allow a public repository, and make a new one public"
     )
     _add_compare_flags(add("compare", "compare the configs and curves of runs", takes_config=False))
 

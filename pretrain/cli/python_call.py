@@ -19,7 +19,7 @@ from pretrain.distributed.environment import other_launcher
 from pretrain.errors import InputError
 from pretrain.export.best import read_record
 from pretrain.launcher.child_command import run_in_child
-from pretrain.monitoring.metrics import read_rows
+from pretrain.monitoring.metrics import stream_rows
 
 ConfigArgument = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -99,7 +99,7 @@ def _read(config: object, overrides: list[str]) -> ConfigSource:
 def _result(config: Config, output_dir: Path) -> TrainResult:
     checkpoints, best = Checkpoints(output_dir), output_dir / BEST_FOLDER
     state = read_state(checkpoints.path(checkpoints.steps()[-1]))
-    history = read_rows(output_dir / METRICS_FILE)
+    history = list(stream_rows(output_dir / METRICS_FILE))
     metrics = next((dict(row) for row in reversed(history) if row["step"] == state.step), {})
     metrics |= state.held_out  # A run that was shortened has these only in its state.
     best_dir = best if config.execution.keep_best and read_record(best) else None

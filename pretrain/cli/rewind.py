@@ -10,6 +10,7 @@ from pretrain.checkpoint.output_folder import (
     COMMAND_LOCK_FILE,
     as_yaml,
     claim_output_folder,
+    cut_log,
 )
 from pretrain.checkpoint.resume import check_average_continues, inherit
 from pretrain.checkpoint.rewind import (
@@ -37,6 +38,7 @@ def run_rewind(arguments: Namespace) -> int:
             pin_exports(Path(output_dir), checkpoint.state)
             aside = set_aside_later_steps(Path(output_dir), step)
             restore_best(Path(output_dir), step)
+            cut_log(Path(output_dir), step + 1)
     if aside:
         show(f"Step {step} is now the newest checkpoint. What came after it is in {aside}.")
     else:

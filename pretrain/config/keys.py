@@ -82,6 +82,15 @@ def without_custom_options(stored: dict[str, Any]) -> dict[str, Any]:
     return {section: known_part(section, values) for section, values in stored.items()}
 
 
+def shareable(stored: dict[str, Any]) -> dict[str, Any]:
+    """The config for a card or a tracker, with neither the user's folders nor possible secrets."""
+    config: dict[str, Any] = without_folders(without_custom_options(stored))
+    for section in (config, config["data"]):
+        for key in ("output_dir", "cache_dir", "prepared"):
+            section.pop(key, None)
+    return config
+
+
 def without_folders(value: Any) -> Any:
     """Cut every absolute path inside `value` to its last part."""
     if isinstance(value, dict):

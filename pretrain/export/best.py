@@ -23,7 +23,7 @@ from pretrain.checkpoint.store import MODEL_FOLDER, Checkpoint, Checkpoints
 from pretrain.config.schema import Mode
 from pretrain.errors import InputError, SettingError
 from pretrain.files import atomic_folder, file_digest, remove_folder, replacing_files
-from pretrain.monitoring.metrics import read_rows
+from pretrain.monitoring.metrics import sample_rows
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def pin_exports(output_dir: Path, run_state: State) -> None:
         )
         if not any(map(_is_intact, twins)):
             rows = (
-                read_rows(log_file, record.step)
+                sample_rows(log_file, record.step)
                 if (log_file := output_dir / METRICS_FILE).exists()
                 else []
             )
