@@ -45,6 +45,7 @@ def run_evaluate(arguments: Namespace) -> int:
         if not config.data.eval:
             raise SettingError("data.eval", "there is nothing to evaluate on. Name held-out text.")
         require_model(config)
+        config = _with_own_embeddings(config, source) if is_named else config
         if placement := requested_placement(arguments):
             with hiding_warnings():
                 load_model(config, is_named, SingleWorker()).inputs.examples("eval")
@@ -54,6 +55,7 @@ def run_evaluate(arguments: Namespace) -> int:
 
 
 def _evaluate(config: Config, is_named: bool, group: Group) -> None:
+    from pretrain.models.source import require_trained
     from pretrain.training.evaluation import evaluate, warning_about
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
@@ -63,6 +65,8 @@ def _evaluate(config: Config, is_named: bool, group: Group) -> None:
     inputs, hardware = model.inputs, claim_hardware(config.execution, group)
     with explaining_out_of_memory(config.execution):
         objective = inputs.build_objective().to(hardware.device)
+        for network in () if inputs.source.accepts_differences else objective.networks().values():
+            require_trained(network, "model.init_from")
         attach_encoders(objective, config.execution)
         examples = inputs.parts("eval") or inputs.examples("eval")
         metrics = evaluate(inputs.config, objective, examples, hardware, group)
@@ -85,6 +89,7 @@ def run_probe(arguments: Namespace) -> int:
                 "train: a.csv, test: b.csv}}.",
             )
         require_model(config)
+        config = _with_own_embeddings(config, source, for_probes=True) if is_named else config
         if placement := requested_placement(arguments):
             with hiding_warnings():
                 _load_probes(config, is_named, SingleWorker())
@@ -107,7 +112,6 @@ def _load_probes(
 
 def _score(config: Config, is_named: bool, group: Group) -> None:
     from pretrain.callbacks.probes import TextEncoder, score_probes, stored_step_0_metrics
-    from pretrain.models.source import warn_about_encoder
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
 
@@ -115,10 +119,7 @@ def _score(config: Config, is_named: bool, group: Group) -> None:
     model.announce()
     inputs, hardware = model.inputs, claim_hardware(config.execution, group)
     with explaining_out_of_memory(config.execution):
-        with hiding_warnings():  # They are about training and exporting the heads.
-            objective = inputs.build_objective().to(hardware.device)
-        if inputs.source.folder and not model.checkpoint:
-            warn_about_encoder(objective.networks()[""], inputs.source.folder)
+        objective = inputs.build_objective().to(hardware.device)
         attach_encoders(objective, config.execution)
         encoder = TextEncoder(objective, inputs.tokenizer, config.execution, hardware, group)
         metrics = score_probes(probes, encoder)
@@ -147,8 +148,6 @@ class EvaluatedModel:
         return saved.step if saved else 0
 
     def announce(self) -> None:
-        from pretrain.models.source import warn_about_changed_fields
-
         model, checkpoint = self.inputs.config.model, self.checkpoint
         if not checkpoint:
             log.info("Evaluating the model %s.", model.init_from)
@@ -157,7 +156,6 @@ class EvaluatedModel:
         log.info("Evaluating the checkpoint of step %d in %s.", checkpoint.step, weights.folder)
         if weights.average:
             log.info("Like its export, this is %s.", weights.average)
-        warn_about_changed_fields(weights.model_folder, self.inputs.source.config, model.config)
 
 
 def checkpoint_at(name: str | None) -> Checkpoint | None:
@@ -287,6 +285,26 @@ def load_model(
     return EvaluatedModel(
         load_inputs(config, checkpoint, checkpoint.exported if checkpoint else None), checkpoint
     )
+
+
+def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool = False) -> Config:
+    """A named model embeds texts in its own way, unless the command line says otherwise."""
+    from pretrain.models.source import open_source
+    from pretrain.objectives.sentence_model import read_sentence_model
+
+    name, values = str(config.model.init_from), dict[str, object]()
+    if checkpoint := checkpoint_at(name):
+        trained = checkpoint.config.objective
+        if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
+            return config.with_values({"objective": trained})
+    elif not (model := read_sentence_model(open_source(name, config.model))):
+        return config
+    elif for_probes and "max_length" not in config.data.model_fields_set:
+        values["data.max_length"] = model.max_length
+    for key in (f"objective.{option}" for option in config.objective.embedding_keys):
+        if not source.settings.places.get(key, "").startswith("override"):
+            values[key] = None
+    return config.with_values(values)
 
 
 def _without_vocabulary_changes(config: Config) -> Config:

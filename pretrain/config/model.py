@@ -30,6 +30,10 @@ class ModelConfig(Section):
     """Keep the layers of `model.init_from` under the
     [other vocabulary](adapting.md#replace-the-vocabulary) that `tokenizer` gives. Shared tokens
     keep their embeddings, and the others start from their pieces."""
+    accept_differences: bool = False
+    """Go on although a trained model [cannot be used as it was
+    saved](adapting.md#continue-a-model). Missing weights of the encoder start at random, and
+    whatever cannot be used is left out. This also applies to a generator or a teacher."""
     trust_code_from: HubNameOrPath | None = None
     """For a [model with custom code](models.md#custom-code): the place whose Python files may
     run, as `NAME@COMMIT` or a folder. They can do anything that you can."""

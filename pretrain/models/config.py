@@ -10,6 +10,8 @@ import copy
 import dataclasses
 import json
 import logging
+import os
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -54,17 +56,25 @@ CUSTOM_CODE_REMEDY = (
 )
 _OLDER_FIELDS = ("rope_scaling", "num_labels", "output_attentions", "sliding_window")
 HEAD_SIZE = 64
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "embedding_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "max_position_embeddings",
-    "type_vocab_size",
-)
+# The limit of each size. It is far above any published encoder's, and stops a mistyped number.
+_SIZES = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**15,
+    "embedding_size": 2**15,
+    "intermediate_size": 2**18,
+    "num_hidden_layers": 2**9,
+    "num_attention_heads": 2**12,
+    "max_position_embeddings": 2**20,
+    "type_vocab_size": 2**16,
+}
 _SWITCHES = ("token_dropout", "gelu_activation", "classifier_activation")  # Despite their names.
+
+
+def difference(key: str, problem: str) -> SettingError:
+    """The refusal of a run whose model would not be the trained one that `key` names."""
+    return SettingError(
+        key, f"{problem} To go on with a model that differs, set model.accept_differences=true."
+    )
 
 
 def read_fields(folder: Path, key: str) -> dict[str, Any]:
@@ -198,8 +208,8 @@ def sizes_for_width(hidden_size: int, architecture: str = "electra") -> dict[str
 
 def chosen_fields(model: ModelConfig, architecture: str) -> dict[str, Any]:
     """`model.config`, with the sizes that follow from a new model's width."""
-    width = model.config.get("hidden_size")
-    if model.init_from is None and type(width) is int and width > 0:
+    width = model.config.get("hidden_size", 0)
+    if model.init_from is None and not _expected_value("hidden_size", width):
         return sizes_for_width(width, architecture) | model.config
     return model.config
 
@@ -210,7 +220,7 @@ def new_config(architecture: str, fields: dict[str, Any], vocabulary: Any = None
     _set_fields(checked, fields)
     is_fixed = "intermediate_size" in fields and not field_names_for(checked, "intermediate_size")
     if vocabulary and is_fixed and fields["intermediate_size"] != 4 * checked.hidden_size:
-        log.warning(
+        log.info(
             "model.config.intermediate_size is ignored: in %s it is always 4 times hidden_size.",
             architecture,
         )
@@ -229,11 +239,25 @@ def new_config(architecture: str, fields: dict[str, Any], vocabulary: Any = None
         defaults |= described.new_fields(checked)
         config = type(checked)(**defaults | fields)  # The constructor derives some fields.
     _check_requirements(config, fields)
-    if vocabulary and described.layers is None:
-        # Many types check how their sizes fit together only when the model is built.
-        with _blaming_model_config(), torch.device("meta"):
-            AutoModelForMaskedLM.from_config(copy.deepcopy(config))
+    if vocabulary:
+        _check_can_be_built(config)
     return config
+
+
+def _check_can_be_built(config: Any) -> None:
+    """Many types check how their sizes fit together only when the model is built."""
+    with _blaming_model_config(), torch.device("meta"):
+        count = AutoModelForMaskedLM.from_config(copy.deepcopy(config)).num_parameters()
+    limits = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        resource.getrlimit(resource.RLIMIT_AS)[0],  # It is negative if there is no limit.
+    )
+    if 4 * count > (memory := min(limit for limit in limits if limit > 0)):
+        raise SettingError(
+            "model.config",
+            f"the model would have {count:,} parameters, which take {4 * count / 1e9:,.1f} GB, and "
+            f"only {memory / 1e9:,.1f} GB of memory can be used here. Lower its sizes.",
+        )
 
 
 def _check_requirements(config: Any, fields: dict[str, Any], key: str = INIT_FROM) -> None:
@@ -416,8 +440,8 @@ def _merged_rotation(current: dict[str, Any], given: dict[str, Any], key: str) -
 def _expected_value(name: str, value: Any) -> str | None:
     """What an invalid value should be. transformers checks these limits late or not at all."""
     is_number = type(value) in (int, float)
-    if name in _SIZES and not (type(value) is int and value > 0):
-        return "a whole number above 0"
+    if name in _SIZES and not (type(value) is int and 0 < value <= _SIZES[name]):
+        return f"a whole number above 0 and at most {_SIZES[name]:,}"
     if type(value) is bool and name in _SWITCHES:
         return None
     if ("dropout" in name or "layerdrop" in name) and not (is_number and 0 <= value < 1):

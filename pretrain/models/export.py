@@ -19,7 +19,7 @@ def export_tensors(network: Any, trained: dict[str, Tensor]) -> dict[str, Tensor
     record = record_of(network)
     others = dict(record.unused_tensors)
     if network.base_model is network:
-        # A module that was added to a bare encoder is stored beside it, like the source's head.
+        # A module that was added to a bare encoder is stored beside it, like a head.
         added = network._modules.keys() - record.module_names
         others |= {name: t for name, t in trained.items() if name.partition(".")[0] in added}
         trained = {name: t for name, t in trained.items() if name.partition(".")[0] not in added}

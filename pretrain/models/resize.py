@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
-from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from pretrain.config.model import ModelConfig
 from pretrain.data.tokenizer.base import Tokenizer
@@ -120,17 +119,6 @@ class VocabularyChange:
             means[torch.tensor(lengths) == 0] = torch.from_numpy(mean).to(table.dtype)
         return means.view(-1, *rows.shape[1:]).movedim(0, axis).contiguous()
 
-    def fit_unused(self, tensors: dict[str, Tensor], old_config: Any) -> dict[str, Tensor]:
-        """A head that the run does not train must still fit the vocabulary of the export."""
-        head_class = MODEL_FOR_MASKED_LM_MAPPING.get(type(old_config), None)
-        axes = vocabulary_axes(head_class, old_config) if tensors and head_class else {}
-        if list(old_config.to_dict().values()).count(self.old_size) == 1:
-            # No other size equals the vocabulary's, so the shape tells for any other head too.
-            for name, tensor in tensors.items():
-                if self.old_size in tensor.shape:
-                    axes.setdefault(name, tensor.shape.index(self.old_size))
-        return {n: self.new_rows(t, axes[n]) if n in axes else t for n, t in tensors.items()}
-
 
 def require_model_tokenizer(folder: Path, cache: Path) -> Tokenizer:
     if tokenizer := tokenizer_of_model(folder, cache):
@@ -188,31 +176,21 @@ def vocabulary_change_for(
     return VocabularyChange(row_count, fields, origins.old_ids)
 
 
-def copy_resized(trained: Any, model: Any, change: VocabularyChange | None) -> list[str]:
-    """Give `model` the weights of `trained`, which has other positions or another vocabulary.
-
-    Returns a note on each position table that has gained or lost positions.
-    """
+def copy_resized(trained: Any, model: Any, change: VocabularyChange | None) -> None:
+    """Give `model` the weights of `trained`, which has other positions or another vocabulary."""
     old, new = trained.config, model.config
     old_reserved, growth = reserved_positions(old), usable_positions(new) - usable_positions(old)
     moves_positions = growth or position_count(new) != position_count(old)
     axes = vocabulary_axes(type(model), new) if change else {}
-    tensors, wanted, notes = trained.state_dict(), model.state_dict(), []
+    tensors, wanted = trained.state_dict(), model.state_dict()
     for name, tensor in tensors.items():
         if change and name in axes:
             tensors[name] = change.new_rows(tensor, axes[name])
         elif moves_positions and (is_position_table(name) or tensor.shape != wanted[name].shape):
             tensors[name] = tensor[repeated_positions(new, len(tensor), old_reserved)]
-            sizes = f"has {len(tensor)} rows in {name}, and this run has {len(tensors[name])}."
             if growth > 0:
-                notes.append(f"{sizes} The new rows repeat the trained ones.")
-            elif growth < 0:
-                notes.append(
-                    f"{sizes} The others are dropped. To keep them, raise "
-                    f"model.config.max_position_embeddings to {position_count(new) - growth}."
-                )
+                log.info("The %d new rows of %s repeat the trained ones.", growth, name)
     model.load_state_dict(tensors)
-    return notes
 
 
 def updated_config(config: Any, fields: dict[str, Any]) -> Any:

@@ -1,14 +1,13 @@
 """Where a run's networks come from: a new config, a folder, a hub name or a checkpoint.
 
-The warnings here are about what gives trained weights their meaning: the model's config, its
-vocabulary, and the other files in its folder. `weights.py` warns about single tensors.
+The checks here are of what gives trained weights their meaning: the model's config, its vocabulary,
+and the other files in its folder. `weights.py` checks single tensors.
 """
 
 from __future__ import annotations
 
 import copy
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -21,17 +20,15 @@ from transformers import AutoModelForMaskedLM
 from pretrain.config.model import ModelConfig
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
-from pretrain.data.tokenizer.loading import has_tokenizer, load_tokenizer
+from pretrain.data.tokenizer.loading import tokenizer_of_model
 from pretrain.errors import InputError, SettingError
 from pretrain.hub import SMALL_FILES, download
 from pretrain.models.architectures.registry import architecture_of, position_count
 from pretrain.models.config import (
-    BUILT_IN_ATTENTION,
     CUSTOM_CODE_REMEDY,
-    FIELDS_THAT_LOAD,
     INIT_FROM,
     apply_to_trained,
-    field_names_for,
+    difference,
     read_config,
     read_config_like,
     read_fields,
@@ -43,23 +40,28 @@ from pretrain.models.resize import (
     updated_config,
     vocabulary_change_for,
 )
-from pretrain.models.sentence_folder import (
-    MODULES_FILE,
-    modules_folder,
-    readable_modules,
-    transformer_folder,
-)
-from pretrain.models.weights import WEIGHT_FIELDS, WeightLoader, check_weights, full_name, record_of
+from pretrain.models.sentence_folder import MODULES_FILE, readable_modules, transformer_folder
+from pretrain.models.weights import WEIGHT_FIELDS, WeightLoader, check_weights, listed, record_of
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # In order of preference.
-log = logging.getLogger(__name__)
-
-# Under any value of these fields, the trained weights compute the same outputs.
-_FREE_FIELDS = re.compile(
-    r"(?!token_).*dropout.*|.*layerdrop|init_std|(initializer|summary|sparse)_.*"
-    r"|(bos|eos|cls|sep)_token_id|use_cache|max_position_embeddings|classifier_pooling"
-    r"|deterministic_flash_attn|default_language"
+# transformers has adopted the code of these types, whose published configs still name their own.
+_ADOPTED_TYPES = (
+    "esmc",
+    "eurobert",
+    "gte",
+    "jina_embeddings_v3",
+    "neomme",
+    "nomic_bert",
+    "ultrabert",
 )
+# Any other value of these fields changes the model, but most config classes do not read them.
+_IGNORED_FIELDS = {
+    "position_embedding_type": "absolute",  # transformers 5 has lost BERT's relative positions.
+    "transformers_weights": "model.safetensors",
+    "configuration_files": None,
+    "per_layer_config": None,
+}
+_LEAST_ROWS_USED = 0.9  # A table may be padded, but a tokenizer that is much smaller is another's.
 _PLACEHOLDER_TOKEN = re.compile(r"[\[<]unused_?\d+[\]>]")  # Users rename these to add words.
 
 
@@ -80,6 +82,7 @@ class ModelSource:
     vocabulary_change: VocabularyChange | None = None
     key: str = INIT_FROM  # The config key that named the model. Errors name it.
     hub_name: str | None = None
+    accepts_differences: bool = False
 
     def build(self, auto_class: Any) -> Any:
         """The model with the head of `auto_class`, such as `AutoModelForMaskedLM`."""
@@ -87,7 +90,9 @@ class ModelSource:
             model = self._trained(auto_class, self.folder)
         else:
             model = self._new(auto_class, copy.deepcopy(self.config))
-            model.build_record = record_of(model)
+            model.build_record = replace(record_of(model), new_names=list(model.state_dict()))
+        # This is set only if a resume would load the same weights again, from the same place.
+        model.name_or_path = "" if self.key == INIT_FROM or not self.folder else str(self.folder)
         architecture_of(self.config).prepare(model)
         if self.code:
             keep_saved_classes(model)
@@ -126,6 +131,41 @@ class ModelSource:
         config = updated_config(self.config, change.fields)
         return replace(self, config=config, vocabulary_change=change)
 
+    def refuse_difference(self, problem: str) -> None:
+        if not self.accepts_differences:
+            raise difference(self.key, problem)
+
+    def check_tokenizer(self, tokenizer: Tokenizer, config: TokenizerConfig, cache: Path) -> None:
+        """Refuse the run's tokenizer unless its ids mean what they did to these weights."""
+        assert self.folder is not None
+        try:
+            trained = tokenizer_of_model(self.folder, cache)
+        except InputError:  # The run does not depend on this tokenizer.
+            trained = None
+        if trained is None:
+            size, row_count = tokenizer.vocabulary.size, self.config.vocab_size
+            if config.train or size < _LEAST_ROWS_USED * row_count:
+                self.refuse_difference(
+                    f"{self.folder} has {row_count:,} word embeddings and no tokenizer, and they "
+                    f"were not trained with the run's {size:,} tokens. Put the model's own "
+                    "tokenizer in that folder. Then set tokenizer=null to use it, or "
+                    "model.new_vocabulary=true to replace it."
+                )
+            return
+        tokens = {id_: token for token, id_ in tokenizer.token_ids.items()}
+        if changed := [
+            (id_, token)
+            for token, id_ in trained.token_ids.items()
+            if tokens.get(id_, token) != token and not _PLACEHOLDER_TOKEN.fullmatch(token)
+        ]:
+            id_, token = min(changed)
+            remedy = ", or set model.new_vocabulary=true" * (self.key == INIT_FROM)
+            self.refuse_difference(
+                f"the run's vocabulary gives {len(changed):,} of the word embeddings of "
+                f"{self.folder} to other tokens. For example, id {id_} was {token!r}, and is now "
+                f"{tokens[id_]!r}. Use that model's own tokenizer{remedy}."
+            )
+
     def _open_second(self, name: str | Path, key: str, is_checkpoint: bool) -> ModelSource:
         model_type = None if self.code else self.config.model_type
 
@@ -136,7 +176,8 @@ class ModelSource:
             except SettingError as error:  # The keys under `model` do not reach a second model.
                 raise SettingError(key, error.problem) from error
 
-        return _open(name, key, config_in, self.dtype, is_checkpoint)
+        second = _open(name, key, config_in, self.dtype, is_checkpoint)
+        return _checked(replace(second, accepts_differences=self.accepts_differences), {})
 
     def _new(self, auto_class: Any, config: Any) -> Any:
         new = (
@@ -152,17 +193,21 @@ class ModelSource:
         resized_fields = [*change.fields] if change else []
         if position_count(self.config) != position_count(stored):
             resized_fields.append("max_position_embeddings")
-        loader = WeightLoader(folder, self.dtype, self.is_checkpoint, self.used_elsewhere)
+        loader = WeightLoader(
+            folder,
+            self.key,
+            self.dtype,
+            self.is_checkpoint,
+            self.accepts_differences,
+            self.used_elsewhere,
+        )
         model_class = self.code.model_class(auto_class) if self.code else auto_class
         trained = loader.load(model_class, _taking(self.config, resized_fields, stored), stored)
         if not resized_fields:
             return trained
         model = self._new(auto_class, _taking(self.config, WEIGHT_FIELDS, trained.config))
-        for note in copy_resized(trained, model, change):
-            loader.warn("%s", note)
-        model.build_record = record = record_of(trained)
-        if change:
-            record.unused_tensors.update(change.fit_unused(record.unused_tensors, trained.config))
+        copy_resized(trained, model, change)
+        model.build_record = record_of(trained)
         return model
 
 
@@ -191,7 +236,9 @@ def open_source(
         config = read_config(folder, INIT_FROM, model.architecture)
         return apply_to_trained(config, model, folder, INIT_FROM)
 
-    return replace(_open(name, INIT_FROM, config_in, dtype, is_checkpoint), code=code)
+    source = _open(name, INIT_FROM, config_in, dtype, is_checkpoint)
+    accepts = model.accept_differences or is_checkpoint  # A run was checked when it began.
+    return _checked(replace(source, code=code, accepts_differences=accepts), model.config)
 
 
 def _open(
@@ -255,106 +302,47 @@ def _download_weights(name: str, key: str, subfolder: str) -> None:
             break
 
 
-def warn_about_changed_fields(folder: Path, config: Any, fields: dict[str, Any]) -> None:
-    """`config` is that of the weights in `folder`, after the user's `fields` were applied to it."""
-    trained = read_config_like(config, folder, INIT_FROM)
-    pad_id_matters = architecture_of(config).positions_follow_padding_id
-    for name, _, reason, _ in architecture_of(config).requirements:
-        if name not in fields and (old := getattr(trained, name)) != getattr(config, name):
-            log.warning(
-                "%s has %s %s, which cannot be trained exactly: %s. The run and export use %s.",
-                *(folder, name, old, reason, getattr(config, name)),
-            )
-    for name in (field for given in fields for field in field_names_for(config, given)):
-        old, new = getattr(trained, name, None), getattr(config, name)
-        is_free = _FREE_FIELDS.fullmatch(name) or (name == "pad_token_id" and not pad_id_matters)
-        if old != new and not is_free:
-            log.warning(
-                "model.config.%s is %s, but the weights in %s were trained with %s. Remove that "
-                "key to use them as they were trained.",
-                *(name, json.dumps(new), folder, json.dumps(old)),
-            )
-
-
-def warn_about_ignored_parts(folder: Path, key: str, config: Any) -> None:
-    """Name what the folder adds to the transformers model that `config` describes."""
-    fields = read_fields(folder, key)
-    kept = config.to_dict()
-    ignored = [name for name in FIELDS_THAT_LOAD if fields.get(name) and not kept.get(name)]
-    if fields.get("attn_implementation") not in (None, *BUILT_IN_ATTENTION):
-        ignored.append("attn_implementation")
-    # transformers 5 has lost the relative position embeddings of BERT and its relatives.
-    has_position_table = not kept.keys() & {"rope_parameters", "position_embedding_type"}
-    if has_position_table and fields.get("position_embedding_type") not in (None, "absolute"):
-        ignored.append("position_embedding_type")
-    if ignored:
-        log.warning(
-            "These fields of %s/config.json are ignored, and left out of the export: %s. The "
-            "weights are loaded into transformers' %s, which may not be how they were trained."
-            "%s",
-            *(folder, ", ".join(ignored), config.model_type),
-            f" {CUSTOM_CODE_REMEDY}" * ("auto_map" in ignored),
-        )
+def _checked(source: ModelSource, given: dict[str, Any]) -> ModelSource:
+    """Refuse a folder that says more than transformers would act on. The user has set `given`."""
+    folder, config, is_main = source.folder, source.config, source.key == INIT_FROM
+    assert folder is not None
+    fields, kept = read_fields(folder, source.key), config.to_dict()
     if (folder / "adapter_config.json").exists():
-        log.warning(
-            "The weights of the adapter in %s (adapter_config.json) are not used or exported. To "
-            "keep them, merge the adapter into the model first.",
-            folder,
+        source.refuse_difference(
+            f"the adapter in {folder} would not be used. Merge it into the model with peft's "
+            "merge_and_unload, and save that model in another folder."
         )
-
-
-def warn_about_encoder(network: Any, folder: Path) -> None:
-    """Name the missing and the unused tensors that bear on the hidden states, and no head's."""
-    record = record_of(network)
-    problems = {
-        "lacks weights of the encoder, which are random": record.missing_names,
-        "has weights that the encoder does not use": list(record.unused_tensors),
-    }
-    in_encoder = rf"{network.base_model_prefix}\.(?!pooler\.)"
-    for problem, names in problems.items():
-        if found := [name for name in names if re.match(in_encoder, full_name(network, name))]:
-            log.warning("%s %s: %s.", folder, problem, ", ".join(found))
-
-
-def warn_about_sentence_modules(folder: Path) -> None:
-    """Call this if the run takes the transformer, without the modules that follow it."""
-    folder = modules_folder(folder)
-    if dropped := [str(module) for module in readable_modules(folder)[1:]]:
-        log.warning(
-            "These sentence-transformers modules of %s are not used or exported: %s. The export's "
-            "text embeddings will differ from this model's.",
-            *(folder, ", ".join(dropped)),
+    classes = fields.get("auto_map")
+    names_code = isinstance(classes, dict) and {"AutoModel", "AutoModelForMaskedLM"} & {*classes}
+    if names_code and not source.code and config.model_type not in _ADOPTED_TYPES:
+        remedy = CUSTOM_CODE_REMEDY if is_main else "Name a model without custom code."
+        source.refuse_difference(
+            f"{folder} has custom code, and transformers' {config.model_type} may compute "
+            f"something else. {remedy}"
         )
+    for name, usual in _IGNORED_FIELDS.items():
+        is_read = kept.get(name) or (
+            name == "position_embedding_type" and "rope_parameters" in kept
+        )
+        if fields.get(name) and fields[name] != usual and not is_read:
+            source.refuse_difference(
+                f"{folder}/config.json has {name} {json.dumps(fields[name])}, which "
+                f"{type(config).__name__} would ignore. Name another model."
+            )
+    for name, value, reason, suits_trained_weights in architecture_of(config).requirements:
+        if suits_trained_weights and name not in given and fields.get(name) != value:
+            remedy = f"Set model.config.{name}={value}." if is_main else "Name another model."
+            source.refuse_difference(
+                f"{folder} cannot be run exactly with its {name}: {reason}. {remedy}"
+            )
+    return source
 
 
-def warn_about_other_vocabulary(tokenizer: Tokenizer, folder: Path, key: str, cache: Path) -> None:
-    """`tokenizer` is the run's, and `key` is the setting that named the weights in `folder`."""
-    try:
-        trained = has_tokenizer(folder) and load_tokenizer(
-            TokenizerConfig(), str(folder), key, cache
-        )
-    except InputError:  # The run does not depend on this tokenizer.
-        trained = False
-    if not trained:
-        log.warning(
-            "%s has no tokenizer to compare the run's with. If the run's vocabulary is a new one, "
-            "the trained word embeddings of %s lose their meaning. To have this checked, put the "
-            "model's own tokenizer in that folder. Then model.new_vocabulary=true can also carry "
-            "them over to a new vocabulary.",
-            *(folder, key),
-        )
-        return
-    tokens = {id_: token for token, id_ in tokenizer.token_ids.items()}
-    changed = sorted(
-        (id_, token)
-        for token, id_ in trained.token_ids.items()
-        if tokens.get(id_, token) != token and not _PLACEHOLDER_TOKEN.fullmatch(token)
-    )
-    if changed:
-        id_, token = changed[0]
-        log.warning(
-            "The run's vocabulary gives %d of the trained word embeddings of %s to other tokens. "
-            "For example, id %d is %r in %s, and is now %r. Use that model's own tokenizer to keep "
-            "their meaning, or set model.new_vocabulary=true.",
-            *(len(changed), key, id_, token, folder, tokens[id_]),
+def require_trained(network: Any, key: str) -> None:
+    """A network that is only run, and never trained, can have no new head."""
+    if names := record_of(network).new_names:
+        raise SettingError(
+            key,
+            f"this model lacks {listed(names)}, so the outputs of {type(network).__name__} would "
+            "be random. Name a model that was trained with that head.",
         )

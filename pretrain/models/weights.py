@@ -22,12 +22,21 @@ from transformers.core_model_loading import PrefixChange, WeightRenaming
 
 from pretrain.errors import InputError, first_line
 from pretrain.models.architectures.registry import has_custom_code, output_bias_names, output_layer
+from pretrain.models.config import difference
 
 log = logging.getLogger(__name__)
 
 WEIGHT_FIELDS = ("tie_word_embeddings", "legacy")  # The tensors decide these fields of a config.
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # In order of preference.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# These lie inside an encoder, but its hidden states need nothing from the file for them.
+_NOT_NEEDED = re.compile(
+    r"\.(pooler|contact_head)\.|\.(inv_freq|\w+_ids)$|^roformer\.encoder\.embed_positions\."
+)
+# Published models also have these leftovers, which their own configs have switched off.
+_LEFTOVER = re.compile(
+    r"\.(embeddings_project|embeddings\.position_embeddings)\.|\.(_weight|version)$"
+)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -108,10 +117,9 @@ class BuildRecord:
     """What building a network has found. Its export needs this, so it stays with the network."""
 
     module_names: frozenset[str]  # The network's children, before an objective adds any.
-    # The source's tensors that the network has no place for, such as BERT's pooler under a
-    # masked-LM head. The export keeps them.
+    # The source's pooler, if the network has no place for it. The export keeps it.
     unused_tensors: dict[str, Tensor] = field(default_factory=dict)
-    missing_names: Sequence[str] = ()
+    new_names: Sequence[str] = ()  # The tensors that bear on its outputs, and were never trained.
 
 
 def record_of(network: Any) -> BuildRecord:
@@ -121,11 +129,13 @@ def record_of(network: Any) -> BuildRecord:
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """Every tensor in the folder is either used as it was trained or named in a warning."""
+    """The encoder is loaded as it was trained, or is refused. A head may be new or left out."""
 
     folder: Path
+    key: str
     dtype: torch.dtype
     is_checkpoint: bool
+    accepts_differences: bool
     used_elsewhere: str
 
     def load(self, model_class: Any, config: Any, stored: Any) -> Any:
@@ -134,6 +144,11 @@ class WeightLoader:
         The `WEIGHT_FIELDS` of `config` are changed to what the tensors show.
         """
         tensors = read_weights(self.folder)
+        if any(n.endswith(".weight") and t.element_size() == 1 for n, t in tensors.items()):
+            raise InputError(
+                f"the weights in {self.folder} are quantized. Name the model that they were made "
+                "from."
+            )
         # DeBERTa has two heads, and the published configs do not say which one was trained.
         heads = {name.partition(".")[0] for name in tensors} & {"cls", "lm_predictions"}
         if hasattr(config, "legacy") and len(heads) == 1 and not has_custom_code(config):
@@ -143,12 +158,15 @@ class WeightLoader:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if name in report["missing_keys"] and name.endswith(".bias"):
                 parameter.data.zero_()  # transformers leaves Longformer's output bias unwritten.
-        unused = self._unused(model, tensors, _left_out(model, tensors, report))
+        missing = [name for name in report["missing_keys"] if _is_needed(model, name)]
+        left_out = _left_out(model, tensors, report)
+        self._check_encoder(model, missing, {*left_out, *report["unexpected_keys"]})
+        unused = self._unused(model, tensors, left_out)
         for parameter in model.parameters():
             # Loaded tensors may be views of the file, which is deleted when its checkpoint is.
             parameter.data = parameter.data.clone()
-        missing = sorted(report["missing_keys"])
-        model.build_record = BuildRecord(frozenset(model._modules), unused, missing)
+        heads = {name for name in missing if not _is_in_encoder(model, name)}
+        model.build_record = BuildRecord(frozenset(model._modules), unused, sorted(heads))
         if conversions := getattr(model, "_weight_conversions", None):
             # Saving undoes these, and would put an older prefix on the unused tensors too.
             model._weight_conversions = [c for c in conversions if not isinstance(c, PrefixChange)]
@@ -170,11 +188,7 @@ class WeightLoader:
             ):
                 return model, report
             config.tie_word_embeddings = False
-            self.warn(
-                "has an output layer, %s, that differs from its embeddings. Both are kept, so "
-                "tie_word_embeddings becomes false.",
-                _name_of(output.weight, model),
-            )
+            self._note("has its own output layer, so tie_word_embeddings becomes false.")
         elif stored.tie_word_embeddings:
             return self._load(model_class, config, tensors)
         if names := output_bias_names(config):
@@ -218,40 +232,73 @@ class WeightLoader:
                 f"{self.folder}: {name} has the shape {list(found)}, but {type(model).__name__} "
                 f"needs {list(expected)}. Check that the weights belong to this config.json."
             )
-        missing = report["missing_keys"]
-        if _name_of(model.get_input_embeddings().weight, model) in missing:
+        if _name_of(model.get_input_embeddings().weight, model) in report["missing_keys"]:
             raise InputError(
                 f"{self.folder}: these weights do not have the names that {type(model).__name__} "
                 "expects. Save them with save_pretrained."
             )
+
+    def _check_encoder(self, model: Any, missing: list[str], unused: set[str]) -> None:
+        extra = [
+            name
+            for name in unused
+            if _is_needed(model, name)
+            and not _LEFTOVER.search(full_name(model, name))
+            and not re.fullmatch(self.used_elsewhere, name)
+        ]
+        problems = {
+            "lacks weights of the encoder, which would be random": missing,
+            f"has weights of the encoder that {type(model).__name__} would not use": extra,
+        }
+        for problem, names in problems.items():
+            found = [name for name in names if _is_in_encoder(model, name)]
+            if found and not self.accepts_differences:
+                raise difference(
+                    self.key,
+                    f"{self.folder} {problem}: {listed(found)}. Check that the weights belong to "
+                    "its config.json.",
+                )
         if missing:
-            names = ", ".join(sorted(missing))
-            log.warning("%s lacks weights, which are newly initialized: %s.", self.folder, names)
+            self._note(f"lacks these weights, which are newly initialized: {listed(missing)}.")
 
     def _unused(
         self, model: Any, tensors: dict[str, Tensor], names: Iterable[str]
     ) -> dict[str, Tensor]:
-        """Copies of the tensors that `model` has no place for, under their full names."""
-        unused, embeddings = {}, model.get_input_embeddings().weight
-        for name in sorted(n for n in names if not re.fullmatch(self.used_elsewhere, n)):
-            tensor = tensors[name]
-            dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-            tensor = tensor.to(dtype, copy=True).contiguous()
-            # A tied output layer must follow the embeddings, and an old copy of them would not.
-            if not (model.config.tie_word_embeddings and torch.equal(tensor, embeddings)):
-                unused[name] = tensor
-        if unused:
-            self.warn(
-                "has weights that %s does not use. They are not trained, and any export of it has "
-                "them as they are: %s.",
-                type(model).__name__,
-                ", ".join(unused),
-            )
-        return {full_name(model, name): tensor for name, tensor in unused.items()}
+        """Copies of the tensors that only the export needs, under their full names.
 
-    def warn(self, message: str, *values: object) -> None:
-        if not self.is_checkpoint:  # The launch that began the run has already warned.
-            log.warning(f"%s {message}", self.folder, *values)
+        A head that is not trained soon stops fitting the encoder. So it is left out, and
+        transformers reports it as missing. A checkpoint keeps whatever its run began with.
+        """
+        kept, dropped = {}, []
+        for name in sorted(n for n in names if not re.fullmatch(self.used_elsewhere, n)):
+            tensor, full = tensors[name], full_name(model, name)
+            if self.is_checkpoint or full.startswith(f"{model.base_model_prefix}.pooler."):
+                dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+                kept[full] = tensor.to(dtype, copy=True).contiguous()
+            elif not _is_in_encoder(model, name):
+                dropped.append(name)
+        if dropped:
+            self._note(
+                f"has a head that the run does not use, and so leaves out: {listed(dropped)}."
+            )
+        return kept
+
+    def _note(self, message: str) -> None:
+        if not self.is_checkpoint:  # The launch that began the run has already said it.
+            log.info("%s %s", self.folder, message)
+
+
+def listed(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others):,} more" if others else first
+
+
+def _is_in_encoder(model: Any, name: str) -> bool:
+    return full_name(model, name).startswith(f"{model.base_model_prefix}.")
+
+
+def _is_needed(model: Any, name: str) -> bool:
+    return not _NOT_NEEDED.search(full_name(model, name))
 
 
 def _ties(model: Any, output: Any) -> bool:

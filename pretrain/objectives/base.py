@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,19 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.data.examples.base import ExampleSet
+from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.encoder import mean_pooled_states
 from pretrain.models.flops import training_flops
 from pretrain.models.layout import inputs_to_device, to_device
-from pretrain.models.source import ModelSource, warn_about_sentence_modules
+from pretrain.models.source import ModelSource, require_trained
+from pretrain.objectives.frozen import FrozenModules
 from pretrain.objectives.options import ObjectiveOptions
-
-log = logging.getLogger(__name__)
-
-# It turns texts into `input_ids` and an `attention_mask`, on the model's device.
-Tokenize = Callable[[Sequence[str]], dict[str, Tensor]]
+from pretrain.objectives.sentence_head import SentenceHead, Tokenize
+from pretrain.objectives.sentence_model import SentenceModel, continued_model
 
 
 @dataclass(frozen=True)
@@ -93,11 +91,48 @@ class Objective(torch.nn.Module, ABC):
         for key, auto_class in self.frozen_models.items():
             if name := getattr(options, key):
                 model = source.load(name, f"objective.{key}").build(auto_class)
+                if not source.accepts_differences:
+                    require_trained(model, f"objective.{key}")
                 self.frozen[key] = model.eval().requires_grad_(False)
+        is_named = str(source.folder) in map(str, vars(options).values())
+        self._frozen_modules = FrozenModules(None if is_named else str(source.folder))
+        if carried := self._carried_model(source):
+            head = SentenceHead(carried, source.folder, source.dtype)
+            self._frozen_modules.sentence_head = head.eval().requires_grad_(False)
+
+    @classmethod
+    def _carried_model(cls, source: ModelSource) -> SentenceModel | None:
+        """The source's pooling, dense layers and prompts, unless the class has a use of its own."""
+        hooks = ("embed_texts", "export_files", "export_modules")
+        if any(getattr(cls, hook) is not getattr(Objective, hook) for hook in hooks):
+            return None
+        return model if (model := continued_model(source)) and not model.left_out else None
+
+    def finish_building(self, tokenizer: Tokenizer) -> None:
+        """Treat the modules that the constructor has frozen like those in `self.frozen`."""
+        if head := self._frozen_modules.sentence_head:
+            head.use_tokenizer(tokenizer)
+        exported = [*self.networks().values(), *self.export_modules().values()]
+        self._frozen_modules.take_from(self, exported)
+
+    @property
+    def frozen_digests(self) -> dict[str, str]:
+        return self._frozen_modules.digests
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen_modules:
+            module.eval()
+        return self
+
+    def named_buffers(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Tensor]]:
+        """A checkpoint stores these, so they include the frozen tensors that have no source."""
+        yield from super().named_buffers(*arguments, **options)
+        yield from self._frozen_modules.tensors_to_save()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` calls this, so the frozen models follow the objective to its device and dtype."""
-        for model in self.frozen.values():
+        for model in (*self.frozen.values(), *self._frozen_modules):
             model._apply(fn)
         super()._apply(fn, recurse)
         return self
@@ -128,7 +163,7 @@ class Objective(torch.nn.Module, ABC):
     @classmethod
     def lowercases(cls, options: Any, source: ModelSource) -> bool:
         """Whether texts are lowercased before the model's tokenizer reads them."""
-        return False
+        return bool((model := cls._carried_model(source)) and model.lowercase)
 
     @classmethod
     def check(cls, options: Any, source: ModelSource) -> None:
@@ -140,22 +175,25 @@ class Objective(torch.nn.Module, ABC):
         return {key: name for key in cls.frozen_models if (name := getattr(options, key))}
 
     @classmethod
-    def warn_about_source(
+    def check_second_models(
         cls, options: Any, source: ModelSource, config: Any, tokenizer: Tokenizer
     ) -> None:
-        """Name whatever the objective leaves out of the trained models, or uses in another way."""
-        if source.folder:
-            warn_about_sentence_modules(source.folder)
+        """Refuse a trained model besides the main one, if the run would use it in another way."""
+        for key in cls.frozen_models:
+            if name := getattr(options, key):
+                frozen = source.load(name, f"objective.{key}")
+                frozen.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
 
     @classmethod
     def examples(cls, options: Any, split: Split) -> ExampleSet:
         return split.examples()
 
+    @classmethod
+    def check_training(cls, inputs: Any, examples: Any) -> None:
+        """Refuse a new run whose examples suit the loss badly. `inputs` are its `RunInputs`."""
+
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """This is called once, straight after the constructor."""
-
-    def warn_about_batch(self, step: Any) -> None:
-        """Warn if the run's largest batch suits the loss badly. `step` is its `StepPlan`."""
 
     @abstractmethod
     def networks(self) -> dict[str, Any]:
@@ -169,7 +207,9 @@ class Objective(torch.nn.Module, ABC):
     def forward(self, batch: Batch) -> Outcome: ...
 
     def embed_texts(self, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:
-        """An embedding of each text, for probes. `role` is "anchor" for a query, or "candidate"."""
+        """An embedding of each text, for probes. `role` is "anchor", "candidate" or "text"."""
+        if head := self._frozen_modules.sentence_head:
+            return head.embed(self.networks()[""], texts, role, tokenize)
         return mean_pooled_states(self.networks()[""], tokenize(texts))
 
     def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
@@ -216,11 +256,13 @@ class Objective(torch.nn.Module, ABC):
 
     def export_files(self, max_length: int) -> dict[str, Any]:
         """JSON documents to put in the export, by path."""
-        return {}
+        head = self._frozen_modules.sentence_head
+        return head.model.files(self.networks()[""]) if head else {}
 
     def export_modules(self) -> dict[str, torch.nn.Module]:
         """Modules other than the networks whose tensors the export holds, by their subfolder."""
-        return {}
+        head = self._frozen_modules.sentence_head
+        return head.layers_with_weights() if head else {}
 
     def export_values(self) -> dict[Tensor, Tensor]:
         """The values to export for parameters that transformers needs in another form."""
@@ -249,16 +291,6 @@ class CoupledObjective(Objective):
     @classmethod
     def reads_pairs(cls, options: Any) -> bool | None:
         return None
-
-    def warn_about_batch(self, step: Any) -> None:
-        if step.batch_size == 1:
-            log.warning("In a batch of 1, no other example is a negative. Raise train.batch_size.")
-        elif step.batch_size > step.smallest_corpus:
-            log.warning(
-                "A batch of %d from %d examples repeats some, which are then their own negatives. "
-                "Lower train.batch_size.",
-                *(step.batch_size, step.smallest_corpus),
-            )
 
     @abstractmethod
     def encode(self, batch: Batch, view: str) -> Tensor:

@@ -16,11 +16,15 @@ from pretrain.models.encoder import INPUT_NAMES, encoder_of, hidden_states_at, v
 from pretrain.models.flops import training_flops
 from pretrain.models.head import OnLogits
 from pretrain.objectives.base import Batch, Objective, Outcome, ratio, real_tokens, token_names
-from pretrain.objectives.masking import IGNORED_LABEL
+from pretrain.objectives.masking import IGNORED_LABEL, check_words_fit
 
 
 class MaskedObjective(Objective):
     """Its options are `MaskingOptions`, and its loss has the term `mlm`."""
+
+    @classmethod
+    def check_training(cls, inputs: Any, examples: Any) -> None:
+        check_words_fit(inputs.options, examples, inputs.tokenizer.vocabulary)
 
     @property
     def predictor(self) -> Any:

@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from pretrain.config.values import final_value
-from pretrain.data.examples.base import Rows
+from pretrain.data.examples.base import ExampleSet, Rows
 from pretrain.data.sampler.order import training_draws
-from pretrain.data.split import Split
-from pretrain.data.store.corpus import Corpus
 from pretrain.data.tokenizer.base import UNKNOWN_WORD_TOKENS, Vocabulary
+from pretrain.errors import SettingError
 from pretrain.objectives.base import Batch
 from pretrain.objectives.options import MaskingOptions
 from pretrain.randomness import Keys, below, branch, derive, uniform
@@ -21,39 +20,33 @@ log = logging.getLogger(__name__)
 
 IGNORED_LABEL = -100
 SPAN_END_PROB = 0.2
-NOTABLE_FRACTION = 0.01  # A few foreign words in a corpus are not worth a warning.
+NOTABLE_FRACTION = 0.01  # A few foreign words in a corpus are not worth a note.
 ROWS_MEASURED = 256
 
 
-def warn_about_unknown_words(options: MaskingOptions, split: Split, corpus: Corpus) -> None:
-    if options.masking == "token" or split.only:
+def check_words_fit(options: MaskingOptions, examples: ExampleSet, vocabulary: Vocabulary) -> None:
+    """Mask some rows, and compare with single tokens. This shows long words in any script."""
+    if options.masking == "token":
         return
-    fraction = corpus.counts[UNKNOWN_WORD_TOKENS] / corpus.counts["tokens"]
-    if fraction > NOTABLE_FRACTION:
-        log.warning(
-            "objective.masking is '%s', but %.0f%% of the tokens of data.%s are in text without "
-            "spaces between its words. The words are unknown there, so each token counts as a "
-            "word. To mask whole words, put spaces between them with a word segmenter.",
-            *(options.masking, 100 * fraction, split.name),
+    counts = examples.corpus.counts
+    if (fraction := counts[UNKNOWN_WORD_TOKENS] / counts["tokens"]) > NOTABLE_FRACTION:
+        log.info(
+            "%.0f%% of the tokens are in text without spaces, where each token counts as a word. "
+            "To mask whole words there, put spaces between them with a word segmenter.",
+            100 * fraction,
         )
-    _warn_if_words_do_not_fit(options, split)
-
-
-def _warn_if_words_do_not_fit(options: MaskingOptions, split: Split) -> None:
-    """Mask some rows, and compare with single tokens. This shows the problem in any script."""
-    examples, vocabulary = split.examples(), split.tokenizer.vocabulary
     rows = examples.rows(training_draws(0, 1, min(ROWS_MEASURED, len(examples)), len(examples)))
     chosen, intended = (
         int(choose_positions(rows, vocabulary, each).sum())
         for each in (options, options.model_copy(update={"masking": "token"}))
     )
-    if not intended / 2 <= chosen <= 2 * intended:
-        log.warning(
-            "objective.masking is '%s', but the words of data.%s are too long for their rows, so "
-            "it chooses %.0f%% of the tokens, and objective.mask_prob is %g. "
-            "Set objective.masking=token, or use longer rows.",
-            *(options.masking, split.name),
-            *(100 * chosen / _eligible(rows, vocabulary).sum(), mask_prob_of(rows, options)),
+    eligible = _eligible(rows, vocabulary).sum()
+    if not intended / 3 <= chosen <= max(2 * intended, eligible / 2):
+        raise SettingError(
+            "objective.masking",
+            f"the words are too long for their rows, so it chooses {chosen / eligible:.0%} of the "
+            f"tokens, and objective.mask_prob is {mask_prob_of(rows, options):g}. Set this key to "
+            "token, or use longer rows.",
         )
 
 

@@ -22,6 +22,16 @@ from pretrain.config.values import (
 from pretrain.errors import SettingError
 
 CUSTOM = "module:Class"
+PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+class Prompts(Section):
+    """Text to put in front of each text, such as `{anchor: "query: ", candidate: "passage: "}`."""
+
+    anchor: str = ""
+    """The prompt of anchors. It is exported as sentence-transformers' `query` prompt."""
+    candidate: str = ""
+    """The prompt of positives and negatives. It is exported as the `document` prompt."""
 
 
 class ObjectiveOptions(Section):
@@ -31,6 +41,8 @@ class ObjectiveOptions(Section):
     keys_from_model: ClassVar[tuple[str, ...]] = ()
     # The options that decide which tensors a checkpoint has, so an evaluation cannot change them.
     structural_keys: ClassVar[tuple[str, ...]] = ()
+    # The options that say how a text is embedded. A model that is scored has its own values.
+    embedding_keys: ClassVar[tuple[str, ...]] = ()
     # Options that mean something else in another objective, and are not inherited from one.
     specific_keys: ClassVar[tuple[str, ...]] = ()
 

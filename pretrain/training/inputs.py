@@ -1,6 +1,5 @@
 """Loads everything that a run needs except the weights. Bad input is refused here."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -20,23 +19,17 @@ from pretrain.data.sampler.order import MixComponent, evaluation_draws
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
+from pretrain.data.tokenizer.loading import has_tokenizer, lowercases
+from pretrain.errors import SettingError
 from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
 from pretrain.models.architectures.registry import type_name
 from pretrain.models.config import check_model_fits, chosen_fields, new_config
 from pretrain.models.resize import require_model_tokenizer
-from pretrain.models.source import (
-    ModelSource,
-    open_source,
-    warn_about_changed_fields,
-    warn_about_ignored_parts,
-    warn_about_other_vocabulary,
-)
+from pretrain.models.source import ModelSource, open_source
 from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
-
-log = logging.getLogger(__name__)
 
 EXAMPLES_MEASURED = 4096
 
@@ -147,17 +140,16 @@ class RunInputs:
         objective.use_tokenizer(self.tokenizer)
         if self.weights:
             load_unexported(objective, self.weights.folder)
-        elif self.source.folder:
-            _warn_about_unused_models(self.source.folder, objective)
-        return objective.to(self.source.dtype)
-
-
-def _warn_about_unused_models(folder: Path, objective: Objective) -> None:
-    """An export has a subfolder for each further network."""
-    for subfolder in sorted(path.parent for path in folder.glob("*/config.json")):
-        is_network = b'"model_type"' in (subfolder / "config.json").read_bytes()
-        if is_network and subfolder.name not in objective.networks():
-            log.warning("The weights in %s are not used or exported.", subfolder)
+        objective.to(self.source.dtype).finish_building(self.tokenizer)
+        stored = self.weights.state.digests if self.weights else {}
+        for key, digest in objective.frozen_digests.items():
+            if stored.get(key, digest) != digest:
+                raise SettingError(
+                    key,
+                    "the weights of this frozen model are not what the run has used so far. "
+                    "Restore them, or choose another output_dir.",
+                )
+        return objective
 
 
 def load_inputs(
@@ -182,6 +174,11 @@ def _new_inputs(config: Config) -> RunInputs:
     run_data, folder, cache = _run_data(config), source.folder, cache_dir(config.data)
     if folder and config.model.new_vocabulary:
         require_model_tokenizer(folder, cache)
+    elif folder and not has_tokenizer(folder) and not config.tokenizer.source:
+        source.refuse_difference(
+            f"{folder} holds no tokenizer, and no other has the ids of its weights. Name the one "
+            "that it was trained with in tokenizer.source."
+        )
     tokenizer = run_data.choose_tokenizer(
         config.tokenizer,
         None if config.model.new_vocabulary else folder,  # New ids need not be the model's.
@@ -189,11 +186,11 @@ def _new_inputs(config: Config) -> RunInputs:
         objective_class.lowercases(options, source),
     )
     report_extension(tokenizer, config.tokenizer)
+    if folder and not config.model.new_vocabulary:
+        _check_tokenizer(config, source, tokenizer, objective_class.lowercases(options, source))
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
-    if folder:
-        _warn_about_source(config, source, tokenizer)
-    objective_class.warn_about_source(options, source, config, tokenizer)
+    objective_class.check_second_models(options, source, config, tokenizer)
     digests = _load_extra_models(objective_class, options, source)
     names = {
         f"objective.{key}": name for key, name in objective_class.extra_models(options).items()
@@ -231,10 +228,6 @@ def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> 
         tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
-    from_model = (key for key in options.keys_from_model if key.startswith("objective."))
-    # An evaluation may change these options, though a resume may not.
-    if any(_lookup(config, key) != _lookup(stored, key) for key in from_model):
-        objective_class.warn_about_source(options, source, config, tokenizer)
     digests = _load_extra_models(objective_class, options, source)
     return RunInputs(
         config, objective_class, options, tokenizer, source, weights, run_data, commits, digests
@@ -300,7 +293,8 @@ def _model_source(
     if name := folder or model.init_from:
         return open_source(name, model, dtype, is_checkpoint=folder is not None)
     architecture = model.architecture or objective_class.default_architecture
-    return ModelSource(new_config(architecture, chosen_fields(model, architecture)), dtype=dtype)
+    new = new_config(architecture, chosen_fields(model, architecture))
+    return ModelSource(new, dtype=dtype, accepts_differences=model.accept_differences)
 
 
 def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
@@ -320,14 +314,16 @@ def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> Mo
     return source
 
 
-def _warn_about_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> None:
-    key, folder = "model.init_from", source.folder
-    assert folder is not None
-    warn_about_changed_fields(folder, source.config, config.model.config)
-    warn_about_ignored_parts(folder, key, source.config)
-    has_tokenizer = config.tokenizer.source or config.tokenizer.train or config.data.prepared
-    if has_tokenizer and not config.model.new_vocabulary:
-        warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
+def _check_tokenizer(
+    config: Config, source: ModelSource, tokenizer: Tokenizer, model_lowercases: bool
+) -> None:
+    if config.tokenizer.source or config.tokenizer.train or config.data.prepared:
+        source.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
+    if model_lowercases and not lowercases(tokenizer):
+        source.refuse_difference(
+            f"{source.folder} lowercases its texts (do_lower_case), but the run's tokenizer does "
+            "not. To use the model's own, set tokenizer=null."
+        )
 
 
 def _load_extra_models(

@@ -1,12 +1,12 @@
-"""Starting from someone's weights: each tensor is used as it was trained, or a warning names it."""
+"""Starting from someone's weights: the model is used as it was trained, or is refused."""
 
-import json
 import shutil
 
 import pytest
 import torch
 import transformers
 
+from pretrain.config.loader import load_config
 from support.published import (
     edit_config,
     fields_in,
@@ -16,10 +16,11 @@ from support.published import (
     warnings_of,
     write_tensors,
 )
-from support.workspace import SPECIALS, VOCABULARY, assert_refused
+from support.workspace import SPECIALS, VOCABULARY, assert_refused, read_weights
 
 CONTRASTIVE = ["objective.name=contrastive", "train.batch_size=4"]
 FROZEN = ["optimizer.lr=0", "train.steps=1"]
+ACCEPT = "model.accept_differences=true"
 INPUT_IDS = torch.arange(5, 45)[None]
 
 
@@ -39,6 +40,14 @@ def start(workspace, source):
     return lambda *overrides: warnings_of(
         workspace.run("train", *starting_from(source), *FROZEN, *overrides)
     )
+
+
+@pytest.fixture
+def refused(workspace, source):
+    def check(*fragments, overrides=(), command="train"):
+        assert_refused(workspace.run(command, *starting_from(source), *overrides), *fragments)
+
+    return check
 
 
 def transformers_logits(folder, **fields):
@@ -68,36 +77,33 @@ def test_model_that_fits_is_used_whole_and_draws_no_warning(
     assert_same(tensors_in(export), tensors_in(source))
 
 
-@pytest.mark.parametrize("tokenizer", ["train.vocab_size=60", "source={root}/vocab.txt"])
-def test_vocabulary_that_cannot_be_compared_draws_a_warning(workspace, source, start, tokenizer):
+def test_model_without_a_tokenizer_needs_a_named_one_of_its_size(workspace, source, start, refused):
     publish(source, vocabulary=None)
-    [warning] = start("tokenizer." + tokenizer.format(root=workspace.root))
-    assert "word embeddings of model.init_from lose their meaning" in warning
+    refused("holds no tokenizer", "tokenizer.source", overrides=["tokenizer.train.vocab_size=71"])
+    short = workspace.write("short.txt", "\n".join(VOCABULARY[:40]))
+    refused("71 word embeddings", "40 tokens", overrides=[f"tokenizer.source={short}"])
+    assert start(f"tokenizer.source={workspace.root}/vocab.txt") == []
 
 
-def test_embeddings_given_to_other_tokens_are_counted_except_placeholders(workspace, source, start):
+def test_only_placeholders_may_be_given_to_other_tokens(workspace, source, start, refused):
+    ours = f"tokenizer.source={workspace.root}/vocab.txt"
     publish(source, vocabulary=[*SPECIALS, "[unused0]", "ox", "yak", *VOCABULARY[8:]])
-    [warning] = start(f"tokenizer.source={workspace.root}/vocab.txt")
-    assert "gives 2 of the trained word embeddings" in warning
-    assert f"id 6 is 'ox' in {source}, and is now 'be'" in warning
+    refused("gives 2 of the word embeddings", "id 6 was 'ox', and is now 'be'", overrides=[ours])
+    publish(source, vocabulary=[*SPECIALS, "[unused0]", *VOCABULARY[6:]])
+    assert start(ours) == []
 
 
-@pytest.mark.parametrize(
-    ("class_name", "field", "value"),
-    [
-        ("BertForMaskedLM", "hidden_act", "relu"),
-        ("BertForMaskedLM", "layer_norm_eps", 0.1),
-        ("ModernBertForMaskedLM", "local_attention", 4),
-        ("ModernBertForMaskedLM", "layer_types", "[full_attention, full_attention]"),
-    ],
-)
-def test_setting_that_changes_what_the_weights_compute_is_named(
-    source, start, class_name, field, value
-):
-    publish(source, class_name)
-    [warning] = start(f"model.config.{field}={value}")
-    assert f"model.config.{field} is" in warning
-    assert f"were trained with {json.dumps(fields_in(source)[field])}" in warning
+def test_field_that_the_user_sets_is_used(source, export, start):
+    publish(source)
+    assert start("model.config.hidden_act=relu") == []
+    assert_same(transformers_logits(export), transformers_logits(source, hidden_act="relu"))
+
+
+def test_fields_of_a_recipe_do_not_change_a_trained_model():
+    named, given = "model.init_from=someone/encoder", "model.config.mlp_dropout=0.1"
+    assert "rope_parameters" in load_config("ettin-17m").model.config
+    for overrides in ([named, given], [given, named]):
+        assert load_config("ettin-17m", overrides).model.config == {"mlp_dropout": 0.1}
 
 
 @pytest.mark.parametrize("field", ["num_hidden_layers", "num_attention_heads", "type_vocab_size"])
@@ -115,30 +121,71 @@ def test_tensor_of_another_shape_is_refused_by_name(workspace, source):
 @pytest.mark.parametrize(
     ("class_name", "objective"), [("BertForMaskedLM", []), ("BertModel", CONTRASTIVE)]
 )
-def test_layers_that_the_config_leaves_out_are_named(source, export, start, class_name, objective):
-    edit_config(publish(source, class_name), num_hidden_layers=1)
-    [warning] = start(*objective)
-    assert all((name in warning) == ("layer.1." in name) for name in tensors_in(source))
-    assert_same(tensors_in(export), tensors_in(source))
+@pytest.mark.parametrize(("layers", "fragment"), [(1, "would not use"), (3, "would be random")])
+def test_config_with_other_layers_than_the_weights_is_refused(
+    source, refused, class_name, objective, layers, fragment
+):
+    edit_config(publish(source, class_name), num_hidden_layers=layers)
+    refused("model.init_from", fragment, "and 15 more", ACCEPT, overrides=objective)
 
 
-def test_relative_positions_of_transformers_4_are_named(source, export, start):
-    name = "bert.encoder.layer.0.attention.self.distance_embedding.weight"
-    write_tensors(publish(source), tensors_in(source) | {name: torch.ones(127, 8)})
-    edit_config(source, position_embedding_type="relative_key")
-    about_field, about_tensor = start()
-    assert "position_embedding_type" in about_field
-    assert name in about_tensor
-    assert "position_embedding_type" not in fields_in(export)
+def test_one_missing_tensor_is_refused_until_the_user_accepts_it(
+    workspace, source, export, start, refused
+):
+    tensors = tensors_in(publish(source))
+    del tensors[lost := "bert.encoder.layer.1.output.LayerNorm.weight"]
+    write_tensors(source, tensors)
+    refused(f"would be random: {lost}.", overrides=[workspace.with_eval], command="evaluate")
+    refused(f"would be random: {lost}.")
+    assert start(ACCEPT) == []
+    assert_same(tensors_in(export), tensors | {lost: torch.ones(16)})
+
+
+@pytest.mark.parametrize(
+    ("fields", "fragment"),
+    [
+        ({"position_embedding_type": "relative_key"}, 'position_embedding_type "relative_key"'),
+        ({"position_embedding_type": "alibi"}, 'position_embedding_type "alibi"'),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
+        ({"auto_map": {"AutoModel": "other.Model"}}, "model.trust_code_from"),
+    ],
+)
+def test_field_that_transformers_would_ignore_is_refused(source, refused, fields, fragment):
+    edit_config(publish(source), **fields)
+    refused("model.init_from", fragment, ACCEPT)
+
+
+def test_adapter_and_quantized_weights_are_refused(workspace, source, refused):
+    tensors, name = tensors_in(publish(source)), "bert.encoder.layer.0.output.dense.weight"
+    write_tensors(source, tensors | {name: (100 * tensors[name]).to(torch.int8)})
+    refused("are quantized")
+    workspace.write("source/adapter_config.json", "{}")
+    refused("the adapter in", "merge_and_unload")
+
+
+def test_leftovers_in_published_files_are_no_reason_to_refuse(source, export, start):
+    tensors = tensors_in(publish(source, "ElectraForMaskedLM", embedding_size=16))
+    leftovers = {
+        "electra.embeddings.position_ids": torch.arange(64)[None],
+        "electra.embeddings_project.weight": torch.ones(16, 16),
+    }
+    write_tensors(source, tensors | leftovers)
+    edit_config(source, position_embedding_type="absolute")
+    assert start() == []
+    assert_same(tensors_in(export), tensors)
+
+
+def test_new_head_can_be_trained_but_not_evaluated(workspace, source, start, refused):
+    publish(source, "BertForSequenceClassification")
+    refused("lacks cls.predictions.", overrides=[workspace.with_eval], command="evaluate")
+    assert start() == []
 
 
 @pytest.mark.parametrize("positions", [64, 80])
 def test_untied_output_layer_is_never_tied(workspace, source, export, start, positions):
     publish(source, tie_word_embeddings=False)
     tied = f"model.config={{tie_word_embeddings: true, max_position_embeddings: {positions}}}"
-    warnings = "\n".join(start(tied))
-    assert "cls.predictions.decoder.weight, that differs from its embeddings" in warnings
-    assert ("64 rows in bert.embeddings.position_embeddings" in warnings) == (positions == 80)
+    assert start(tied) == []
     assert start(tied, "train.steps=2") == []
     assert fields_in(export)["tie_word_embeddings"] is False
     assert_same(transformers_logits(export), transformers_logits(source))
@@ -153,12 +200,19 @@ def test_untied_bias_as_transformers_4_saved_it_is_used(source, export, start):
     assert_same(transformers_logits(export), expected)
 
 
-def test_tying_names_the_generator_tensors_that_it_replaces(source, start):
-    publish_pair(source)
-    [warning] = start("objective.name=rtd")
-    names = tensors_in(source / "generator")
-    assert all((name in warning) == (".embeddings." in name) for name in names)
-    assert "objective.embeddings" in warning
+@pytest.mark.parametrize(("shares", "expected"), [(True, "tied"), (False, "untied")])
+def test_default_embeddings_are_those_of_the_source(workspace, source, start, shares, expected):
+    publish_pair(source, shares_embeddings=shares)
+    assert start("objective.name=rtd") == []
+    assert f"embeddings: {expected}" in (workspace.root / "out/config.yaml").read_text()
+    assert_same(read_weights(workspace.root / "out/export"), read_weights(source))
+
+
+def test_trained_generator_keeps_its_embeddings_beside_a_new_discriminator(workspace, source):
+    publish(source, "ElectraForMaskedLM", embedding_size=8, max_position_embeddings=256)
+    options = [f"objective={{name: rtd, generator_init_from: {source}}}", *FROZEN]
+    out = workspace.train("out", *options, "model.config.embedding_size=8")
+    assert_same(tensors_in(out / "export/generator"), tensors_in(source))
 
 
 @pytest.mark.parametrize("embeddings", ["tied", "untied", "disentangled"])
@@ -169,89 +223,55 @@ def test_pair_that_fits_its_kind_of_embeddings_is_kept(source, export, start, em
         torch.testing.assert_close(tensors_in(export / network), tensors_in(source / network))
 
 
-def test_shortened_generator_table_is_named(source, start):
-    publish_pair(source, max_position_embeddings=100)
-    [warning] = start("objective={name: rtd, embeddings: untied}")
-    assert "100 rows in electra.embeddings.position_embeddings.weight" in warning
-    assert "The others are dropped" in warning
-
-
-def test_generator_from_elsewhere_is_compared(workspace, source, start):
+def test_generator_with_other_ids_is_refused(workspace, source, refused):
     publish_pair(source)
     swapped = [*SPECIALS, *reversed(VOCABULARY[5:])]
     other = publish(workspace.root / "other", "ElectraForMaskedLM", swapped, embedding_size=8)
-    vocabulary, unused = start(
-        f"objective={{name: rtd, embeddings: untied, generator_init_from: {other}}}"
-    )
-    assert "66 of the trained word embeddings of objective.generator_init_from" in vocabulary
-    assert f"{source}/generator are not used" in unused
-
-
-def test_other_objective_names_the_head_and_the_generator_that_it_leaves(source, start):
-    publish_pair(source)
-    missing, head, generator = start()
-    assert "newly initialized: generator_lm_head.bias" in missing
-    assert "discriminator_predictions.dense.weight" in head
-    assert f"{source}/generator are not used" in generator
-
-
-def test_parts_of_an_embedding_model_that_are_left_behind_are_named(workspace, source, start):
-    publish(source)
-    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
-    listed = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules.items()]
-    workspace.write("source/modules.json", json.dumps(listed))
-    workspace.write("source/1_Pooling/config.json", '{"pooling_mode_cls_token": true}')
-    workspace.write("source/adapter_config.json", "{}")
-    adapter, modules = start()
-    assert "adapter" in adapter
-    assert "not used or exported: 1_Pooling, 2_Dense." in modules
+    options = [f"objective={{name: rtd, generator_init_from: {other}}}"]
+    refused("objective.generator_init_from: ", "66 of the word embeddings", overrides=options)
 
 
 @pytest.mark.parametrize(
-    ("class_name", "objective", "untrained"),
+    ("class_name", "objective", "stale"),
     [
-        ("BertForPreTraining", [], ("pooler", "seq_relationship")),
-        ("RobertaModel", [], ("pooler",)),
-        ("BertForPreTraining", CONTRASTIVE, ("pooler", "cls.")),
-        ("ModernBertForSequenceClassification", [], ("classifier",)),
+        ("BertForPreTraining", [], "cls.seq_relationship."),
+        ("RobertaModel", [], "no head"),
+        ("BertForPreTraining", CONTRASTIVE, "cls."),
+        ("BertForPreTraining", ["objective.name=rtd"], "cls."),
+        ("ModernBertForSequenceClassification", [], "classifier."),
     ],
 )
-def test_untrained_tensors_reach_the_export_after_the_source_is_gone(
-    workspace, source, export, class_name, objective, untrained
+def test_export_has_the_pooler_and_no_untrained_head_after_the_source_is_gone(
+    workspace, source, export, class_name, objective, stale
 ):
     model_class = getattr(transformers, class_name)
     before = model_class.from_pretrained(publish(source, class_name)).state_dict()
     before = {name: tensor.clone() for name, tensor in before.items()}
     options = [*starting_from(source), *objective, "optimizer={name: adamw, weight_decay: 0.5}"]
-    first = workspace.run("train", *options, "train.steps=1")
-    assert any("has them as they are" in warning for warning in warnings_of(first))
+    assert warnings_of(workspace.run("train", *options, "train.steps=1")) == []
     shutil.rmtree(source)
     assert warnings_of(workspace.run("train", *options, "train.steps=2")) == []
 
     model, report = model_class.from_pretrained(export, output_loading_info=True)
-    assert not report["missing_keys"]
+    tied = {"cls.predictions.decoder.weight"}
+    assert {*report["missing_keys"]} - tied == {n for n in before if n.startswith(stale)} - tied
     for name, tensor in model.state_dict().items():
-        is_kept = any(part in name for part in untrained) and "decoder.weight" not in name
-        if is_kept or name.endswith("embeddings.weight"):
-            assert torch.equal(tensor, before[name]) == is_kept, name
+        if "pooler" in name or name.endswith("embeddings.weight"):
+            assert torch.equal(tensor, before[name]) == ("pooler" in name), name
 
 
-def test_old_pickle_with_old_names_exports_no_stale_copy_of_the_embeddings(
-    workspace, source, export
-):
-    model = transformers.BertForMaskedLM.from_pretrained(publish(source))
+def test_old_pickle_with_old_names_is_loaded(source, export, start):
+    expected = tensors_in(publish(source))
     old_names = {
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
-        for name, tensor in model.state_dict().items()
+        for name, tensor in transformers.BertForMaskedLM.from_pretrained(source)
+        .state_dict()
+        .items()
     }
     torch.save(old_names, source / "pytorch_model.bin")
     (source / "model.safetensors").unlink()
-    workspace.train("out", *starting_from(source), *CONTRASTIVE)
-    after = transformers.BertForMaskedLM.from_pretrained(export)
-    assert_same(
-        after.cls.predictions.transform.state_dict(), model.cls.predictions.transform.state_dict()
-    )
-    assert after.get_output_embeddings().weight is after.get_input_embeddings().weight
+    assert start() == []
+    assert_same(tensors_in(export), expected)
 
 
 def test_sharded_weights_are_loaded(source, export, start):
@@ -304,8 +324,7 @@ def test_one_nested_field_changes_and_its_siblings_stay(workspace, source, expor
     for wrong in ("rope_theta=high", "rope_type=spiral"):
         result = workspace.run("train", *starting_from(source), f"{key}.{wrong}")
         assert_refused(result, f"{key}.{wrong.partition('=')[0]}: expected")
-    [warning] = start(f"{key}.rope_theta=3")
-    assert "model.config.rope_parameters is" in warning
+    assert start(f"{key}.rope_theta=3") == []
     assert start(f"{key}.rope_theta=3", "train.steps=2") == []
     assert_same(
         transformers_logits(export), transformers_logits(source, rope_parameters=rotations(3.0))
@@ -313,10 +332,16 @@ def test_one_nested_field_changes_and_its_siblings_stay(workspace, source, expor
     assert not torch.allclose(transformers_logits(export), transformers_logits(source))
 
 
-def test_an_unused_output_layer_has_its_bias_under_both_names(source, export, start):
-    """Version 5 of transformers reads the layer's own name, and version 4 the shared one."""
-    publish(source, tie_word_embeddings=False)
-    trained = tensors_in(source)["cls.predictions.decoder.bias"]
-    start(*CONTRASTIVE)
-    for name in ("cls.predictions.bias", "cls.predictions.decoder.bias"):
-        assert_same(tensors_in(export)[name], trained)
+@pytest.mark.parametrize(
+    ("fields", "fragment"),
+    [
+        ("num_hidden_layers: 1000000", "num_hidden_layers: expected a whole number above 0 and at"),
+        ("hidden_size: 1000000000000", "hidden_size: expected"),
+        ("intermediate_size: 1000000000", "at most 262,144"),
+        ("vocab_size: 1000000000", "at most 16,777,216"),
+        ("max_position_embeddings: 1000000000", "at most 1,048,576"),
+        ("hidden_size: 32768, vocab_size: 16000000, intermediate_size: 262144", "GB of memory"),
+    ],
+)
+def test_absurd_size_is_refused_before_anything_is_built(workspace, fields, fragment):
+    assert_refused(workspace.run("train", f"model.config={{{fields}}}"), "model.config", fragment)

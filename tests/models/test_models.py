@@ -114,7 +114,7 @@ def test_tensor_missing_from_init_from_is_named(workspace):
     save_file(tensors, export / "model.safetensors", {"format": "pt"})
     result = workspace.run("train", f"model.init_from={export}")
     assert result.status == 0
-    assert "newly initialized: cls.predictions.transform.dense.bias." in result.stderr
+    assert "newly initialized: cls.predictions.transform.dense.bias." in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -114,16 +114,10 @@ def test_a_generator_that_is_copied_from_the_discriminator_gets_them_too(workspa
         workspace, NEW, "tokenizer.train.vocab_size=200", "objective.name=rtd"
     )
     new_id = AutoTokenizer.from_pretrained(export).get_vocab()["overdraft"]
-    for folder in (export, export / "generator"):
-        assert_starts_from(load(folder), new_id, old, ids_of(before, " overdraft"))
-
-
-def test_a_head_that_contrastive_training_leaves_unused_grows_too(workspace):
-    before = TOKENIZERS["wordpiece"]()
-    old = save_model(workspace.root / "model", before, "bert")
-    export = untrained_export(workspace, ADDED, "objective.name=contrastive")
-    assert_starts_from(load(export), -1, old, ids_of(before, "iban"))
-    assert load(export, AutoModel).config.vocab_size == len(before) + 2
+    generator = load(export / "generator")
+    assert_starts_from(generator, new_id, old, ids_of(before, " overdraft"))
+    tables = (model.get_input_embeddings().weight for model in (load(export, AutoModel), generator))
+    torch.testing.assert_close(*tables)
 
 
 @pytest.mark.parametrize(

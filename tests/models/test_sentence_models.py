@@ -1,17 +1,19 @@
-"""A contrastive run continues a sentence-transformers model whole, or names what it leaves out."""
+"""A run keeps a sentence-transformers model whole, or is refused."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, Normalize
 
+from pretrain.callbacks import probes
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.cli.launching import as_environment, take_from_environment
-from pretrain.config.loader import load_config, read_config
+from pretrain.config.loader import read_config
 from pretrain.data.sampler.order import evaluation_draws
 from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
@@ -82,6 +84,49 @@ def test_training_and_the_export_embed_texts_as_the_source_does(workspace, sourc
         assert_close(objective.encode(batch, view), F.normalize(expected[view]))
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_another_objective_carries_the_modules_through(workspace, source, name):
+    expected = stock_embeddings(MODELS[name](source))
+    assert warnings_of(workspace.run("train", *starting_from(source), *FROZEN)) == []
+    shutil.rmtree(source)
+    out = workspace.train("out", *starting_from(source), *FROZEN, "train.steps=2")
+    assert_close(stock_embeddings(out / "export"), expected)
+
+
+@pytest.mark.parametrize(
+    "objective",
+    ["{name: mlm}", "{name: rtd}", "{name: contrastive, pooling: max, prompts: {anchor: 'bu '}}"],
+)
+def test_probes_get_a_named_models_own_embeddings(
+    workspace, source, options, monkeypatch, objective
+):
+    layers, settings = [Dense(16, 8)], {"prompts": PROMPTS, "default_prompt_name": "clustering"}
+    publish_sentence_model(source, *layers, pooling="mean", include_prompt=False, **settings)
+    config = workspace.root / "run.yaml"
+    config.write_text(f"{config.read_text()}objective: {objective}\n")
+    rows = "".join(f"{text},{number % 2}\n" for number, text in enumerate(TEXTS))
+    labelled, same = workspace.write("a.csv", f"text,label\n{rows}"), workspace.root / "same.jsonl"
+    tasks = [
+        f"probes.kinds={{kind: classification, train: {labelled}, test: {labelled}}}",
+        f"probes.search={{kind: retrieval, test: {same}}}",
+    ]
+    found, score = [], probes.score_embeddings
+
+    def watched(probe, embeddings):
+        found.extend((probe.texts[role], rows) for role, rows in embeddings.items())
+        return score(probe, embeddings)
+
+    monkeypatch.setattr(probes, "score_embeddings", watched)
+    assert warnings_of(workspace.run("probe", *tasks, "--model", source)) == []
+    model = SentenceTransformer(str(source), device="cpu")
+    (texts, plain), *searched = found
+    np.testing.assert_allclose(plain, model.encode(texts), atol=1e-5)
+    ways = model.encode_query, model.encode_document
+    for (texts, rows), encode in zip(searched, ways, strict=True):
+        expected = encode(texts, convert_to_tensor=True)
+        assert_close(F.normalize(torch.tensor(rows)), F.normalize(expected))
+
+
 @pytest.mark.parametrize("name", ["every mode, without the prompt", "every layer"])
 def test_verify_passes(workspace, source, options, name):
     MODELS[name](source)
@@ -148,12 +193,10 @@ def test_averages_best_model_evaluate_and_probe_have_the_dense_layer(workspace, 
         assert held_out["eval/loss"] == pytest.approx(last["eval/loss"], rel=1e-5)
 
 
-def test_overrides_draw_a_warning_and_reach_the_export(workspace, source, options):
+def test_overrides_reach_the_export(workspace, source, options):
     edit_json(publish_dense_model(source) / "sentence_bert_config.json", query_length=7)
     overrides = ["objective.prompts={anchor: 'bu '}", "data.max_length=9"]
-    prompts, length = warnings_of(workspace.run("train", *options, *FROZEN, *overrides))
-    assert "objective.prompts is {anchor: 'bu ', candidate: ''}" in prompts
-    assert f"data.max_length is 9, but {source} has 20" in length
+    assert warnings_of(workspace.run("train", *options, *FROZEN, *overrides)) == []
     model = SentenceTransformer(str(workspace.root / "out/export"), device="cpu")
     assert model.prompts == {"query": "bu ", "document": "", "clustering": "bo "}
     assert (model.max_seq_length, model[0].query_length) == (9, 7)
@@ -162,11 +205,8 @@ def test_overrides_draw_a_warning_and_reach_the_export(workspace, source, option
 
 def test_config_that_sets_pooling_learns_as_from_the_transformer_alone(workspace, source, options):
     publish_dense_model(source)
-    assert load_config("contrastive").objective.pooling == "mean"
     options += ["objective.pooling=mean", "data.max_length=30"]
-    pooling, parts = warnings_of(workspace.run("train", *options))
-    assert "trained with cls pooling, but objective.pooling is mean" in pooling
-    assert "2_Dense, its prompts {anchor: 'ba be ', candidate: 'bi '}, its maximum length" in parts
+    assert warnings_of(workspace.run("train", *options)) == []
     (source / "modules.json").unlink()
     plain = workspace.train("plain", *options)
     assert_close(read_weights(workspace.root / "out/export"), read_weights(plain / "export"))
@@ -181,13 +221,21 @@ def test_a_resume_with_null_pooling_keeps_the_stored_pooling(workspace, source, 
     assert_close(read_weights(resumed / "export"), read_weights(whole / "export"))
 
 
-def test_modules_and_settings_that_cannot_be_continued_are_named(workspace, source, options):
+def test_modules_and_settings_that_cannot_be_continued_are_refused(workspace, source, options):
     layers = Dropout(), Dense(16, 8, activation_function=torch.nn.RReLU()), Dense(8, 4)
-    publish_sentence_model(source, *layers, similarity_fn_name="dot")
+    publish_sentence_model(source, *layers)
     edit_json(source / "sentence_bert_config.json", document_length=7)
-    parts, similarity = warnings_of(workspace.run("train", *options, *FROZEN))
-    assert "2_Dropout, 3_Dense, 4_Dense, document_length in sentence_bert_config.json" in parts
-    assert "compares embeddings by dot" in similarity
+    parts = "exported: 3_Dense, 4_Dense, document_length in sentence_bert_config.json."
+    assert_refused(workspace.run("train", *options), parts, "set objective.pooling")
+    assert_refused(workspace.run("train", *starting_from(source)), parts, "accept_differences")
+
+
+def test_export_of_a_dot_product_model_compares_by_the_cosine(workspace, source, options):
+    publish_sentence_model(source, similarity_fn_name="dot")
+    model = SentenceTransformer(str(workspace.train("out", *options) / "export"), device="cpu")
+    embeddings = model.encode(TEXTS, convert_to_tensor=True)
+    units = F.normalize(embeddings)
+    assert_close(model.similarity(embeddings, embeddings), units @ units.T)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +279,17 @@ def test_launched_workers_take_the_models_length_too(workspace, source, options,
         ),
     ],
 )
-def test_prompts_under_other_names_are_trained_with(workspace, source, options, settings, expected):
-    publish_sentence_model(source, **settings)
-    assert dict(load_inputs(workspace.config(*options)).config.objective.prompts) == expected
+def test_prompts_under_other_names_are_trained_with_and_applied_by_the_export(
+    workspace, source, options, settings, expected
+):
+    (publish_sentence_model(source) / "config_sentence_transformers.json").write_text(
+        json.dumps(settings)
+    )
+    out = workspace.train("out", *options, *FROZEN)
+    assert dict(Checkpoints(out).newest().config.objective.prompts) == expected
+    model, exported = (
+        SentenceTransformer(str(source), device="cpu"),
+        stock_embeddings(out / "export"),
+    )
+    for role, prompt in expected.items():
+        assert_close(exported[role], model.encode(TEXTS, prompt=prompt, convert_to_tensor=True))

@@ -20,7 +20,7 @@ from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
 from support.model_tables import with_current_tables
 from support.model_types import tiny_model
 from support.published import edit_config, fields_in, tensors_in, warnings_of, write_tensors
-from support.workspace import CONTRASTIVE, VOCABULARY, assert_refused, read_metrics
+from support.workspace import CONTRASTIVE, assert_refused, read_metrics
 
 TEXT = torch.arange(5, 18)[None]
 FAST = ("bert", "camembert", "data2vec-text", "electra", "ernie", "modernbert", "roberta")
@@ -158,9 +158,9 @@ def test_a_size_under_the_types_own_name_must_fit_the_weights(workspace):
     assert_refused(result, "model.config.dim: it is 32, but the weights")
 
 
-def test_a_size_that_the_type_derives_gets_a_warning(workspace):
-    [warning] = warnings_of(workspace.run("train", *new_model("xlm", "intermediate_size: 20")))
-    assert "intermediate_size is ignored" in warning
+def test_a_size_that_the_type_derives_gets_a_note(workspace):
+    result = workspace.run("train", *new_model("xlm", "intermediate_size: 20"))
+    assert "intermediate_size is ignored" in result.stdout
 
 
 def test_a_phase_changes_the_rotations_of_a_type_with_one_kind_of_layer(workspace):
@@ -187,25 +187,25 @@ def test_types_whose_layers_fail_under_autocast_train_in_bf16(workspace, model_t
     assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.02)
 
 
-def test_sparse_big_bird_continues_with_full_attention(workspace):
-    result = workspace.run(
-        "train", *continuing(workspace, "big_bird", attention_type="block_sparse")
-    )
-    assert any("use original_full" in warning for warning in warnings_of(result))
+def test_sparse_big_bird_continues_only_if_the_user_asks_for_full_attention(workspace):
+    options = continuing(workspace, "big_bird", attention_type="block_sparse")
+    full = "model.config.attention_type=original_full"
+    assert_refused(workspace.run("train", *options), full)
+    workspace.train("out", *options, full)
     assert fields_in(workspace.root / "out/export")["attention_type"] == "original_full"
 
 
-def test_deberta_v3_as_published_trains_its_own_head_and_loses_no_tensor(workspace):
+def test_deberta_v3_as_published_trains_its_own_head(workspace):
     options, source = continuing(workspace, "deberta-v2"), workspace.root / "source"
     edit_config(source, without=["legacy", "architectures"], pos_att_type="p2c|c2p")
     unused = {
         "mask_predictions.classifier.weight": torch.rand(1, 16),
         "deberta.embeddings.position_embeddings.weight": torch.rand(64, 16),
     }
-    write_tensors(source, published := tensors_in(source) | unused)
-    warnings = " ".join(warnings_of(workspace.run("train", *options, "optimizer.lr=1e-4")))
-    assert all(name in warnings for name in unused)
-    assert "newly initialized" not in warnings
+    write_tensors(source, (published := tensors_in(source)) | unused)
+    result = workspace.run("train", *options, "optimizer.lr=1e-4")
+    assert warnings_of(result) == []
+    assert "newly initialized" not in result.stdout
     exported = tensors_in(workspace.root / "out/export")
     torch.testing.assert_close(exported, published, atol=1e-4, rtol=0)
     name = "lm_predictions.lm_head.dense.weight"
@@ -214,27 +214,27 @@ def test_deberta_v3_as_published_trains_its_own_head_and_loses_no_tensor(workspa
     assert (config.legacy, config.norm_rel_ebd, config.conv_act) == (False, "layer_norm", "gelu")
 
 
-@pytest.mark.parametrize("objective", [[], [*CONTRASTIVE, "objective.pairs=dropout"]])
+@pytest.mark.parametrize("objective", [[], CONTRASTIVE])
 def test_esm_keeps_its_contact_head_under_weight_decay(workspace, objective):
     options = [*continuing(workspace, "esm"), "optimizer={name: adamw, weight_decay: 0.5}"]
     exported = tensors_in(workspace.train("out", *options, *objective) / "export")
     published, name = tensors_in(workspace.root / "source"), "esm.contact_head.regression.weight"
-    assert len(exported) >= len(published)
-    assert torch.equal(exported[name], published[name])
+    assert torch.equal(exported[name.removeprefix("esm." * bool(objective))], published[name])
 
 
 @pytest.mark.parametrize("model_type", ["gte", "jina_embeddings_v3", "nomic_bert", "ultrabert"])
-def test_types_that_rename_their_tensors_keep_their_head_through_contrastive(workspace, model_type):
-    options = [*continuing(workspace, model_type), *CONTRASTIVE, "objective.pairs=dropout"]
+def test_types_that_rename_their_tensors_keep_their_encoder_through_contrastive(
+    workspace, model_type
+):
+    options = [*continuing(workspace, model_type), *CONTRASTIVE]
     export = workspace.train("out", *options, "optimizer.lr=1e-9") / "export"
-    logits = AutoModelForMaskedLM.from_pretrained(export)(input_ids=TEXT).logits
-    assert logits.shape[-1] == len(VOCABULARY)
-    torch.testing.assert_close(logits, tiny_model(model_type)(input_ids=TEXT).logits)
+    models = transformers.AutoModel.from_pretrained(export), tiny_model(model_type).base_model
+    torch.testing.assert_close(*(model(input_ids=TEXT).last_hidden_state for model in models))
 
 
 def test_text_is_dropped_from_the_settings_of_single_layers(workspace):
     options = continuing(workspace, "neomme")
     settings = {"1": {"attn_implementation": "nobody/attention-kernel"}}
     edit_config(workspace.root / "source", per_layer_config=settings)
-    export = workspace.train("out", *options) / "export"
+    export = workspace.train("out", *options, "model.accept_differences=true") / "export"
     assert "nobody" not in (export / "config.json").read_text()

@@ -13,6 +13,8 @@ from pretrain.training.inputs import load_inputs
 from support.published import edit_config, fields_in, publish, starting_from, warnings_of
 from support.workspace import CONTRASTIVE, assert_refused
 
+ACCEPT = "model.accept_differences=true"
+
 
 @pytest.fixture
 def source(workspace):
@@ -45,8 +47,7 @@ def test_fields_that_name_code_are_not_followed_or_exported(workspace, source):
         "save_pretrained": 1,
     }
     edit_config(source, **named, **others, pooler_num_fc_layers=3)
-    [warning] = warnings_of(workspace.run("train", *starting_from(source)))
-    assert all(name in warning for name in named)
+    assert warnings_of(workspace.run("train", *starting_from(source), ACCEPT)) == []
     export = workspace.root / "out/export"
     assert not fields_in(export).keys() & {*named, *others}
     assert fields_in(export)["pooler_num_fc_layers"] == 3

@@ -228,14 +228,26 @@ def test_files_of_pairs_joined_with_cat_lose_no_record(workspace):
     assert "texts cut to data.max_length: 3" in result.stdout
 
 
-@pytest.mark.parametrize(("batch_size", "words"), [(18, "own negatives"), (1, "batch of 1,")])
-def test_batch_with_poor_negatives_gives_a_warning(workspace, batch_size, words):
-    options = [*CONTRASTIVE, f"data.train={workspace.root}/pairs.jsonl"]
-    assert words in workspace.run("train", *options, f"train.batch_size={batch_size}").stderr
+def test_settings_that_teach_nothing_are_refused(workspace):
+    result = workspace.run("train", *CONTRASTIVE, "train.batch_size=1")
+    assert_refused(result, "train.batch_size", "no other text is a negative")
+    workspace.train("hard", *CONTRASTIVE, workspace.data("pairs.jsonl"), "train.batch_size=1")
+    result = workspace.run("train", *CONTRASTIVE, "objective.pairs=dropout", *MODERNBERT)
+    assert_refused(result, "has no dropout", "model.config.embedding_dropout=0.1")
+
+
+def test_dropout_pairs_are_single_records_by_default(workspace):
+    config, texts = workspace.root / "run.yaml", ["ba be", "ko ku ki", "mo"]
+    config.write_text(config.read_text().replace("  layout: lines\n", ""))
+    workspace.write("a.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in texts))
+    options = [*CONTRASTIVE, "objective.pairs=dropout", workspace.data("a.jsonl")]
+    shown = workspace.run("inspect", *options, "--rows", 3).stdout
+    assert all(f"anchor:   [CLS] {text} [SEP]\n" in shown for text in texts)
 
 
 def test_loss_near_zero_passes_verify(workspace):
     options = ["objective={name: contrastive, pairs: dropout, temperature: 0.01}", *MODERNBERT]
+    options.append("model.config.mlp_dropout=0")
     result = verify(
         workspace.config(*options, "data.layout=blocks", "data.max_length=5"), SingleWorker(), 2
     )

@@ -1,6 +1,7 @@
 """Masked duplicates, Matryoshka sizes, prompts, the anchors' length, and held-out dropout."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -92,14 +93,16 @@ def test_positives_that_were_not_drawn_are_masked_too(workspace):
     assert (last["loss"], last["grad_norm"], last["eval/loss"]) == (0, 0, 0)
 
 
-def test_frequent_duplicates_give_a_warning_unless_they_are_masked(workspace):
-    def warnings(name, *options):
-        return workspace.run("train", *options, "train.steps=1", "data.eval=null", name=name).stderr
-
-    twins = with_records(workspace)
-    assert "5 of 8 anchors have their own positive" in warnings("off", *twins)
-    assert "own positive" not in warnings("on", *twins, "objective.mask_duplicates=true")
-    assert "own positive" not in warnings("none", *CONTRASTIVE, workspace.data("pairs.jsonl"))
+def test_duplicates_are_masked_by_default(workspace):
+    same = "".join(
+        json.dumps({"anchor": w, "positive": "ko ku"}) + "\n" for w in ("ba", "be", "bi")
+    )
+    workspace.write("same.jsonl", same)
+    options = [*CONTRASTIVE, workspace.data("same.jsonl"), "train={steps: 1, batch_size: 3}"]
+    last = read_metrics(workspace.train("on", *options))[-1]
+    assert (last["loss"], last["eval/retrieval_accuracy"]) == (0, 1)
+    last = read_metrics(workspace.train("off", *options, "objective.mask_duplicates=false"))[-1]
+    assert last["loss"] == pytest.approx(math.log(3), rel=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -260,8 +263,3 @@ def test_spans_keep_their_ends_together_under_prompts_and_a_short_anchor(workspa
 )
 def test_unusable_setting_is_refused(workspace, setting, fragments):
     assert_refused(workspace.run("prepare", *CONTRASTIVE, f"objective={{{setting}}}"), *fragments)
-
-
-def test_sizes_without_the_whole_embedding_give_a_warning(workspace):
-    result = workspace.run("prepare", *CONTRASTIVE, "objective.matryoshka_dims=[8, 4]")
-    assert "only the first 8 of the 16 dimensions" in result.stderr

@@ -80,11 +80,13 @@ def test_continues_from_a_generator_and_discriminator_published_separately(works
     expected = read_weights(export)
     generator = shutil.move(export / "generator", workspace.root / "generator")
     options = [*ELECTRA, f"model.init_from={export}", "optimizer.lr=0"]
-    assert "The generator is new" in workspace.run("train", *options, name="alone").stderr
+    assert "The generator is new" in workspace.run("train", *options, name="alone").stdout
     options.append(f"objective.generator_init_from={generator}")
     assert relative_error(read_weights(workspace.train("out", *options) / "export"), expected) == 0
     other = workspace.train("other", *ELECTRA, "model.config.embedding_size=4") / "export/generator"
-    result = workspace.run("prepare", *options, f"objective.generator_init_from={other}")
+    result = workspace.run(
+        "prepare", "objective.embeddings=tied", *options, f"objective.generator_init_from={other}"
+    )
     assert_refused(result, "the generator's embedding_size is 4")
 
 

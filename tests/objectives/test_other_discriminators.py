@@ -19,7 +19,6 @@ from pretrain.verify.report import render_table
 from support.launching import run_jobs
 from support.published import (
     edit_config,
-    fields_in,
     publish,
     starting_from,
     tensors_in,
@@ -157,14 +156,18 @@ def test_verify_passes(on_three_workers, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_published_masked_lm_starts_both_networks_and_keeps_its_head(workspace, family):
+def test_published_masked_lm_starts_both_networks_and_only_the_generator_has_its_head(
+    workspace, family
+):
     source = publish_masked_lm(workspace.root / "source", family, num_hidden_layers=4)
     result = workspace.run("train", *starting_from(source), RTD, *FROZEN)
     assert "with the first 2 of its 4 layers" in result.stdout
-    assert sum("has them as they are" in warning for warning in warnings_of(result)) == 1
+    assert warnings_of(result) == []
     published, export = tensors_in(source), workspace.root / "out/export"
     exported = tensors_in(export)
-    assert all(torch.equal(exported[name], tensor) for name, tensor in published.items())
+    for name, tensor in published.items():
+        is_head = name.startswith(("cls.", "lm_head.", "head.", "decoder."))
+        assert name not in exported if is_head else torch.equal(exported[name], tensor)
     first_half = {n: t for n, t in published.items() if ".2." not in n and ".3." not in n}
     assert relative_error(tensors_in(export / "generator"), first_half) == 0
 
@@ -188,7 +191,7 @@ def test_export_loads_with_the_summed_embeddings_and_can_be_continued(workspace,
     assert torch.equal(stock.get_input_embeddings().weight, summed)
 
     result = workspace.run("train", *starting_from(export), RTD, *FROZEN)
-    assert not any("newly initialized" in w or "mask_pred" in w for w in warnings_of(result))
+    assert "newly initialized" not in result.stdout
     torch.testing.assert_close(read_weights(workspace.root / "out/export"), read_weights(export))
 
 
@@ -197,9 +200,10 @@ def test_files_like_those_of_deberta_v3_keep_both_of_their_heads(workspace):
     add_detection_head(source)
     edit_config(source, without=["legacy", "architectures"], pos_att_type="p2c|c2p")
     result = workspace.run("train", *starting_from(source), RTD, *FROZEN)
-    assert not any("newly initialized" in warning for warning in warnings_of(result))
+    assert "newly initialized" not in result.stdout
     published, export = tensors_in(source), workspace.root / "out/export"
-    assert relative_error(tensors_in(export), published) == 0
+    trained = {n: t for n, t in published.items() if not n.startswith("lm_predictions.")}
+    assert relative_error(tensors_in(export), trained) == 0
     name = "lm_predictions.lm_head.dense.weight"
     assert torch.equal(tensors_in(export / "generator")[name], published[name])
 
@@ -209,7 +213,7 @@ def test_added_word_has_one_embedding_in_both_networks(workspace):
     add_detection_head(source)
     options = [*starting_from(source), RTD, "tokenizer.add_tokens=[bas]", *FROZEN]
     result = workspace.run("train", *options)
-    assert not any("mask_pred" in w or "layer.1" in w for w in warnings_of(result))
+    assert warnings_of(result) == []
     name, export = "bert.embeddings.word_embeddings.weight", workspace.root / "out/export"
     old = tensors_in(source)[name]
     pieces = old[[VOCABULARY.index("ba"), VOCABULARY.index("##s")]]
@@ -339,8 +343,9 @@ def test_narrower_generator_needs_embeddings_of_its_own(workspace):
     source = publish_masked_lm(workspace.root / "source", "Bert")
     narrow = publish_masked_lm(workspace.root / "narrow", "Bert", hidden_size=8)
     options = [*starting_from(source), RTD, f"objective.generator_init_from={narrow}", *FROZEN]
-    assert_refused(workspace.run("train", *options), "hidden_size is 8", "embeddings to untied")
-    export = workspace.train("out", *options, "objective.embeddings=untied") / "export"
+    tied = workspace.run("train", *options, "objective.embeddings=tied")
+    assert_refused(tied, "hidden_size is 8", "embeddings to untied")
+    export = workspace.train("out", *options) / "export"
     assert relative_error(tensors_in(export / "generator"), tensors_in(narrow)) == 0
 
 
@@ -349,13 +354,11 @@ def test_generator_with_rotations_needs_heads_of_an_even_size(workspace):
     assert_refused(result, "objective.generator_width", "heads of size 5")
 
 
-def test_generator_that_gets_other_rotations_is_named(workspace):
+def test_generator_that_gets_other_rotations_is_refused(workspace):
     source = publish_masked_lm(workspace.root / "source", "ModernBert")
     publish_masked_lm(source / "generator", "ModernBert", global_rope_theta=50.0)
     result = workspace.run("train", *starting_from(source), RTD, *FROZEN)
-    assert any("other rope_parameters" in warning for warning in warnings_of(result))
-    generator = fields_in(workspace.root / "out/export/generator")
-    assert generator["rope_parameters"] == fields_in(source)["rope_parameters"]
+    assert_refused(result, "was trained with other rope_parameters")
 
 
 def test_detection_head_of_another_shape_is_refused(workspace):

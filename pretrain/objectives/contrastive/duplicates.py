@@ -5,9 +5,7 @@ A pair is known by the XOR of its two hashes.
 """
 
 import hashlib
-import logging
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +13,7 @@ from torch import Tensor
 
 from pretrain.data.examples.base import PairRows, Rows
 
-log = logging.getLogger(__name__)
-
-MOST_ANCHORS_CHECKED = 1024  # Of a larger batch only the start is read, which finds fewer.
-FREQUENT_DUPLICATES = 0.05  # This is a fraction of the anchors.
 HASH_NAMES = ("anchor_hashes", "candidate_hashes", "pair_hashes")
-_ANCHORS_AT_ONCE = 64
 
 
 def hash_texts(rows: PairRows) -> dict[str, Tensor]:
@@ -52,17 +45,3 @@ def are_paired(
     # `torch.isin` would make the host wait for a GPU.
     known = pairs.sort().values
     return known[torch.searchsorted(known, wanted).clamp(max=len(known) - 1)] == wanted
-
-
-def warn_of_duplicates(step: Any) -> None:
-    """Warn if many anchors of this step have one of their positives among their negatives."""
-    draws = step.draws(range(min(step.batch_size, MOST_ANCHORS_CHECKED)))
-    hashes, starts = hash_texts(step.rows(draws)), range(0, len(draws), _ANCHORS_AT_ONCE)
-    tables = (are_paired(hashes, slice(n, n + _ANCHORS_AT_ONCE), slice(None)) for n in starts)
-    count = sum(int((table.sum(dim=1) > 1).sum()) for table in tables)
-    if count >= FREQUENT_DUPLICATES * len(draws):
-        log.warning(
-            "In step %d, %d of %d anchors have their own positive under another row, where it "
-            "counts as a negative. Set objective.mask_duplicates=true to leave those out.",
-            *(step.number, count, len(draws)),
-        )

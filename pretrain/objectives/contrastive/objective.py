@@ -1,6 +1,5 @@
 """InfoNCE: each anchor must pick its positive out of all candidates in the global batch."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,26 +16,15 @@ from pretrain.data.examples.pairs import DropoutPairs, Pairs, RecordPairs, SpanP
 from pretrain.data.examples.prompts import row_format
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
-from pretrain.errors import SettingError
+from pretrain.errors import InputError, SettingError
 from pretrain.models.encoder import states_of_real_tokens
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
-from pretrain.objectives.base import Batch, CoupledObjective, Outcome, Tokenize, ratio, real_tokens
-from pretrain.objectives.contrastive.duplicates import (
-    HASH_NAMES,
-    are_paired,
-    hash_texts,
-    warn_of_duplicates,
-)
-from pretrain.objectives.contrastive.head import SentenceHead
+from pretrain.objectives.base import Batch, CoupledObjective, Outcome, ratio, real_tokens
+from pretrain.objectives.contrastive.duplicates import HASH_NAMES, are_paired, hash_texts
 from pretrain.objectives.contrastive.options import ContrastiveOptions
-from pretrain.objectives.contrastive.source import (
-    defaults_of_source,
-    sentence_model,
-    warn_about_changes,
-)
-
-log = logging.getLogger(__name__)
+from pretrain.objectives.sentence_head import SentenceHead, Tokenize
+from pretrain.objectives.sentence_model import SentenceModel, continued_model
 
 MIN_LEARNED_TEMPERATURE = 0.01  # As in CLIP. Without a limit, it falls until training diverges.
 # The statistics that have an entry for each Matryoshka size, and the metrics that they give.
@@ -67,7 +55,9 @@ class Contrastive(CoupledObjective):
         self.embedding_sizes = options.matryoshka_dims or ()
         self.evaluates_with_dropout = options.pairs == "dropout"
         self.encoder = source.build(AutoModel)
-        self.head = SentenceHead(sentence_model(options, source), source.folder, source.dtype)
+        model = _sentence_model(options, source)
+        model = replace(model, settings=model.settings.trained_with(options.prompts))
+        self.head = SentenceHead(model, source.folder, source.dtype)
         if options.learn_temperature:
             start = torch.tensor(math.log(options.temperature), dtype=source.dtype)
             self.log_temperature = torch.nn.Parameter(start)
@@ -76,7 +66,18 @@ class Contrastive(CoupledObjective):
     def resolve(
         cls, options: ContrastiveOptions, source: ModelSource, config: Any
     ) -> dict[str, Any]:
-        return defaults_of_source(options, source, config)
+        layout = {"data.layout": "lines"} if options.pairs == "dropout" else {}
+        if not (model := _whole_model(options, source)):
+            return layout | {"objective.pooling": "mean"}
+        lengths = config.row_lengths()
+        if "max_length" not in config.data.model_fields_set:
+            lengths["data.max_length"] = model.max_length
+        return layout | {
+            "data.max_length": model.max_length,
+            "objective.prompts": model.settings.training_prompts,
+            "objective.anchor_max_length": model.query_length
+            and min(model.query_length, max(lengths.values())),
+        }
 
     @classmethod
     def reads_pairs(cls, options: ContrastiveOptions) -> bool | None:
@@ -84,33 +85,37 @@ class Contrastive(CoupledObjective):
 
     @classmethod
     def lowercases(cls, options: ContrastiveOptions, source: ModelSource) -> bool:
-        return sentence_model(options, source).lowercase
-
-    @classmethod
-    def warn_about_source(
-        cls, options: ContrastiveOptions, source: ModelSource, config: Any, tokenizer: Tokenizer
-    ) -> None:
-        warn_about_changes(options, config.data.max_length, source, tokenizer)
+        return _sentence_model(options, source).lowercase
 
     @classmethod
     def check(cls, options: ContrastiveOptions, source: ModelSource) -> None:
-        rates = [getattr(source.config, name, 0) for name in _ENCODER_DROPOUTS]
-        if options.pairs == "dropout" and not any(rates):
-            log.warning("The model has no dropout, so the views are equal. Set it in model.config.")
         if options.matryoshka_dims and (width := getattr(source.config, "hidden_size", None)):
-            size = sentence_model(options, source).embedding_size(width)
+            size = _sentence_model(options, source).embedding_size(width)
             if (largest := max(options.matryoshka_dims)) > size:
                 raise SettingError(
                     "objective.matryoshka_dims",
                     f"it lists {largest}, but the model's embeddings have {size} dimensions. List "
                     f"sizes of at most {size}.",
                 )
-            if largest < size:
-                log.warning(
-                    "objective.matryoshka_dims trains only the first %d of the %d dimensions that "
-                    "the export has. To train the whole embedding too, add %d to the list.",
-                    *(largest, size, size),
-                )
+
+    @classmethod
+    def check_training(cls, inputs: Any, examples: Any) -> None:
+        """Refuse settings under which the loss teaches nothing."""
+        config, source = inputs.config, inputs.source
+        if config.train.batch_size == 1 and not examples.notes.get("hard negatives"):
+            raise SettingError(
+                "train.batch_size", "in a batch of 1, no other text is a negative. Raise it."
+            )
+        rates = {
+            n: getattr(source.config, n) for n in _ENCODER_DROPOUTS if hasattr(source.config, n)
+        }
+        is_given = any("dropout" in name for name in config.model.config)
+        if inputs.options.pairs == "dropout" and rates and not (any(rates.values()) or is_given):
+            raise SettingError(
+                "objective.pairs",
+                "the model has no dropout, so the two views of a text would be equal. Set "
+                f"model.config.{next(iter(rates))}=0.1, or set this key to spans.",
+            )
 
     @classmethod
     def examples(cls, options: ContrastiveOptions, split: Split) -> Pairs:
@@ -143,35 +148,19 @@ class Contrastive(CoupledObjective):
         return DropoutPairs(examples)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Under `include_prompt: false`, the pooling skips a prompt and the token before it."""
-        if self.options.prompts and not self.head.model.include_prompt:
-            for view, prompt in self.options.prompts:
-                if prompt:
-                    self.head.skipped_tokens[view] = 1 + len(
-                        tokenizer.encode_batch([prompt])[0].ids
-                    )
-
-    def warn_about_batch(self, step: Any) -> None:
-        if step.batch_size == 1 or not self.options.mask_duplicates:
-            super().warn_about_batch(step)
-        if 1 < step.batch_size <= step.smallest_corpus and not self.options.mask_duplicates:
-            warn_of_duplicates(step)
+        self.head.use_tokenizer(tokenizer)
 
     def networks(self) -> dict[str, Any]:
         return {"": self.encoder}
 
     def export_files(self, max_length: int) -> dict[str, Any]:
-        # A model with custom code may have another name for its width.
-        width = getattr(self.encoder.config, "hidden_size", None)
-        width = width or self.encoder.get_input_embeddings().embedding_dim
         model = self.head.model
         return replace(
             model,
             max_length=max_length,
             # Older releases of the library refuse this key, so it is kept but never added.
             query_length=model.query_length and self.options.anchor_max_length,
-            settings=model.settings.with_prompts(self.options.prompts),
-        ).files(width)
+        ).files(self.encoder)
 
     def export_modules(self) -> dict[str, torch.nn.Module]:
         return self.head.layers_with_weights()
@@ -198,6 +187,8 @@ class Contrastive(CoupledObjective):
         return embeddings
 
     def embed_texts(self, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:
+        if role not in self.views:
+            return self.head.embed(self.encoder, texts, role, tokenize)
         prompted = [self.options.prompt_of(role) + text for text in texts]
         inputs = {f"{role}_{name}": tensor for name, tensor in tokenize(prompted).items()}
         return self.encode(Batch(inputs, {}), role)
@@ -286,6 +277,21 @@ class Contrastive(CoupledObjective):
         for candidate in range(positive, end):
             role = "positive" if candidate == positive else "negative"
             yield f"{role}: " + " ".join(real_tokens(tokenizer, inputs, candidate, "candidate_"))
+
+
+def _whole_model(options: ContrastiveOptions, source: ModelSource) -> SentenceModel | None:
+    """With `objective.pooling`, the run takes only the source's transformer."""
+    remedy = " To use only its transformer, set objective.pooling."
+    try:
+        return None if options.pooling else continued_model(source, remedy)
+    except SettingError:
+        raise
+    except InputError as error:
+        raise InputError(f"{error}{remedy}") from error
+
+
+def _sentence_model(options: ContrastiveOptions, source: ModelSource) -> SentenceModel:
+    return _whole_model(options, source) or SentenceModel((options.pooling or "mean",))
 
 
 def _texts(batch: Batch, view: str, tokenizer: Any) -> list[str]:

@@ -4,20 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from pretrain.config.values import Count, CountOrZero, Integer, OneOrMore, Positive, Section
+from pretrain.config.values import Count, CountOrZero, Integer, OneOrMore, Positive
 from pretrain.errors import SettingError
-from pretrain.objectives.options import ObjectiveOptions
-
-PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-
-
-class Prompts(Section):
-    """Text to put in front of each text, such as `{anchor: "query: ", candidate: "passage: "}`."""
-
-    anchor: str = ""
-    """The prompt of anchors. It is exported as sentence-transformers' `query` prompt."""
-    candidate: str = ""
-    """The prompt of positives and negatives. It is exported as the `document` prompt."""
+from pretrain.objectives.options import ObjectiveOptions, PoolingMode, Prompts
 
 
 class ContrastiveOptions(ObjectiveOptions):
@@ -26,7 +15,8 @@ class ContrastiveOptions(ObjectiveOptions):
     name: str = "contrastive"
     pairs: Literal["auto", "records", "spans", "dropout"] = "auto"
     """`records` reads pairs from the files. `spans` pairs neighbouring spans of a document.
-    `dropout` encodes one text twice. `auto` is `records` if the files hold pairs, else `spans`."""
+    `dropout` encodes one text twice, and makes `lines` the default of `data.layout`. `auto` is
+    `records` if the files hold pairs, else `spans`."""
     max_negatives: CountOrZero | None = None
     """Draw at most this many of a record's hard negatives, anew in each epoch. `null` uses all."""
     temperature: Positive = 0.05
@@ -39,7 +29,7 @@ class ContrastiveOptions(ObjectiveOptions):
     any other model gets `mean`. If you set this key, only the model's transformer is used."""
     symmetric: bool = False
     """Also rank each positive against all anchors, and average the two losses."""
-    mask_duplicates: bool = False
+    mask_duplicates: bool = True
     """Do not count a text as an anchor's negative if the batch also has it as that anchor's
     positive."""
     matryoshka_dims: OneOrMore[Count] | None = None
@@ -56,7 +46,9 @@ class ContrastiveOptions(ObjectiveOptions):
         "objective.prompts",
         "objective.anchor_max_length",
         "data.max_length",
+        "data.layout",
     )
+    embedding_keys = ("pooling", "prompts")
     structural_keys = ("learn_temperature",)
     specific_keys = ("temperature",)
 

@@ -15,12 +15,7 @@ from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, ratio
 from pretrain.objectives.masked import MaskedObjective, masked_pass, padded_count
-from pretrain.objectives.masking import (
-    choose_positions,
-    mask_prob_of,
-    masked_batch,
-    warn_about_unknown_words,
-)
+from pretrain.objectives.masking import choose_positions, mask_prob_of, masked_batch
 from pretrain.objectives.mlm.options import MlmOptions
 
 
@@ -46,9 +41,7 @@ class MaskedLanguageModel(MaskedObjective):
 
     @classmethod
     def examples(cls, options: MlmOptions, split: Split) -> ExampleSet:
-        examples = split.examples(options.sentence_task)
-        warn_about_unknown_words(options, split, examples.corpus)
-        return examples
+        return split.examples(options.sentence_task)
 
     def networks(self) -> dict[str, Any]:
         return {"": self.model}

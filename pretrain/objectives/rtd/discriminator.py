@@ -20,7 +20,7 @@ from pretrain.errors import InputError
 from pretrain.models.encoder import hidden_states
 from pretrain.models.layout import packed_layout
 from pretrain.models.source import ModelSource
-from pretrain.models.weights import read_weights
+from pretrain.models.weights import read_weights, record_of
 from pretrain.objectives.base import ratio
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,14 @@ def build_discriminator(source: ModelSource) -> Any:
     network = replace(source, used_elsewhere="|".join(names)).build(AutoModel)
     network.add_module(DETECTION_HEAD, head)
     if source.folder:
-        _load_head(head, source.folder)
+        missing = _load_head(head, source.folder)
+        network.build_record = replace(record_of(network), new_names=missing)
     return network
 
 
 @torch.no_grad()
-def _load_head(head: DetectionHead, folder: Path) -> None:
+def _load_head(head: DetectionHead, folder: Path) -> list[str]:
+    """Returns the names of the tensors that the folder lacks."""
     # A new head that said "replaced" half of the time would teach a pretrained encoder to give
     # every token the same state, since that is the quickest way to lower the loss.
     head.classifier.bias.fill_(_USUAL_LOG_ODDS)
@@ -84,10 +86,8 @@ def _load_head(head: DetectionHead, folder: Path) -> None:
                 "config.json."
             )
     if missing:
-        log.warning(
-            "%s lacks weights of the detection head, which are newly initialized: %s.",
-            *(folder, ", ".join(missing)),
-        )
+        log.info("%s has no trained detection head, so that is newly initialized.", folder)
+    return missing
 
 
 def detection_logits(network: Any, inputs: dict[str, Tensor]) -> Tensor:

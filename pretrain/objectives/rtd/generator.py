@@ -10,6 +10,7 @@ with 2 * sqrt(V) random numbers in place of V.
 import copy
 import logging
 import math
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,11 +23,8 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of, output_layer
 from pretrain.models.config import field_names_for, read_config, sizes_for_width
-from pretrain.models.source import (
-    ModelSource,
-    warn_about_ignored_parts,
-    warn_about_other_vocabulary,
-)
+from pretrain.models.source import ModelSource
+from pretrain.models.weights import read_weights
 from pretrain.objectives.rtd.options import RtdOptions
 from pretrain.randomness import KEY_STEP, MIXING_FACTORS
 
@@ -34,6 +32,7 @@ log = logging.getLogger(__name__)
 
 GENERATOR_FOLDER = "generator"
 _OTHER_TABLES = ("position_embeddings", "token_type_embeddings")
+_IN_EMBEDDINGS = re.compile(r"(\w*embeddings|embed_tokens)\..*(weight|bias)")
 _FIELDS_OF_EACH_LAYER = ("layer_types", "attention_window", "attention_windows", "rope_theta")
 _COPIED_FIELDS = (
     "hidden_dropout_prob",
@@ -49,15 +48,40 @@ _COPIED_FIELDS = (
 
 
 def generator_source(discriminator: ModelSource, options: RtdOptions) -> ModelSource:
-    """The generator in the options, or else the one saved with the discriminator, or a new one."""
-    trained: ModelSource | None
-    if options.generator_init_from and not discriminator.is_checkpoint:
-        trained = discriminator.load(options.generator_init_from, "objective.generator_init_from")
-    else:
-        trained = discriminator.load_subfolder(GENERATOR_FOLDER)
-    if trained:
+    if trained := _saved_generator(discriminator, options):
         return _trained_generator(discriminator, options, trained)
     return _new_generator(discriminator, options)
+
+
+def _saved_generator(discriminator: ModelSource, options: RtdOptions) -> ModelSource | None:
+    """The generator in the options, or else any that was saved with the discriminator."""
+    if options.generator_init_from and not discriminator.is_checkpoint:
+        return discriminator.load(options.generator_init_from, "objective.generator_init_from")
+    return discriminator.load_subfolder(GENERATOR_FOLDER)
+
+
+def embeddings_of_source(discriminator: ModelSource, options: RtdOptions) -> str | None:
+    """The value of `objective.embeddings` under which a trained generator keeps its own."""
+    if discriminator.is_checkpoint or not (generator := _saved_generator(discriminator, options)):
+        return None
+    ours, theirs = _stored_embeddings(generator), _stored_embeddings(discriminator)
+    if ours and all(name in theirs and ours[name].equal(theirs[name]) for name in ours):
+        return "tied"
+    can_share = all(
+        getattr(generator.config, name, None) == getattr(discriminator.config, name, None)
+        for name in _fields_of_embeddings(discriminator.config)
+    )
+    return "disentangled" if can_share and generator.config.model_type != "electra" else "untied"
+
+
+def _stored_embeddings(source: ModelSource) -> dict[str, Tensor]:
+    tensors = read_weights(source.folder) if source.folder else {}
+    return {m[0]: t.float() for n, t in tensors.items() if (m := _IN_EMBEDDINGS.search(n))}
+
+
+def _fields_of_embeddings(config: Any) -> tuple[str, ...]:
+    width = "embedding_size" if hasattr(config, "embedding_size") else "hidden_size"
+    return width, "type_vocab_size", "position_biased_input"
 
 
 def _new_generator(discriminator: ModelSource, options: RtdOptions) -> ModelSource:
@@ -113,8 +137,7 @@ def _trained_generator(
 ) -> ModelSource:
     change = discriminator.vocabulary_change
     wanted, config, key = discriminator.config, generator.config, generator.key
-    width = "embedding_size" if hasattr(wanted, "embedding_size") else "hidden_size"
-    shared = (width, "type_vocab_size", "position_biased_input")
+    shared = _fields_of_embeddings(wanted)
     for name in ("model_type", "vocab_size", *(() if options.embeddings == "untied" else shared)):
         value, other = getattr(config, name, None), getattr(wanted, name, None)
         other = change.old_size if change and name == "vocab_size" else other
@@ -132,21 +155,24 @@ def _trained_generator(
     return generator
 
 
-def warn_about_generator(
+def check_generator(
     options: RtdOptions, discriminator: ModelSource, config: Any, tokenizer: Tokenizer
 ) -> None:
-    """The warnings about `objective.generator_init_from`, which replaces any saved generator."""
-    key, name = "objective.generator_init_from", options.generator_init_from
-    if not name or discriminator.is_checkpoint:
+    """Refuse a trained generator that the discriminator's tokens or positions would not suit."""
+    if not (generator := _saved_generator(discriminator, options)):
         return
-    folder = discriminator.load(name, key).folder
-    assert folder is not None
-    warn_about_ignored_parts(folder, key, discriminator.config)
     if not config.model.new_vocabulary:
-        warn_about_other_vocabulary(tokenizer, folder, key, cache_dir(config.data))
-    saved = discriminator.folder and discriminator.folder / GENERATOR_FOLDER
-    if saved and saved.is_dir() and saved.resolve() != folder.resolve():
-        log.warning("The weights in %s are not used or exported.", saved)
+        generator.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
+    # What model.config changes in a discriminator also holds for a generator that was like it.
+    folder, wanted = discriminator.folder, discriminator.config
+    stored = read_config(folder, discriminator.key, wanted.model_type) if folder else wanted
+    for name in ("rope_parameters", "max_relative_positions"):
+        value, *suitable = (getattr(c, name, None) for c in (generator.config, wanted, stored))
+        if value not in suitable:
+            generator.refuse_difference(
+                f"the generator in {generator.folder} was trained with other {name}, and would "
+                "get the discriminator's. Name two models that were trained together."
+            )
 
 
 def report_start(generator: ModelSource, discriminator: ModelSource) -> None:
@@ -155,21 +181,13 @@ def report_start(generator: ModelSource, discriminator: ModelSource) -> None:
         return
     if generator.folder is None:
         if discriminator.folder:
-            log.warning("The generator is new. To continue one, set objective.generator_init_from.")
+            log.info("The generator is new. To continue one, set objective.generator_init_from.")
     elif generator.folder == discriminator.folder and generator.used_elsewhere:
         log.info(
             "The generator starts as a copy of %s, with the first %d of its %d layers.",
             generator.folder,
             *(source.config.num_hidden_layers for source in (generator, discriminator)),
         )
-    elif rotations := getattr(generator.config, "rope_parameters", None):
-        trained = read_config(generator.folder, "objective.generator_init_from").rope_parameters
-        if trained != rotations:
-            log.warning(
-                "The generator in %s was trained with other rope_parameters, and now gets the "
-                "discriminator's.",
-                generator.folder,
-            )
 
 
 def embedding_tables(network: Any) -> list[Any]:
@@ -185,31 +203,12 @@ def _tied_modules(network: Any) -> dict[str, Any]:
     return {n: m for n, m in network.base_model.named_children() if tables & set(m.modules())}
 
 
-def share_embeddings(
-    generator: Any, discriminator: Any, how: str, source: ModelSource, other_source: ModelSource
-) -> None:
-    """`how` is `objective.embeddings`. The sources are the generator's and the discriminator's."""
+def share_embeddings(generator: Any, discriminator: Any, how: str, source: ModelSource) -> None:
+    """`how` is `objective.embeddings`, and `source` is the discriminator's."""
     if how == "disentangled":
-        _disentangle_embeddings(generator, discriminator, other_source.folder is not None)
-    if how != "tied":
-        return
-    if source.folder and (replaced := _differing_embeddings(generator, discriminator)):
-        log.warning(
-            "The generator in %s has other embeddings, which are replaced by the discriminator's: "
-            "%s. To keep them, set objective.embeddings to untied or disentangled.",
-            *(source.folder, ", ".join(replaced)),
-        )
-    _tie_embeddings(generator, discriminator)
-
-
-def _differing_embeddings(generator: Any, discriminator: Any) -> list[str]:
-    """The names of the generator's tensors that tying would replace by other values."""
-    values, others = (
-        torch.nn.ModuleDict(_tied_modules(network)).state_dict()
-        for network in (generator, discriminator)
-    )
-    prefix = generator.base_model_prefix
-    return [f"{prefix}.{name}" for name in values if not torch.equal(values[name], others[name])]
+        _disentangle_embeddings(generator, discriminator, source.folder is not None)
+    elif how == "tied":
+        _tie_embeddings(generator, discriminator)
 
 
 def _tie_embeddings(generator: Any, discriminator: Any) -> None:

@@ -4,7 +4,6 @@ A small generator fills in masked tokens by sampling, and the discriminator pred
 token was replaced. The first loss is averaged over masked tokens, and the second over real tokens.
 """
 
-import logging
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -16,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
-from pretrain.data.examples.base import ExampleSet, Rows
-from pretrain.data.split import Split
+from pretrain.data.examples.base import Rows
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of
@@ -31,13 +29,7 @@ from pretrain.objectives.masked import (
     pad_tokens,
     padded_count,
 )
-from pretrain.objectives.masking import (
-    choose_positions,
-    mask_prob_of,
-    masked_batch,
-    position_keys,
-    warn_about_unknown_words,
-)
+from pretrain.objectives.masking import choose_positions, mask_prob_of, masked_batch, position_keys
 from pretrain.objectives.rtd.discriminator import (
     HISTOGRAM_SIZE,
     build_discriminator,
@@ -47,17 +39,16 @@ from pretrain.objectives.rtd.discriminator import (
 )
 from pretrain.objectives.rtd.generator import (
     GENERATOR_FOLDER,
+    check_generator,
     embedding_tables,
+    embeddings_of_source,
     generator_source,
     gumbel_noise,
     report_start,
     sample_tokens,
     share_embeddings,
-    warn_about_generator,
 )
 from pretrain.objectives.rtd.options import RtdOptions
-
-log = logging.getLogger(__name__)
 
 COLLAPSED_RECALL = 0.01
 COLLAPSED_AUC = 0.55
@@ -75,19 +66,24 @@ class ReplacedTokenDetection(MaskedObjective):
         generator = generator_source(source, options)
         self.generator = generator.build(AutoModelForMaskedLM)
         report_start(generator, source)
-        share_embeddings(self.generator, self.discriminator, options.embeddings, generator, source)
+        share_embeddings(self.generator, self.discriminator, options.embeddings, source)
 
     @classmethod
     def resolve(cls, options: RtdOptions, source: ModelSource, config: Any) -> dict[str, Any]:
         """The options' own defaults are ELECTRA's, and other model types follow DeBERTa-v3."""
-        if source.config.model_type == "electra":
-            return {key: getattr(options, key.partition(".")[2]) for key in options.keys_from_model}
-        is_narrower = "generator_width" in options.model_fields_set and options.generator_width < 1
-        return {
-            "objective.generator_width": 1.0,
-            "objective.generator_depth": 0.5,
-            "objective.embeddings": "untied" if is_narrower else "disentangled",
-        }
+        defaults = {key: getattr(options, key.partition(".")[2]) for key in options.keys_from_model}
+        if source.config.model_type != "electra":
+            is_narrow = (
+                "generator_width" in options.model_fields_set and options.generator_width < 1
+            )
+            defaults = {
+                "objective.generator_width": 1.0,
+                "objective.generator_depth": 0.5,
+                "objective.embeddings": "untied" if is_narrow else "disentangled",
+            }
+        if embeddings := embeddings_of_source(source, options):
+            defaults["objective.embeddings"] = embeddings
+        return defaults
 
     @classmethod
     def check(cls, options: RtdOptions, source: ModelSource) -> None:
@@ -105,17 +101,11 @@ class ReplacedTokenDetection(MaskedObjective):
         return super().extra_models(options) | ({"generator_init_from": name} if name else {})
 
     @classmethod
-    def warn_about_source(
+    def check_second_models(
         cls, options: Any, source: ModelSource, config: Any, tokenizer: Tokenizer
     ) -> None:
-        super().warn_about_source(options, source, config, tokenizer)
-        warn_about_generator(options, source, config, tokenizer)
-
-    @classmethod
-    def examples(cls, options: RtdOptions, split: Split) -> ExampleSet:
-        examples = split.examples()
-        warn_about_unknown_words(options, split, examples.corpus)
-        return examples
+        super().check_second_models(options, source, config, tokenizer)
+        check_generator(options, source, config, tokenizer)
 
     def networks(self) -> dict[str, Any]:
         return {"": self.discriminator, GENERATOR_FOLDER: self.generator}

@@ -34,7 +34,7 @@ class RtdOptions(MaskingOptions):
     """Whether the two networks use the same embeddings. With `disentangled`, the discriminator adds
     its own tables to the generator's, and its loss does not train the generator's. For a model
     other than `electra`, the default is `disentangled`, or `untied` if `generator_width` is below
-    1."""
+    1. With a trained generator, the default is `tied` only if both have the same embeddings."""
 
     keys_from_model = (
         "objective.generator_width",

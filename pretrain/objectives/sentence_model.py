@@ -10,13 +10,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
+from pretrain.models.architectures.registry import usable_positions
 from pretrain.models.sentence_folder import (
     MODULES_FILE,
     listed_modules,
     modules_folder,
     read_document,
 )
-from pretrain.objectives.contrastive.options import PoolingMode, Prompts
+from pretrain.models.source import ModelSource
+from pretrain.objectives.options import PoolingMode, Prompts
 
 _SETTINGS_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 # Older releases have a flag for each mode, and concatenate the results in this order.
@@ -120,23 +122,32 @@ class Settings(BaseModel):
     truncate_dim: PositiveInt | None = None
 
     @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name or "") or ""
+
+    @property
     def training_prompts(self) -> Prompts | None:
         """The prompts of queries and documents. A model that has neither uses its default one."""
         anchor = self.prompts.get("query") or ""
         candidate = next(filter(None, map(self.prompts.get, _CANDIDATE_PROMPTS)), "")
         if not (anchor or candidate):
-            anchor = candidate = self.prompts.get(self.default_prompt_name or "") or ""
+            anchor = candidate = self.default_prompt
         return Prompts(anchor=anchor, candidate=candidate) if anchor or candidate else None
 
-    def with_prompts(self, prompts: Prompts | None) -> Self:
-        """The prompts of other tasks are kept, but none of them stays the default."""
-        prompts = prompts or Prompts()
-        if prompts == (self.training_prompts or Prompts()):
-            return self
-        named = {name: prompts.candidate for name in _CANDIDATE_PROMPTS if name in self.prompts}
-        named |= {"query": prompts.anchor, "document": prompts.candidate}
-        default = self.default_prompt_name if self.default_prompt_name in named else None
-        changes = {"prompts": self.prompts | named, "default_prompt_name": default}
+    def trained_with(self, prompts: Prompts | None) -> Self:
+        """The settings of a model whose cosines are trained under these prompts.
+
+        `encode_query` and `encode_document` need them under the names `query` and `document`. The
+        prompts of other tasks are kept, but once the prompts change, none stays the default.
+        """
+        changes: dict[str, Any] = {"similarity_fn_name": self.similarity_fn_name and "cosine"}
+        prompts, before = prompts or Prompts(), self.training_prompts or Prompts()
+        if not prompts == before == Prompts():
+            named = {name: prompts.candidate for name in _CANDIDATE_PROMPTS if name in self.prompts}
+            named |= {"query": prompts.anchor, "document": prompts.candidate}
+            changes["prompts"] = self.prompts | named
+            if prompts != before and self.default_prompt_name not in named:
+                changes["default_prompt_name"] = None
         return self.model_copy(update=changes)
 
 
@@ -160,12 +171,20 @@ class SentenceModel:
         size = sizes[-1] if sizes else width * len(self.pooling)
         return min(size, self.settings.truncate_dim or size)
 
+    def prompt_of(self, role: str) -> str:
+        """A text that is neither an anchor nor a candidate gets the default prompt."""
+        prompts = self.settings.training_prompts or Prompts()
+        return str(getattr(prompts, role, self.settings.default_prompt))
+
     def exported_paths(self) -> list[str]:
         """The subfolder of each layer in an export."""
         return [f"{n}_{type(layer).__name__}" for n, layer in enumerate(self.layers.values(), 2)]
 
-    def files(self, width: int) -> dict[str, Any]:
-        """The JSON files of an export, by path. `width` is the transformer's hidden size."""
+    def files(self, transformer: Any) -> dict[str, Any]:
+        """The JSON files of an export, by path."""
+        # A model with custom code may have another name for its width.
+        width = getattr(transformer.config, "hidden_size", None)
+        width = width or transformer.get_input_embeddings().embedding_dim
         paths = ["", "1_Pooling", *self.exported_paths()]
         kinds = [path.partition("_")[2] or "Transformer" for path in paths]
         files: dict[str, Any] = {
@@ -199,11 +218,11 @@ class SentenceModel:
         return {_POOLING_FLAGS[mode]: mode in self.pooling for mode in modes} | keys
 
 
-def read_sentence_model(transformer: Path, width: int) -> SentenceModel | None:
-    """Return None for a plain transformers model. `width` is the transformer's hidden size."""
-    folder = modules_folder(transformer)
-    if not (modules := listed_modules(folder)):
+def read_sentence_model(source: ModelSource) -> SentenceModel | None:
+    """Return None if the source is a transformer alone, as a cross-encoder is too."""
+    if not source.folder or len(modules := listed_modules(modules_folder(source.folder))) < 2:
         return None
+    folder, width = modules_folder(source.folder), getattr(source.config, "hidden_size", 0)
     left_out = [] if modules[0].kind == "Transformer" else [str(modules[0])]
     pooling, layers = None, {}
     for module in modules[1:]:
@@ -219,12 +238,24 @@ def read_sentence_model(transformer: Path, width: int) -> SentenceModel | None:
         if layer and layer.can_follow(width):
             layers[module.path] = layer
             width = layer.out_features if isinstance(layer, Dense) else width
-        else:
+        elif module.kind != "Dropout":  # That module changes no embedding.
             left_out.append(str(module))
     pooling = pooling or _PoolingFile()
     settings = read_document(folder / _SETTINGS_FILE, Settings, if_missing="{}")
     model = SentenceModel(pooling.modes, pooling.include_prompt, layers, settings)
-    return _with_transformer_settings(replace(model, left_out=tuple(left_out)), transformer)
+    model = _with_transformer_settings(replace(model, left_out=tuple(left_out)), source.folder)
+    most = usable_positions(source.config)
+    return replace(model, max_length=min(model.max_length or most, most))
+
+
+def continued_model(source: ModelSource, remedy: str = "") -> SentenceModel | None:
+    """The source's sentence model, which is refused if a run would have to leave out a part."""
+    if (model := read_sentence_model(source)) and model.left_out:
+        source.refuse_difference(
+            f"these sentence-transformers parts of {source.folder} cannot be used or exported: "
+            f"{', '.join(model.left_out)}.{remedy}"
+        )
+    return model
 
 
 def _with_transformer_settings(model: SentenceModel, transformer: Path) -> SentenceModel:

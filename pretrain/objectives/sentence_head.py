@@ -3,16 +3,25 @@
 The modules have the same tensors, under the same names, as those of sentence-transformers.
 """
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import InputError
+from pretrain.models.encoder import hidden_states
+from pretrain.models.head import at_least_float32
 from pretrain.models.sentence_folder import modules_folder
 from pretrain.models.weights import read_weights
-from pretrain.objectives.contrastive.sentence_model import Dense, Layer, LayerNorm, SentenceModel
+from pretrain.objectives.sentence_model import Dense, Layer, LayerNorm, SentenceModel
+
+# It turns texts into `input_ids` and an `attention_mask`, on the model's device.
+Tokenize = Callable[[Sequence[str]], dict[str, Tensor]]
+ROLES = ("anchor", "candidate", "text")  # A query, a document, and any other text.
 
 
 def pool(hidden: Tensor, mask: Tensor, mode: str) -> Tensor:
@@ -49,13 +58,11 @@ class NormalizeLayer(nn.Module):
 
 
 class SentenceHead(nn.Module):
-    """Its embeddings have the direction of the export's, and unit length, as the cosine needs."""
-
     def __init__(self, model: SentenceModel, transformer: Path | None, dtype: torch.dtype) -> None:
         """`transformer` is the folder of the source's transformer, if the model is not new."""
         super().__init__()
         self.model = model
-        # For anchors and for candidates, the number of first tokens that the pooling leaves out.
+        # For each role, the number of first tokens that the pooling leaves out.
         self.skipped_tokens: dict[str, int] = {}
         self.layers = nn.ModuleList(map(_build, model.layers.values())).to(dtype)
         for path, layer in zip(model.layers, self.layers, strict=True):
@@ -63,22 +70,47 @@ class SentenceHead(nn.Module):
                 assert transformer is not None
                 _load(layer, modules_folder(transformer) / path)
 
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Under `include_prompt: false`, the pooling skips a prompt and the token before it."""
+        for role in () if self.model.include_prompt else ROLES:
+            if prompt := self.model.prompt_of(role):
+                self.skipped_tokens[role] = 1 + len(tokenizer.encode_batch([prompt])[0].ids)
+
     def forward(self, hidden: Tensor, mask: Tensor, view: str) -> Tensor:
-        if count := self.skipped_tokens.get(view):
-            # The last token always stays, so that there is something to pool.
-            first = (mask.sum(dim=1, keepdim=True) - 1).clamp(max=count)
-            mask = mask * (torch.arange(mask.shape[1], device=mask.device) >= first)
+        """The export's embeddings at unit length, as the cosine needs."""
+        mask, layers = self._pooled_tokens(mask, view), list(self.layers)
         if self.model.pooling == ("mean",) and not self.layers_with_weights():
             # The sum has the direction of the mean, and normalizing keeps only the direction.
             embeddings = (hidden * mask[..., None]).sum(dim=1)
         else:
-            embeddings = torch.cat([pool(hidden, mask, mode) for mode in self.model.pooling], dim=1)
+            embeddings = self._pool(hidden, mask)
+        if layers and isinstance(layers[-1], NormalizeLayer):
+            layers.pop()
+        return F.normalize(self._through(layers, embeddings), dim=1)
+
+    def embed(self, network: Any, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:
+        """The embeddings that the export gives."""
+        inputs = tokenize([self.model.prompt_of(role) + text for text in texts])
+        hidden = at_least_float32(hidden_states(network, inputs))
+        pooled = self._pool(hidden, self._pooled_tokens(inputs["attention_mask"], role))
+        return self._through(list(self.layers), pooled)
+
+    def _pooled_tokens(self, mask: Tensor, role: str) -> Tensor:
+        if not (count := self.skipped_tokens.get(role)):
+            return mask
+        # The last token always stays, so that there is something to pool.
+        first = (mask.sum(dim=1, keepdim=True) - 1).clamp(max=count)
+        return mask * (torch.arange(mask.shape[1], device=mask.device) >= first)
+
+    def _pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        return torch.cat([pool(hidden, mask, mode) for mode in self.model.pooling], dim=1)
+
+    def _through(self, layers: list[nn.Module], embeddings: Tensor) -> Tensor:
         # A low temperature magnifies 16-bit rounding errors, and these layers are small.
-        with torch.autocast(hidden.device.type, enabled=False):
-            for layer in self.layers:
-                if not (layer is self.layers[-1] and isinstance(layer, NormalizeLayer)):
-                    embeddings = layer(embeddings)
-        return F.normalize(embeddings[:, : self.model.settings.truncate_dim], dim=1)
+        with torch.autocast(embeddings.device.type, enabled=False):
+            for layer in layers:
+                embeddings = layer(embeddings)
+        return embeddings[:, : self.model.settings.truncate_dim]
 
     def layers_with_weights(self) -> dict[str, nn.Module]:
         """They are listed by their subfolder in an export."""
