@@ -44,7 +44,7 @@ CASES = {
     "rtd": ["objective.name=rtd"],
     "rtd on two segments": [_SEGMENTS, "objective.name=rtd"],
     "contrastive spans": ["objective.name=contrastive"],
-    "contrastive dropout": ["objective={name: contrastive, pairs: dropout}"],
+    "contrastive dropout": ["objective={name: contrastive, pairs: dropout}", "data.layout=blocks"],
     "contrastive records": ["objective.name=contrastive"],
     f"{CORPUS_COUNT} corpora": [],
 }

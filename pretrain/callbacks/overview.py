@@ -110,7 +110,6 @@ def describe_run(trainer: Trainer) -> None:
         log.warning(warning)
     longest = plan.step(max((steps for _, steps in spans), key=len)[-1])
     _warn_of_idle_workers(longest.batch_size, longest.sampler.micro_batch_size, trainer.group.size)
-    trainer.objective.warn_about_batch(largest)
     arithmetic = describe_arithmetic(config.execution, hardware)
     if config.execution.bitwise:
         log.info("bitwise, given: %s", "; ".join(f"{k} {v}" for k, v in arithmetic.items()))

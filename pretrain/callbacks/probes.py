@@ -31,9 +31,8 @@ from pretrain.data.examples.base import padded_length
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.distributed.group import Group
 from pretrain.errors import SettingError
-from pretrain.models.encoder import mean_pooled_states
 from pretrain.objectives.base import Batch, Objective
-from pretrain.probes.base import MEAN_POOLED, Embeddings, Probe
+from pretrain.probes.base import PLAIN, Embeddings, Probe
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import Hardware
 from pretrain.update.gathering import gather_views
@@ -101,9 +100,7 @@ class TextEncoder:
     def _embed_batch(self, texts: Sequence[str], role: str, max_length: int) -> Tensor:
         tokenize = partial(self._tokenize, max_length=max_length)
         with evaluating(self.objective, self.hardware, uncompiled=self.execution.compile):
-            if role == MEAN_POOLED:
-                return mean_pooled_states(self.objective.networks()[""], tokenize(texts))
-            return self.objective.embed_texts(texts, role, tokenize)
+            return self.objective.embed_texts(texts, "text" if role == PLAIN else role, tokenize)
 
     def _tokenize(self, texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
         vocabulary = self.tokenizer.vocabulary

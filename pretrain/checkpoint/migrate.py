@@ -15,7 +15,7 @@ BEST_HISTORY_FOLDER = "best-history"
 # or under the name of the objective that has it.
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "": {"phases": [], "probes": {}},
-    "model": {"new_vocabulary": False, "trust_code_from": None},
+    "model": {"new_vocabulary": False, "accept_differences": False, "trust_code_from": None},
     "tokenizer": {"add_tokens": None, "learn_tokens": None},
     "data": {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),

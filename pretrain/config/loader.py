@@ -255,6 +255,13 @@ def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None
         if isinstance(old, dict) and isinstance(new, dict):
             for key in _keys_to_drop(section, old, new):
                 old.pop(key, None)
+    had_model, has_model = (_value_at(each.values, "model.init_from") for each in (base, layer))
+    fields = _value_at(base.values, "model.config")
+    if is_users and base.recipe and has_model and not had_model and isinstance(fields, dict):
+        # The recipe's fields describe a new model, and must not change a trained one.
+        given = {key.split(".")[2] for key in base.user_keys if key.startswith("model.config.")}
+        for name in fields.keys() - given:
+            del fields[name]
     values = dict(layer.values)
     if isinstance(values.get("phases"), dict) and all(map(str.isdecimal, values["phases"])):
         values["phases"] = _edited_phases(base.values.get("phases"), values["phases"], layer)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from pretrain.files import value_digest
 
-# The texts of this role are embedded as mean-pooled states. The objective embeds the other roles.
-MEAN_POOLED = "mean-pooled"
+# The role of texts that are neither queries nor documents. Stored digests hold this value.
+PLAIN = "mean-pooled"
 COSINE_DECIMALS = 12  # Identical texts must tie, and rounding errors would rank them.
 Embeddings = Mapping[str, NDArray[np.float32]]  # For each role, a row for each of its texts.
 

@@ -9,7 +9,7 @@ from pretrain.config.probes import ClassificationProbe
 from pretrain.data.readers.labelled import Column, ProbeFiles, as_text_or_nothing
 from pretrain.data.readers.labels import as_label
 from pretrain.errors import SettingError, did_you_mean
-from pretrain.probes.base import MEAN_POOLED, Embeddings, Probe
+from pretrain.probes.base import PLAIN, Embeddings, Probe
 
 MAX_ITERATIONS = 1000
 
@@ -36,7 +36,7 @@ class Classification(Probe):
                     "the records that have it.",
                 )
         self.config = config
-        self.texts = {MEAN_POOLED: [text for _, text, _ in train + test]}
+        self.texts = {PLAIN: [text for _, text, _ in train + test]}
         self.targets = [[label for *_, label in rows] for rows in (train, test)]
 
     def describe(self) -> str:
@@ -49,12 +49,12 @@ class Classification(Probe):
         from sklearn.preprocessing import StandardScaler
 
         classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=MAX_ITERATIONS))
-        return self._fit_and_score(classifier, embeddings[MEAN_POOLED].astype(np.float64))
+        return self._fit_and_score(classifier, embeddings[PLAIN].astype(np.float64))
 
     def score_by_chance(self) -> dict[str, float]:
         from sklearn.dummy import DummyClassifier
 
-        no_features = np.zeros((len(self.texts[MEAN_POOLED]), 1))
+        no_features = np.zeros((len(self.texts[PLAIN]), 1))
         return self._fit_and_score(DummyClassifier(strategy="most_frequent"), no_features)
 
     def _fit_and_score(self, classifier: Any, features: Any) -> dict[str, float]:

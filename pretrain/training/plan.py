@@ -141,6 +141,8 @@ def plan_run(
     plan = plan_with(inputs if checkpoint else _with_default_rate(inputs), checkpoint, probes)
     if checkpoint:
         plan = _checked_resume(plan, checkpoint, accepts_changed_data)
+    else:
+        inputs.objective_class.check_training(inputs, plan.train_examples)
     plan.config.schedule.check_covers(plan.step_count)
     # Every stage is prepared now, so that none can fail or stall the run when it begins.
     plan.model_config_at(MOST_STEPS)

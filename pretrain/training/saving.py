@@ -40,7 +40,7 @@ def state_of(trainer: Trainer, **progress: Any) -> State:
         step_count=plan.step_count,
         config=plan.config.model_dump(mode="json"),
         config_as_given=plan.inputs.config.model_dump(mode="json"),
-        digests=plan.digests,
+        digests=plan.digests | trainer.objective.frozen_digests,
         hub_commits=plan.inputs.hub_commits,
         data_restarts=plan.data_restarts,
         bits_depend_on=describe_arithmetic(plan.config.execution, trainer.hardware),

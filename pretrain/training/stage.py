@@ -155,12 +155,6 @@ class StepPlan:
         return self.sampler.examples
 
     @property
-    def smallest_corpus(self) -> int:
-        """The fewest examples that a batch of this stage is drawn from."""
-        mix = self.stage.data.mix if self.stage.config.data.one_corpus_per_batch else ()
-        return min((corpus.example_count for corpus in mix), default=len(self.examples))
-
-    @property
     def micro_batch_count(self) -> int:
         return math.ceil(self.batch_size / self.sampler.micro_batch_size)
 

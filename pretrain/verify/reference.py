@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.objectives.contrastive.sentence_model import Dense, LayerNorm
+from pretrain.objectives.sentence_model import Dense, LayerNorm
 
 Chunk = Any  # Some rows of the global batch: a `Batch`, whose `inputs` are transformers'.
 

@@ -264,13 +264,14 @@ def test_words_of_mixed_text(workspace, algorithm, text, expected):
 
 
 @pytest.mark.parametrize("objective", [[], ELECTRA])
-def test_a_warning_says_where_words_are_unknown(workspace, objective):
-    def warnings(separator, masking):
+def test_a_note_says_where_words_are_unknown(workspace, objective):
+    def printed(separator):
         _, options = write_lines(workspace, "chinese", separator, "wordpiece")
-        return workspace.run("prepare", *options, *objective, f"objective.masking={masking}").stderr
+        options += [*objective, "objective.masking=span", "train.steps=1"]
+        return workspace.run("train", *options, name=f"out{len(separator)}").stdout
 
-    assert "100% of the tokens of data.train are in text without spaces" in warnings("", "span")
-    assert "without spaces" not in warnings("", "token") + warnings(" ", "word")
+    assert "100% of the tokens are in text without spaces" in printed("")
+    assert "without spaces" not in printed(" ")
 
 
 @pytest.mark.parametrize(
@@ -301,7 +302,7 @@ def test_long_stretches_between_a_few_spaces_are_not_words(
     ("line", "percent"),
     [("bassssssssss", 100), (f"de ba{'s' * 23} ki{'s' * 24}", 2), ("ba de ki los fu mi ta", None)],
 )
-def test_a_warning_says_if_whole_words_miss_the_masked_fraction(workspace, line, percent):
+def test_whole_words_that_miss_the_masked_fraction_are_refused(workspace, line, percent):
     workspace.write("train.txt", f"{line}\n" * 5)
-    stderr = workspace.run("prepare", "objective.masking=word", "data.max_length=64").stderr
+    stderr = workspace.run("train", "objective.masking=word", "data.max_length=64").stderr
     assert f"it chooses {percent}% of the tokens" in stderr if percent else stderr == ""

@@ -105,24 +105,15 @@ def test_the_best_model_is_reported_with_its_step(workspace, probes):
     assert probe(workspace, "new", probes[0], "--model", out / "best")["step"] == 2
 
 
-def test_a_named_model_draws_warnings_about_its_encoder_only(workspace, probes, trained):
+def test_a_named_model_needs_its_whole_encoder_and_no_head(workspace, probes, trained):
     folder = shutil.copytree(trained[0] / "export", workspace.root / "model")
-
-    def warnings_for(tensors):
-        save_file(tensors, folder / "model.safetensors")
-        result = workspace.run("probe", probes[0], "--model", folder)
-        assert result.status == 0, result.stderr
-        return [line for line in result.stderr.splitlines() if line.startswith("warning")]
-
     stored = load_file(trained[0] / "export/model.safetensors")
     encoder = {name: tensor for name, tensor in stored.items() if name.startswith("bert.")}
-    bias = encoder[lost := "bert.embeddings.LayerNorm.bias"]
-    heads = {"bert.pooler.dense.bias": bias.clone(), "cls.seq_relationship.bias": bias[:2].clone()}
-    assert warnings_for(encoder | heads) == []
-    encoder[extra := "bert.encoder.layer.9.output.dense.bias"] = encoder.pop(lost)
-    missing, unused = warnings_for(encoder | heads)
-    assert missing.endswith(f"which are random: {lost}.")
-    assert unused.endswith(f"does not use: {extra}.")
+    save_file(encoder, folder / "model.safetensors")
+    assert "warning" not in workspace.run("probe", probes[0], "--model", folder).stderr
+    del encoder[lost := "bert.embeddings.LayerNorm.bias"]
+    save_file(encoder, folder / "model.safetensors")
+    assert_refused(workspace.run("probe", probes[0], "--model", folder), f"be random: {lost}.")
 
 
 @pytest.mark.parametrize(
@@ -139,9 +130,9 @@ def test_scores_are_those_of_the_export_with_its_own_pooling(workspace, probes, 
     last = read_metrics(output_dir)[-1]
     assert "eval/loss" in last
     assert scores_in(last) == pytest.approx(plain_scores(output_dir / "export", pooling), abs=1e-9)
-    # Under a config with another objective, the model is still scored, with mean pooling.
-    named = probe(workspace, "new", *probes, "--model", output_dir / "export")
-    assert (scores_in(named) == scores_in(last)) == (pooling == "mean")
+    for model in (output_dir / "export", output_dir):  # The config has another objective.
+        named = probe(workspace, "new", *probes, "--model", model)
+        assert scores_in(named) == pytest.approx(scores_in(last), abs=1e-9)
 
 
 def test_probes_change_no_bit_and_three_workers_share_the_encoding_for_the_same_scores(

@@ -76,7 +76,9 @@ def plain_scores(export, pooling="mean"):
     def ranks(values):
         return [sum(o < v for o in values) + sum(o == v for o in values) / 2 for v in values]
 
-    train, test = (embed([text for text, _ in rows], "mean") for rows in (TRAIN, TEST))
+    train, test = (embed([text for text, _ in rows], pooling) for rows in (TRAIN, TEST))
+    if (export / "modules.json").exists():  # The export of an embedding model normalizes.
+        train, test = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (train, test))
     train, test = ((rows - train.mean(0)) / train.std(0) for rows in (train, test))
     guesses = LogisticRegression(max_iter=1000).fit(train, [y for _, y in TRAIN]).predict(test)
     labels = np.array([y for _, y in TEST])
