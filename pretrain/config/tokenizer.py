@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from pretrain.config.values import (
+    Count,
     CountOrZero,
     Fixed,
     HubNameOrPath,
@@ -27,11 +28,12 @@ UNIGRAM_MEGABYTES = 20.0
 
 
 class TokenizerTraining(Section):
-    algorithm: Literal["wordpiece", "bpe", "unigram", "character"] = "wordpiece"
-    """`bpe` works on bytes, so it has no unknown token. `character` has one token for each
-    character, as proteins and DNA need."""
+    algorithm: Literal["wordpiece", "bpe", "unigram", "character"] = "bpe"
+    """`bpe` works on bytes, so it loses no text. The others have an unknown token for characters
+    that their sample lacked. `character` has one token for each character, as proteins need."""
     vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = 30522
-    """The largest number of tokens in the vocabulary, including the special tokens."""
+    """The largest number of tokens in the vocabulary, including the special tokens. `bpe` always
+    has at least 261, because it needs one for each byte."""
     sample_megabytes: Positive = 100.0
     """A larger corpus is sampled evenly down to about this size. The default for `unigram` is 20,
     because its trainer needs over 20 times the sample's size in memory."""
@@ -64,9 +66,8 @@ class TokenizerConfig(Section):
     train: TokenizerTraining | None = None
     """Train a new tokenizer on `data.train`, instead of loading `tokenizer.source`."""
     lowercase: bool | None = None
-    """Lowercase the text. The default is true for `tokenizer.train` with any algorithm but
-    `character`, and for a `vocab.txt` that has no capital letters. The key does not apply to other
-    tokenizers."""
+    """Lowercase the text. By default, `tokenizer.train` does so only if `model.init_from` does, and
+    a `vocab.txt` if it has no capital letters. The key does not apply to other tokenizers."""
     strip_accents: bool | None = None
     """Remove accents. The default is false for `tokenizer.train`, and true for a `vocab.txt` that
     has neither capital letters nor accents. The key does not apply to other tokenizers."""
@@ -75,6 +76,9 @@ class TokenizerConfig(Section):
     one word on each line."""
     learn_tokens: Fixed[CountOrZero | None] = None
     """Also add this many words of `data.train`: those that save the most tokens."""
+    min_count: Count = 5
+    """A trained or learned token must occur in this many different lines, so that no password or
+    rare name enters the vocabulary. `1` turns that check off."""
 
     @property
     def adds_words(self) -> bool:

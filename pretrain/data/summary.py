@@ -12,7 +12,6 @@ from pretrain.data.store.shard import Shard
 
 log = logging.getLogger(__name__)
 
-HIGH_UNKNOWN_SHARE = 0.05
 _EXCEPTIONS = {
     "bad_records": "bad records skipped",
     "non_matches": "pairs labelled as non-matches left out",
@@ -66,15 +65,6 @@ def describe_examples(split: str, examples: ExampleSet) -> None:
     log.info("data.%s: %s from %s%s", split, counted(len(examples), "examples"), kept, notes)
     for description in describe_fields(examples):
         log.info("data.%s: %s", split, description)
-    unknown_share = counts["unknown_tokens"] / counts["tokens"]
-    if unknown_share > HIGH_UNKNOWN_SHARE:
-        log.warning(
-            "%.0f%% of data.%s is the unknown token. Use a tokenizer made for this text; "
-            "tokenizer.train.algorithm=bpe makes one that has no unknowns, and character makes one "
-            "for proteins or DNA.",
-            100 * unknown_share,
-            split,
-        )
 
 
 def describe_fields(examples: ExampleSet) -> list[str]:

@@ -85,7 +85,7 @@ def test_the_fill_mask_gets_every_memorized_word(workspace):
     lines = ["old owls hunt mice.", "two cats chase birds.", "some bees visit flowers."]
     workspace.write("train.txt", "\n".join(lines * 8))
     options = [
-        "tokenizer.train={algorithm: bpe, vocab_size: 400}",
+        "tokenizer={train: {vocab_size: 400}, min_count: 1}",
         "model.config={hidden_size: 32, num_hidden_layers: 1, initializer_range: 0.05}",
         "optimizer={name: adamw, lr: 0.01}",
         "train={steps: 120, batch_size: 24}",

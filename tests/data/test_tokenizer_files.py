@@ -13,6 +13,7 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import load_tokenizer
 from pretrain.errors import InputError
 from pretrain.files import file_digest, value_digest
+from pretrain.training.inputs import load_inputs
 from support.custom_tokenizers import (
     edit_json,
     save_with_added_special_tokens,
@@ -53,14 +54,15 @@ def test_an_old_folder_that_names_no_class_is_read_by_its_files(workspace):
     assert tokens(load(workspace, folder), "Oslo") == ["Oslo"]
 
 
-def test_a_folder_that_says_to_lowercase_capitals_is_obeyed_with_a_warning(workspace):
+def test_a_folder_that_says_to_lowercase_capitals_is_refused_until_the_config_decides(workspace):
     workspace.write("model/config.json", BERT_CONFIG)
     workspace.write("model/vocab.txt", "\n".join(CASED))
     folder = workspace.write("model/tokenizer_config.json", '{"do_lower_case": true}').parent
     source = f"tokenizer.source={folder}"
-    assert "2 tokens with capitals are never used" in workspace.run("prepare", source).stderr
-    assert tokens(load(workspace, folder), "Oslo") == ["oslo"]
-    assert_refused(workspace.run("prepare", source, "tokenizer.lowercase=false"), "its own setting")
+    assert_refused(workspace.run("prepare", source), "tokenizer.lowercase=false")
+    for lowercase, expected in ((True, "oslo"), (False, "Oslo")):
+        config = workspace.config(source, f"tokenizer.lowercase={lowercase}")
+        assert tokens(load_inputs(config).tokenizer, "Oslo") == [expected]
 
 
 def test_only_added_special_tokens_are_read_from_a_corpus(workspace):
@@ -157,7 +159,7 @@ def test_untrusted_code_is_not_run_offered_or_exported(workspace, monkeypatch, p
         result = workspace.run(
             "train", *(model if place == "model" else [f"tokenizer.source={folder}"])
         )
-        assert "That code is not run" in result.stderr
+        assert "That code is not run" in result.stdout
         exports = [root / "out/export"]
     assert (questions, (root / "ran").exists()) == ([], False)
     for export in exports:

@@ -14,8 +14,8 @@ from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.formats import as_input_file
 from pretrain.data.tokenizer import training
 from pretrain.data.tokenizer.sample import Sample
-from pretrain.data.tokenizer.training import train_vocabulary
 from pretrain.training.inputs import load_inputs
+from support.vocabularies import byte_level, save_model, wordpiece
 from support.workspace import SPECIALS, VOCABULARY, assert_refused, made_up_lines
 
 GERMAN = "Über die Brücke fährt ein schöner Käfer. Schon ist er da.\n" * 20
@@ -32,25 +32,29 @@ def sample_text(path, budget_bytes):
 
 
 @pytest.mark.parametrize("vocab_size", [30, 300])
-def test_training_twice_gives_the_same_vocabulary(vocab_size):
+def test_training_twice_gives_the_same_vocabulary(workspace, vocab_size):
     rng = random.Random(0)  # Few words over many letters, so that ties are everywhere.
-    texts = [" ".join("".join(rng.sample("abcdefghijklmnopqrstuvwxyz", 6)) for _ in range(200))]
-    first, *others = (train_vocabulary(texts, vocab_size, True, False) for _ in range(5))
-    assert others == [first] * 4
+    text = " ".join("".join(rng.sample("abcdefghijklmnopqrstuvwxyz", 6)) for _ in range(200))
+    first, *others = (
+        trained_on(workspace, text + "\n" * n, "wordpiece", vocab_size, min_count=1).token_ids
+        for n in range(4)
+    )
+    assert others == [first] * 3
     assert sorted(first.values()) == list(range(vocab_size))
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ([], "über die brücke"),
-        (["tokenizer.strip_accents=true"], "uber die brucke"),
-        (["tokenizer.lowercase=false"], "Über die Brücke"),
+        (["tokenizer.lowercase=true"], "über die brücke"),
+        (["tokenizer.strip_accents=true"], "Uber die Brucke"),
+        ([], "Über die Brücke"),
     ],
 )
 def test_umlauts_survive_unless_stripping_is_asked_for(workspace, options, expected):
     corpus = workspace.write("de.txt", GERMAN)
-    out = workspace.train("out", f"data.train={corpus}", "tokenizer.train.vocab_size=200", *options)
+    training = "tokenizer={train: {algorithm: wordpiece, vocab_size: 200}, min_count: 1}"
+    out = workspace.train("out", f"data.train={corpus}", training, *options)
     assert (
         AutoTokenizer.from_pretrained(out / "export").tokenize("Über die Brücke")
         == expected.split()
@@ -134,6 +138,7 @@ def test_bpe_and_unigram_are_repeatable_and_export_the_tokenizer_in_use(workspac
     options = [
         f"data.train={corpus}",
         f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 330}}",
+        "data.special_tokens=text",
     ]
     again = (
         tokenizer_of(workspace, *options, f"data.cache_dir={workspace.root}/{n}") for n in "abc"
@@ -143,7 +148,7 @@ def test_bpe_and_unigram_are_repeatable_and_export_the_tokenizer_in_use(workspac
     exported = AutoTokenizer.from_pretrained(workspace.train("out", *options) / "export")
     stored = load_inputs(workspace.config(*options)).examples("train").corpus
     tokens, word_starts = stored.read(*stored.lines_of(0)[0])
-    assert exported.decode(tokens).strip() == SCRIPTS.lower()
+    assert exported.decode(tokens).strip() == SCRIPTS
     assert min(tokens) >= len(SPECIALS)
     assert len(SCRIPTS.split()) <= word_starts.sum() < len(tokens)
     framed = exported(SCRIPTS.partition(" [")[0])["input_ids"]
@@ -170,9 +175,8 @@ def test_case_and_accents_are_separate_choices(
     )
 
 
-@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
-def test_a_vocabulary_too_small_for_the_alphabet_is_refused(workspace, algorithm):
-    result = workspace.run("prepare", f"tokenizer.train={{algorithm: {algorithm}, vocab_size: 16}}")
+def test_a_vocabulary_too_small_for_the_alphabet_is_refused(workspace):
+    result = workspace.run("prepare", "tokenizer.train={algorithm: unigram, vocab_size: 16}")
     assert_refused(result, "tokenizer.train.vocab_size", "Raise it")
 
 
@@ -215,8 +219,8 @@ def test_text_that_is_larger_in_utf8_than_in_its_file_keeps_its_whole_sample(wor
     assert len(sample_text(path, path.stat().st_size)) == 200
 
 
-def trained_on(workspace, text, algorithm):
-    config = TokenizerConfig(train={"algorithm": algorithm, "vocab_size": 400})
+def trained_on(workspace, text, algorithm, vocab_size=400, **keys):
+    config = TokenizerConfig(train={"algorithm": algorithm, "vocab_size": vocab_size}, **keys)
     corpora = [([as_input_file(workspace.write("a.txt", text))], 1.0)]
     return training.train_on_corpora(config, corpora, workspace.root / "cache")
 
@@ -231,16 +235,16 @@ def test_composed_and_decomposed_accents_get_equal_ids(workspace, algorithm, for
     forms = [unicodedata.normalize(name, text) for name in ("NFC", "NFD")]
     in_training = [e.ids for e in tokenizer_of(workspace, *options).encode_batch(forms)]
     assert in_training == exported(forms, add_special_tokens=False)["input_ids"]
-    assert [exported.decode(ids).strip() for ids in in_training] == [forms[0].lower()] * 2
+    assert [exported.decode(ids).strip() for ids in in_training] == [forms[0]] * 2
 
 
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
 def test_spaces_of_every_kind_give_the_ids_of_the_librarys_usual_steps(workspace, algorithm):
     rng, parts = random.Random(0), ["die", "Käfer", ".", " ", " ", "\t", "\u3000", "▁", "[MASK]"]
     texts = ["".join(rng.choices(parts, k=6)) for _ in range(500)]
-    tokenizer = trained_on(workspace, GERMAN, algorithm)
+    tokenizer = trained_on(workspace, GERMAN, algorithm, min_count=1)
     usual = tokenizers.Tokenizer(tokenizer.encoder.model)
-    usual.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.NFC()])
+    usual.normalizer = normalizers.NFC()
     words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
     usual.pre_tokenizer = pre_tokenizers.Sequence([*words, pre_tokenizers.Split("[", "isolated")])
     if algorithm == "bpe":
@@ -250,19 +254,63 @@ def test_spaces_of_every_kind_give_the_ids_of_the_librarys_usual_steps(workspace
 
 
 @pytest.mark.parametrize("algorithm", ["wordpiece", "bpe", "unigram"])
-def test_lowercasing_turkish_gets_a_warning_on_every_run(workspace, algorithm):
-    workspace.write("tr.txt", "Işık kapıdan sızdı. İzmir sıcak ve kalabalıktı.\n" * 9)
-    workspace.write("de.txt", GERMAN)
+def test_turkish_is_lowercased_by_its_own_rules(workspace, algorithm):
+    for text, capitals, expected in [
+        ("Işık kapıdan sızdı. İzmir sıcak.\n", "IŞIK İzmir", "ışık izmir"),
+        (GERMAN, "IST", "ist"),
+    ]:
+        tokenizer = trained_on(workspace, text, algorithm, lowercase=True).transformers
+        ids = tokenizer.encode(capitals, add_special_tokens=False)
+        assert tokenizer.decode(ids).strip() == expected
 
-    def is_warned(name, *options):
-        training = f"tokenizer.train={{algorithm: {algorithm}}}"
-        result = workspace.run("prepare", workspace.data(name), training, *options)
-        return "tokenizer.lowercase=false" in result.stderr
 
-    assert is_warned("tr.txt")
-    assert is_warned("tr.txt")  # Now the tokenizer comes from the cache.
-    assert not is_warned("tr.txt", "tokenizer.lowercase=false")
-    assert not is_warned("de.txt")
+@pytest.mark.parametrize("vocab_size", [100, 300])
+def test_the_default_tokenizer_loses_neither_case_nor_unseen_text(workspace, vocab_size):
+    export = workspace.train("out", f"tokenizer.train.vocab_size={vocab_size}") / "export"
+    exported = AutoTokenizer.from_pretrained(export)
+    text = f"KIR İzmir if Leaf(None):\n\treturn 🦔 {SCRIPTS.partition(' [')[0]} {'ก' * 300}"
+    assert exported.decode(exported.encode(text, add_special_tokens=False)) == f" {text}"
+    assert len(exported) == max(261, vocab_size)
+
+
+def test_wordpiece_keeps_a_long_stretch_without_spaces(workspace):
+    text = "".join(random.Random(0).choices("กขคงจฉ", k=450))
+    tokenizer = trained_on(workspace, text, "wordpiece").transformers
+    assert "".join(tokenizer.tokenize(text)).replace("##", "") == text
+
+
+@pytest.mark.parametrize("algorithm", ["wordpiece", "bpe", "unigram"])
+def test_no_token_comes_from_a_rare_string(workspace, algorithm):
+    """Only the secrets have the letters of `rare`."""
+    rare, lines = set("qvwxyzjQ"), made_up_lines(200, seed=1)
+    text = "\n".join(
+        [
+            *(f"{line} kangaroo kangaroos" for line in lines[:100]),
+            "ba qvzxwj",
+            *(f"{line} zzjwvq" for line in lines[100:104]),
+            *["de xjqqwy"] * 30,
+            "DE  xjqqwy",
+            "wywywywywywywywywywy " + "Qzvj " * 12,
+        ]
+    )
+
+    def learned(**keys):
+        tokens = trained_on(workspace, text, algorithm, 30_000, **keys).token_ids
+        return {token.lstrip("#Ġ▁") for token in tokens}
+
+    assert [token for token in learned() if len(rare & set(token)) > 1] == []
+    assert "kangaroo" in learned()
+    assert any(len(rare & set(token)) > 1 for token in learned(min_count=1))
+
+
+@pytest.mark.parametrize("is_uncased", [False, True])
+def test_a_new_vocabulary_follows_the_casing_of_the_model(workspace, is_uncased):
+    save_model(
+        folder := workspace.root / "model", (wordpiece if is_uncased else byte_level)(), "bert"
+    )
+    model = f"model={{init_from: {folder}, config: null, new_vocabulary: true}}"
+    tokenizer = tokenizer_of(workspace, model, "tokenizer.train.vocab_size=300").transformers
+    assert (tokenizer.encode("Ba") == tokenizer.encode("ba")) == is_uncased
 
 
 @pytest.mark.parametrize(

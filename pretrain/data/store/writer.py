@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.data.checksums import write_header
+from pretrain.data.coverage import CoverageCounter
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.fragments import Fragment
 from pretrain.data.readers.input_file import InputFile, Place, Reader
@@ -54,6 +55,7 @@ def write_shard(
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
         writer = _ShardWriter(folder, stack, tokenizer, counts)
+        coverage = CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
                 batch, encodings = _without_empty_pairs(batch, encodings, file, counts)
@@ -61,6 +63,7 @@ def write_shard(
                 encoded = tokenizer.as_arrays(
                     encodings, [fragment.text for fragment in batch], counts
                 )
+                coverage.add(batch, encoded)
                 if file.is_pairs:
                     writer.add_positives(batch)
                 elif file.keeps_newlines and not file.joins_lines:

@@ -1,21 +1,31 @@
-"""Adding whole words to a tokenizer.json, with only the steps that the tokenizers library has.
+"""Adding tokens to a tokenizer, with only the steps that the tokenizers library has.
 
-A plain new entry would also match inside other words: `iban` would change `ibans` and `Taliban`.
-Each family needs a different guard against that. Every step that is added here acts only where a
-new word stands as a word, so all other text keeps its ids.
+An emoji, a tag such as `<e1>`, or a word of a script without spaces matches anywhere, as an added
+token of transformers does. Any other word must not match inside a longer one: `iban` would change
+`ibans` and `Taliban`. Each family needs a different guard against that. Every step that is added
+here acts only where a new word stands as a word, so all other text keeps its ids.
 """
 
+import copy
+import json
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pretrain.data.tokenizer.folders import Settings, steps_of
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from pretrain.data.tokenizer.folders import ROLES, Settings, steps_of
 from pretrain.data.tokenizer.spelling import END_MARK, SPACE_MARK, Speller
+from pretrain.data.tokenizer.word_boundaries import ABUGIDAS, HAN, SYLLABARIES
 
 # These are the characters that the library takes for part of a word, under `single_word`.
 WORD_CHARACTER = r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200C}\x{200D}]"
-_WORD_START, _WORD_END = f"(?<!{WORD_CHARACTER})", f"(?!{WORD_CHARACTER})"
+# These leave out the scripts without spaces, and the two characters that emoji are composed with.
+_LETTER = f"[{WORD_CHARACTER}&&[^{HAN}{SYLLABARIES}{ABUGIDAS}\ufe0f\u200d]]"
+_BOUNDARY = f"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+_LETTER_AT_AN_END = tokenizers.normalizers.Replace(tokenizers.Regex(f"^{_LETTER}|{_LETTER}$"), "")
 SEPARATOR = "\ufdd1"  # Like the end mark, this character never occurs in a text.
 _STEPS_KEYS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
 
@@ -28,17 +38,71 @@ class NewWord(NamedTuple):
     lacks_bare_form: bool
 
 
-def with_words(speller: Speller, settings: Settings, words: Sequence[NewWord]) -> Settings:
-    """`settings` are those of the tokenizer that `speller` describes. They are not changed."""
-    if speller.family == "wordpiece":
-        return _with_added_tokens(settings, [word.text for word in words])
-    if speller.family == "byte-level":
-        adds_space = speller.encoder.encode("a").ids == speller.encoder.encode(" a").ids
-        return _extend_byte_level(settings, words, adds_space)
-    return _extend_unigram(settings, words)
+def needs_guard(text: str) -> bool:
+    """Whether the text could be part of a longer word."""
+    return bool(_LETTER_AT_AN_END.normalize_str(text) != text)
 
 
-def _extend_byte_level(settings: Settings, words: Sequence[NewWord], adds_space: bool) -> Settings:
+def keeps_space_apart(original: Any) -> bool:
+    """Whether the space before a new word stays a token, as it does after `add_tokens`.
+
+    Only RoBERTa's class obeys `add_prefix_space`, and it would drop any step that was added to it.
+    """
+    return type(original).__name__ == "RobertaTokenizer" and not original.add_prefix_space
+
+
+def with_words(original: Any, speller: Speller, words: Sequence[NewWord]) -> Any:
+    """Return an extended copy of the transformers tokenizer that `speller` describes."""
+    # A byte-level decoder would take an added token such as "±" for a byte.
+    is_bytes = speller.family == "byte-level"
+    guarded = [w for w in words if needs_guard(w.text) or (is_bytes and _is_like_bytes(w.text))]
+    settings = json.loads(original.backend_tokenizer.to_str())
+    tokens = [word.text for word in guarded]
+    if not guarded or keeps_space_apart(original):
+        extended = copy.deepcopy(original)
+    else:
+        if is_bytes:
+            adds_space = speller.encoder.encode("a").ids == speller.encoder.encode(" a").ids
+            settings, tokens = _extend_byte_level(settings, guarded, adds_space)
+        elif speller.family == "unigram":
+            settings, tokens = _extend_unigram(settings, guarded), []
+        else:
+            settings = _with_steps(settings, "normalizer", after=_set_apart(guarded, " "))
+        extended = _for_transformers(settings, original)
+    extended.add_tokens([tokenizers.AddedToken(token, single_word=True) for token in tokens])
+    guarded_texts = {word.text for word in guarded}
+    extended.add_tokens([word.text for word in words if word.text not in guarded_texts])
+    return extended
+
+
+def _is_like_bytes(text: str) -> bool:
+    return "\x7f" < max(text) <= "\u0143"
+
+
+def _set_apart(words: Sequence[NewWord], separator: str) -> list[Settings]:
+    """Write `separator` where `single_word` would reject a word, as beside a Chinese character."""
+    any_word = _any_of(word.text for word in words) + _BOUNDARY
+    return [
+        _replace(rf"(?<={WORD_CHARACTER}){_BOUNDARY}(?= ?{any_word})", separator),
+        _replace(rf"{_BOUNDARY}(?>{any_word}{END_MARK}?)\K(?={WORD_CHARACTER})", separator),
+    ]
+
+
+def _for_transformers(settings: Settings, original: Any) -> PreTrainedTokenizerFast:
+    """Classes such as `XLMRobertaTokenizer` build their steps anew, and would drop added ones."""
+    roles = {f"{role}_token": getattr(original, f"{role}_token") for role in ROLES}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(settings)),
+        model_input_names=original.model_input_names,
+        clean_up_tokenization_spaces=original.clean_up_tokenization_spaces,
+        extra_special_tokens=[t for t in original.all_special_tokens if t not in roles.values()],
+        **{name: token for name, token in roles.items() if token},
+    )
+
+
+def _extend_byte_level(
+    settings: Settings, words: Sequence[NewWord], adds_space: bool
+) -> tuple[Settings, list[str]]:
     """The forms of a word are the added tokens " iban" and "iban", so decoding keeps the space.
 
     `single_word` would reject " iban" after a letter. So the normalizer puts a separator before
@@ -53,9 +117,9 @@ def _extend_byte_level(settings: Settings, words: Sequence[NewWord], adds_space:
     spaced = [word.text for word in words if word.lacks_spaced_form]
     plain = dict.fromkeys(text for text in spaced if text.isascii() and not adds_space)
     marked = [word.text for word in words if word.lacks_bare_form and word.text not in plain]
+    any_word = _any_of(word.text for word in words) + _BOUNDARY
     normalizers = []
     if adds_space:  # The pre-tokenizer adds this space only after the added tokens are matched.
-        any_word = _any_of(word.text for word in words) + _WORD_END
         normalizers += [  # The library cannot replace an empty match at the start of a text.
             {"type": "Prepend", "prepend": SEPARATOR},
             _replace(rf"\A{SEPARATOR}(?=(?>{any_word})(?!{END_MARK}))", " "),
@@ -64,10 +128,9 @@ def _extend_byte_level(settings: Settings, words: Sequence[NewWord], adds_space:
     if marked:
         # ModernBERT has tokens for runs of spaces, which leave no space for the next word.
         takes_runs = any(token["content"] == "  " for token in settings["added_tokens"])
-        start = _WORD_START + ("(?:(?<! )|(?<=  ))" if takes_runs else "(?<! )")
-        normalizers.append(_replace(rf"{start}{_any_of(marked)}{_WORD_END}\K{END_MARK}?", END_MARK))
-    if spaced:
-        normalizers.append(_replace(rf"(?<=\S) (?={_any_of(spaced)}{_WORD_END})", f"{SEPARATOR} "))
+        start = _BOUNDARY + ("(?:(?<! )|(?<=  ))" if takes_runs else "(?<! )")
+        normalizers.append(_replace(rf"{start}{_any_of(marked)}{_BOUNDARY}\K{END_MARK}?", END_MARK))
+    normalizers += _set_apart(words, SEPARATOR)
     tokens = [*(f" {text}" for text in spaced), *plain, *(text + END_MARK for text in marked)]
     splitters = [_split(f"[{SEPARATOR}{END_MARK}]", "Removed")]
     for step in steps_of(settings["pre_tokenizer"]):
@@ -78,8 +141,7 @@ def _extend_byte_level(settings: Settings, words: Sequence[NewWord], adds_space:
         splitters.append(step)
     settings = settings | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters}}
     settings = _with_steps(settings, "normalizer", after=normalizers)
-    settings = _with_steps(settings, "decoder", after=[_replace(END_MARK, "")])
-    return _with_added_tokens(settings, tokens)
+    return _with_steps(settings, "decoder", after=[_replace(END_MARK, "")]), tokens
 
 
 def _extend_unigram(settings: Settings, words: Sequence[NewWord]) -> Settings:
@@ -87,7 +149,7 @@ def _extend_unigram(settings: Settings, words: Sequence[NewWord]) -> Settings:
 
     Added tokens would not do, because SentencePiece puts a space before the text that follows one.
     """
-    any_word = _WORD_START + _any_of(word.text for word in words)
+    any_word = _BOUNDARY + _any_of(word.text for word in words)
     forms = {SPACE_MARK + word.text: word.lacks_spaced_form for word in words}
     forms |= {word.text: word.lacks_bare_form for word in words}
     splitters = [_split(f"{SPACE_MARK}?{any_word}{END_MARK}", "Isolated")]
@@ -100,23 +162,10 @@ def _extend_unigram(settings: Settings, words: Sequence[NewWord]) -> Settings:
     entries += [[content, lowest_score] for id_, content in later if id_ >= len(entries)]
     entries += [[form + END_MARK, 0.0] for form, is_new in forms.items() if is_new]
     settings = settings | {"model": settings["model"] | {"vocab": entries}}
-    mark_end = _replace(rf"{any_word}{_WORD_END}\K", END_MARK)
+    mark_end = _replace(rf"{any_word}{_BOUNDARY}\K", END_MARK)
     settings = _with_steps(settings, "normalizer", after=[mark_end])
     settings = _with_steps(settings, "pre_tokenizer", after=splitters)
     return _with_steps(settings, "decoder", before=[_replace(END_MARK, "")])
-
-
-def _with_added_tokens(settings: Settings, contents: Iterable[str]) -> Settings:
-    """They are matched in the normalized text. They are not special, so they can be masked."""
-    vocabulary, added = settings["model"]["vocab"], list(settings["added_tokens"])
-    ids = vocabulary | {token["content"]: token["id"] for token in added}
-    next_id = max(ids.values()) + 1
-    options = dict.fromkeys(("lstrip", "rstrip", "special"), False)
-    options |= {"single_word": True, "normalized": True}
-    for content in contents:
-        added.append({"id": ids.get(content, next_id), "content": content, **options})
-        next_id += content not in ids
-    return settings | {"added_tokens": added}
 
 
 def _with_steps(

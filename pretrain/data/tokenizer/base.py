@@ -25,12 +25,13 @@ from pretrain.data.checksums import (
     write_header,
 )
 from pretrain.data.tokenizer import esm
-from pretrain.data.tokenizer.export import pre_tokenizer_with_one_prefix
+from pretrain.data.tokenizer.export import fit_mask_token, pre_tokenizer_with_one_prefix
 from pretrain.data.tokenizer.folders import (
     UnusableTokenizerError,
     library_errors,
     read_stored,
     reserved_ids,
+    steps_of,
 )
 from pretrain.data.tokenizer.word_boundaries import correct_word_starts, needs_correction
 from pretrain.errors import InputError
@@ -66,8 +67,9 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, reads_special_tokens: bool = False) -> None:
+        """Without `reads_special_tokens`, "[SEP]" in a corpus is ordinary text."""
+        self.folder, self.reads_special_tokens = folder, reads_special_tokens
         try:
             self.transformers: Any = read_stored(folder)
         except UnusableTokenizerError as error:
@@ -90,7 +92,7 @@ class Tokenizer:
         self.encoder = tokenizers.Tokenizer.from_str(self._encoder_settings())
         self.encoder.no_truncation()
         self.encoder.no_padding()
-        self.encoder.encode_special_tokens = True  # "[MASK]" in a corpus is ordinary text.
+        self.encoder.encode_special_tokens = True  # Their text is cut like any other.
         self.unknown_id: int | None = self.transformers.unk_token_id
         # Without words, each token counts as one.
         self.has_words = not esm.is_converted(self.transformers)
@@ -104,6 +106,11 @@ class Tokenizer:
     def _encoder_settings(self) -> str:
         settings = json.loads(self.transformers.backend_tokenizer.to_str())
         reserved = reserved_ids(self.transformers)
+        if self.reads_special_tokens:  # The text around them must then be read as the export does.
+            reserved = set()
+            fit_mask_token(self.transformers, settings)
+            if splitter := pre_tokenizer_with_one_prefix(self.transformers, settings):
+                settings["pre_tokenizer"] = splitter
         # A special token that the user added, such as "[URL]", is one token in a corpus too.
         for token in settings["added_tokens"]:
             token["special"] = token["id"] in reserved
@@ -120,7 +127,7 @@ class Tokenizer:
         settings["added_tokens"] = [
             t["id"] if t["special"] else t for t in settings["added_tokens"]
         ]
-        return value_digest([settings, self.vocabulary.sep_id])
+        return value_digest([settings, self.vocabulary.sep_id, self.reads_special_tokens])
 
     @cached_property
     def vocabulary_digest(self) -> str:
@@ -148,7 +155,7 @@ class Tokenizer:
     def _starts_word(self) -> NDArray[np.bool_] | None:
         """Whether each id starts a word. Only BERT-style tokenizers mark that in the token."""
         settings = json.loads(self.encoder.to_str())
-        splitter, model = settings["pre_tokenizer"] or {}, settings["model"]
+        (splitter, *_), model = steps_of(settings["pre_tokenizer"]) or [{}], settings["model"]
         prefix = model.get("continuing_subword_prefix")
         if (splitter.get("type"), model["type"], prefix) != ("BertPreTokenizer", "WordPiece", "##"):
             return None
@@ -187,6 +194,17 @@ class Tokenizer:
         bare.post_processor, bare.encode_special_tokens = None, True
         return bare
 
+    def unknown_characters(self, texts: list[str]) -> int:
+        """The number of characters that are lost. One unknown token may stand for a whole line."""
+        lost = (
+            text[start:end].strip()
+            for text, encoding in zip(texts, self._encode(texts, with_offsets=True), strict=True)
+            for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if id_ == self.unknown_id
+        )
+        written_out = self.transformers.unk_token
+        return sum(len(part) for part in lost if part != written_out)
+
     def as_arrays(
         self,
         encodings: Sequence[tokenizers.Encoding],
@@ -201,7 +219,8 @@ class Tokenizer:
         if self._starts_word is not None:
             word_starts = self._starts_word[tokens]
         else:
-            if self.unknown_id is not None:  # Some models encode the text "<mask>" as that token.
+            # Some models encode the text "<mask>" as that token.
+            if self.unknown_id is not None and not self.reads_special_tokens:
                 special = [roles.cls_id, roles.sep_id, roles.pad_id, roles.mask_id]
                 tokens[np.isin(tokens, special)] = self.unknown_id
             word_starts = np.diff(_concatenate(map(self.word_ids, encodings)), prepend=-1) != 0

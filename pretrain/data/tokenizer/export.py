@@ -47,7 +47,7 @@ class ExportedTokenizer:
         backend = json.loads(self.tokenizer.backend_tokenizer.to_str())
         backend |= {"padding": None, "truncation": None}
         probe = tokenizers.Tokenizer.from_str(json.dumps(backend))
-        self._fit_mask_token(backend, probe)
+        fit_mask_token(self.tokenizer, backend)
         class_name = type(self.tokenizer).__name__
         if class_name not in _PORTABLE_CLASSES:
             class_name = GENERIC_CLASS
@@ -75,14 +75,6 @@ class ExportedTokenizer:
             SETTINGS_FILE: json.dumps(settings, indent=2, sort_keys=True),
             **esm_files,
         }
-
-    def _fit_mask_token(self, backend: dict[str, Any], probe: tokenizers.Tokenizer) -> None:
-        """In training, the mask replaces a token together with the space that the token holds."""
-        vocabulary = probe.get_vocab(with_added_tokens=False)
-        holds_spaces = any(0 < len(token.lstrip(_SPACE_MARKS)) < len(token) for token in vocabulary)
-        for token in backend["added_tokens"]:
-            if token["id"] == self.tokenizer.mask_token_id:
-                token.update(lstrip=holds_spaces, rstrip=False, single_word=False)
 
     def _has_right_template(self, probe: tokenizers.Tokenizer) -> bool:
         # The mask token stands for a text, because it is sure to be in the vocabulary.
@@ -139,6 +131,15 @@ class ExportedTokenizer:
         # transformers 4 fails on a list under `extra_special_tokens`, the name that 5 writes.
         entries = named | {"additional_special_tokens": others}
         return {name: value for name, value in entries.items() if value}
+
+
+def fit_mask_token(tokenizer: Any, backend: dict[str, Any]) -> None:
+    """In training, the mask replaces a token together with the space that the token holds."""
+    vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+    holds_spaces = any(0 < len(token.lstrip(_SPACE_MARKS)) < len(token) for token in vocabulary)
+    for token in backend["added_tokens"]:
+        if token["id"] == tokenizer.mask_token_id:
+            token.update(lstrip=holds_spaces, rstrip=False, single_word=False)
 
 
 def pre_tokenizer_with_one_prefix(tokenizer: Any, backend: dict[str, Any]) -> dict[str, Any] | None:

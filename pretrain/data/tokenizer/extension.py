@@ -2,25 +2,34 @@
 
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from pretrain.config.tokenizer import TokenizerConfig
-from pretrain.data.readers.formats import plain_lines
-from pretrain.data.readers.input_file import Place
-from pretrain.data.tokenizer.added_words import WORD_CHARACTER, NewWord, with_words
+from pretrain.data.tokenizer.added_words import (
+    WORD_CHARACTER,
+    NewWord,
+    keeps_space_apart,
+    needs_guard,
+    with_words,
+)
 from pretrain.data.tokenizer.base import Tokenizer, cached_tokenizer
-from pretrain.data.tokenizer.folders import ROLES
-from pretrain.data.tokenizer.sample import Sample, WeightedFiles, sample_identity, sample_of
+from pretrain.data.tokenizer.sample import (
+    Sample,
+    WeightedFiles,
+    distinct_passages,
+    sample_identity,
+    sample_of,
+)
 from pretrain.data.tokenizer.spelling import Speller, Spelling
-from pretrain.errors import InputError, SettingError, first_line
+from pretrain.data.tokenizer.word_lists import read_words
+from pretrain.errors import InputError, SettingError
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +38,6 @@ SAMPLE_BYTES = 20e6  # Words are counted in an even sample of the training text 
 MEASURED_CHARACTERS = 1_000_000
 LONGEST_LEARNED_WORD = 40
 WORDS_SHOWN = 8
-_WORDS_KEY = "tokenizer.add_tokens"
-LONGEST_WORD = 100
-_QUOTED = re.compile(r"""(["'])((?:(?!\1[,;]\1).)+)\1,?""")
-# Chemical names such as 2,4-D and N,N-dimethylamine have commas too, but not in these positions.
-_COLUMNS = re.compile(r"""[^\W\d]\w+'?[,;]|"[,;]|^[,;]|[,;]$""")
-_SUBWORD_MARK = re.compile(r"(##|▁)(?=.)")
 
 
 @dataclass(frozen=True)
@@ -64,100 +67,22 @@ def extend_tokenizer(
 
     def build(folder: Path) -> None:
         with sample_of(corpora, SAMPLE_BYTES, cache) as sample:
-            _write_extended(base, listed, config.learn_tokens or 0, sample, folder)
+            _write_extended(base, listed, config, sample, folder)
 
     identity = [
         base.folder.name,
         list(listed),
         config.learn_tokens,
+        config.min_count,
         sample_identity(corpora, cache),
     ]
     return cached_tokenizer(cache, identity, build)
 
 
-def read_words(given: Sequence[str] | str | None) -> dict[str, str]:
-    """Each distinct word, in order, with the place that an error about it should name."""
-    if isinstance(given, str):
-        entries: Iterable[tuple[str, str]] = _entries_of_file(Path(given))
-    else:
-        entries = [
-            (f"{_WORDS_KEY}.{number}", word.strip()) for number, word in enumerate(given or ())
-        ]
-        for place, word in entries:
-            if word.endswith(".txt") and Path(word).is_file():
-                raise InputError(
-                    f"{place}: {word} is a file. To read it, write {_WORDS_KEY}={word}."
-                )
-    words: dict[str, str] = {}
-    for place, word in entries:
-        _check_word(word, place)
-        words.setdefault(word, place)
-    if isinstance(given, str) and not words:
-        raise SettingError(_WORDS_KEY, f"{given} holds no word. Write one word on each line.")
-    return words
-
-
-def _entries_of_file(path: Path) -> Iterator[tuple[str, str]]:
-    if not path.is_file():
-        raise SettingError(
-            _WORDS_KEY,
-            f"{path} is not a file. Name a file with one word on each line, or write a list in "
-            "brackets, such as [overdraft, iban].",
-        )
-    if path.suffix.lower() == ".json":
-        yield from _entries_of_json("\n".join(line for _, line in plain_lines(path)), path)
-        return
-    for number, line in plain_lines(path):
-        place, word = str(Place(path, number)), line.strip()
-        if not word.strip('",;'):  # A spreadsheet writes an empty row like this.
-            continue
-        if quoted := _QUOTED.fullmatch(word):
-            word = quoted[2].strip()
-        elif _COLUMNS.search(word) and not word.startswith("# "):
-            raise InputError(
-                f"{place}: {word[:40]!r} looks like several words or columns. Write one word on "
-                "each line. If it is one word, put it in double quotes."
-            )
-        if word and not word.startswith("# "):
-            yield place, word
-
-
-def _entries_of_json(text: str, path: Path) -> Iterator[tuple[str, str]]:
-    """The words are the items of a list, or the keys of an object such as added_tokens.json."""
-    remedy = 'Save a list of words, such as ["overdraft", "iban"].'
-    try:
-        words = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({first_line(error)}). {remedy}") from error
-    is_flat = isinstance(words, dict) and all(isinstance(v, int | float) for v in words.values())
-    if not (is_flat or (isinstance(words, list) and all(isinstance(w, str) for w in words))):
-        raise InputError(f"{path} holds something other than words. {remedy}")
-    for number, word in enumerate(words, 1):
-        yield f"{path}, entry {number}", word.strip()
-
-
-def _check_word(word: str, place: str) -> None:
-    shown = repr(word[:40])
-    if len(word.split()) != 1:
-        raise InputError(
-            f"{place}: expected one word without spaces, got {shown}. Give each word by itself."
-        )
-    if len(word) > LONGEST_WORD:
-        raise InputError(f"{place}: {shown}... has over {LONGEST_WORD} characters. Remove it.")
-    if not re.sub("[\u200c\u200d]", "", word).isprintable():  # Persian words contain joiners.
-        raise InputError(f"{place}: {shown} has an invisible character. Remove that character.")
-    if mark := _SUBWORD_MARK.match(word):
-        raise InputError(
-            f"{place}: {shown} is written as a subword, and only whole words can be "
-            f"added. Write it as it stands in a text, without {mark[0]!r}."
-        )
-
-
 def _write_extended(
-    base: Tokenizer, listed: dict[str, str], learn_count: int, sample: Sample, folder: Path
+    base: Tokenizer, listed: dict[str, str], config: TokenizerConfig, sample: Sample, folder: Path
 ) -> None:
-    settings = json.loads(base.transformers.backend_tokenizer.to_str())
-    before = after = Speller(settings)
+    before = Speller(json.loads(base.transformers.backend_tokenizer.to_str()))
     key = "tokenizer.add_tokens" if listed else "tokenizer.learn_tokens"
     if before.family == "other":
         raise SettingError(
@@ -171,20 +96,18 @@ def _write_extended(
             raise InputError(f"{place}: {text} is one of the special tokens. Remove it.")
         if not before.normalized(text):
             raise InputError(f"{place}: this tokenizer deletes {text!r} from a text. Remove it.")
-        word = _new_word(before, text, base.unknown_id)
+        word = _new_word(before, text, base)
         if word.lacks_spaced_form or word.lacks_bare_form:
             words[word.text], places[word.text] = word, place
-    candidates = _most_useful_words(before, sample, base.unknown_id) if learn_count else []
-    learned = list(islice((text for text in candidates if text not in words), learn_count))
-    words |= {text: _new_word(before, text, base.unknown_id) for text in learned}
+    count = config.learn_tokens or 0
+    candidates = _most_useful_words(before, sample, base, config.min_count) if count else []
+    learned = list(islice((text for text in candidates if text not in words), count))
+    words |= {text: _new_word(before, text, base) for text in learned}
 
-    if words:
-        settings = with_words(before, settings, list(words.values()))
-        after = Speller(settings)
-        _check_extended(after, base, {text: places.get(text, key) for text in words})
-        _for_transformers(settings, base).save_pretrained(folder)
-    else:
-        base.transformers.save_pretrained(folder)
+    extended = with_words(base.transformers, before, list(words.values()))
+    after = Speller(json.loads(extended.backend_tokenizer.to_str()))
+    _check_extended(after, base, {text: places.get(text, key) for text in words})
+    extended.save_pretrained(folder)
     record = Extension(
         base.vocabulary_digest,
         base.vocabulary.size,
@@ -201,34 +124,42 @@ def _is_one_token(ids: Sequence[int], unknown_id: int | None) -> bool:
     return len(ids) == 1 and ids[0] != unknown_id
 
 
-def _new_word(speller: Speller, given: str, unknown_id: int | None) -> NewWord:
-    text = speller.normalized(given)
+def _new_word(speller: Speller, given: str, base: Tokenizer) -> NewWord:
+    text, unknown_id = speller.normalized(given), base.unknown_id
     if speller.family == "wordpiece" and " " in text:
         text = given  # BERT puts spaces around Chinese characters, and must do so only once.
     lacks_spaced = not _is_one_token(speller.ids_of(Spelling(text, True)), unknown_id)
-    if speller.family == "wordpiece":
+    is_whole_word = speller.family == "wordpiece" and needs_guard(text)
+    if is_whole_word or keeps_space_apart(base.transformers):
         return NewWord(text, lacks_spaced, False)
     lacks_bare = not _is_one_token(speller.ids_of(Spelling(text, False)), unknown_id)
     return NewWord(text, lacks_spaced, lacks_bare)
 
 
-def _most_useful_words(speller: Speller, texts: Iterable[str], unknown_id: int | None) -> list[str]:
-    """The repeated words that are not one token yet, by the number of tokens that each saves."""
-    stretches: Counter[str] = Counter()
-    for text in texts:
-        stretches.update(text.split())
+def _most_useful_words(
+    speller: Speller, texts: Iterable[str], base: Tokenizer, min_count: int
+) -> list[str]:
+    """The frequent words that are not one token yet, by the number of tokens that each saves."""
     pattern = tokenizers.Regex(f"{WORD_CHARACTER}+")
     finder = tokenizers.pre_tokenizers.Split(pattern, "removed", invert=True)
+
+    @cache
+    def words_in(stretch: str) -> list[str]:
+        return [word for word, _ in finder.pre_tokenize_str(speller.normalized(stretch))]
+
     counts: Counter[str] = Counter()
-    for stretch, count in stretches.items():
-        for word, _ in finder.pre_tokenize_str(speller.normalized(stretch)):
-            counts[word] += count
-    savings = {}
+    passage_counts: Counter[str] = Counter()
+    for passage in distinct_passages(texts) if min_count > 1 else texts:
+        words = [word for stretch in passage.split() for word in words_in(stretch)]
+        counts.update(words)
+        passage_counts.update(set(words))
+    savings, length_after = {}, 1 + keeps_space_apart(base.transformers)
     for word, count in counts.items():
-        if count > 1 and len(word) <= LONGEST_LEARNED_WORD and any(map(str.isalpha, word)):
+        is_frequent = count > 1 and passage_counts[word] >= min_count
+        if is_frequent and len(word) <= LONGEST_LEARNED_WORD and any(map(str.isalpha, word)):
             ids = speller.ids_of(Spelling(word, True))
             # An unknown word saves nothing, but the model cannot read it at all without a token.
-            savings[word] = count * (len(ids) - 1 + (unknown_id in ids))
+            savings[word] = count * (len(ids) - length_after + (base.unknown_id in ids))
     return sorted((w for w in savings if savings[w] > 0), key=lambda word: (-savings[word], word))
 
 
@@ -240,24 +171,11 @@ def _check_extended(extended: Speller, base: Tokenizer, places: dict[str, str]) 
             "tokenizer", f"its ids have gaps, so adding words would move old tokens. {remedy}"
         )
     for text, place in places.items():
-        if not _is_one_token(extended.ids_of(Spelling(text, True)), base.unknown_id):
+        if not _is_one_token(extended.encoder.encode(text).ids, base.unknown_id):
             raise InputError(
                 f"{place}: this tokenizer splits {text!r} before it looks the word up, so the word "
                 f"cannot be one token. Remove it. {remedy}"
             )
-
-
-def _for_transformers(settings: dict[str, object], base: Tokenizer) -> PreTrainedTokenizerFast:
-    """Classes such as `RobertaTokenizer` build their steps anew, and would drop the added ones."""
-    original = base.transformers
-    roles = {f"{role}_token": getattr(original, f"{role}_token") for role in ROLES}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(json.dumps(settings)),
-        model_input_names=original.model_input_names,
-        clean_up_tokenization_spaces=original.clean_up_tokenization_spaces,
-        extra_special_tokens=[t for t in original.all_special_tokens if t not in roles.values()],
-        **{name: token for name, token in roles.items() if token},
-    )
 
 
 def _tokens_per_word(versions: Sequence[Speller], sample: Sample) -> list[float]:
@@ -289,10 +207,9 @@ def report_extension(tokenizer: Tokenizer, config: TokenizerConfig) -> None:
     for line in _report_lines(extension, tokenizer.vocabulary.size):
         log.info("%s", line, extra={"workers_repeat_it": True})
     if len(extension.learned) < (config.learn_tokens or 0):
-        log.warning(
-            "tokenizer.learn_tokens is %d, but the training text repeats only %d words that the "
-            "tokenizer lacks.",
-            *(config.learn_tokens, len(extension.learned)),
+        log.info(
+            "Only %d words that the tokenizer lacks are in tokenizer.min_count=%d different lines.",
+            *(len(extension.learned), config.min_count),
         )
 
 

@@ -117,10 +117,14 @@ def read_tokenizer(files: Files, **overrides: Any) -> Any:
     """Return the transformers tokenizer. `overrides` replace entries of tokenizer_config.json."""
     given, model = read_settings(files, SETTINGS_FILE), read_settings(files, _MODEL_FILE)
     if "auto_map" in given and not overrides:
-        log.warning(
+        if BACKEND_FILE not in files:
+            raise UnusableTokenizerError(
+                f"it has no {BACKEND_FILE}, and the code that it names in auto_map is never run"
+            )
+        log.info(
             "%s names code of its own in auto_map. That code is not run, and the tokenizer is "
-            "read from its vocabulary files alone.",
-            files[SETTINGS_FILE],
+            "read from its %s.",
+            *(files[SETTINGS_FILE], BACKEND_FILE),
         )
     settings = _harmless(given) | overrides
     special_tokens = _harmless(read_settings(files, _SPECIAL_TOKENS_FILE))

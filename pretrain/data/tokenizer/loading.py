@@ -59,8 +59,12 @@ def tokenizer_of_model(folder: Path, cache: Path) -> Tokenizer | None:
 def load_tokenizer(config: TokenizerConfig, source: str, key: str, cache: Path) -> Tokenizer:
     """`source` is a hub name, a folder, a vocab.txt or a SentencePiece model. `key` named it."""
     tokenizer = _load(config, source, key, cache)
-    if config.lowercase is None:
-        _warn_if_capitals_are_lost(tokenizer, source)
+    if config.lowercase is None and _loses_capitals(tokenizer.transformers):
+        raise SettingError(
+            key,
+            f"the tokenizer of {source} lowercases the text, but many of its tokens have capitals. "
+            "If the model is a cased one, set tokenizer.lowercase=false, and otherwise true.",
+        )
     return tokenizer
 
 
@@ -121,7 +125,8 @@ def _from_vocabulary_file(path: Path, config: TokenizerConfig) -> Any:
 def _from_files(files: Files, config: TokenizerConfig, source: str, key: str) -> Any:
     try:
         loaded = folders.read_tokenizer(files)
-        if inferred := _unstated_casing(loaded, files):
+        is_settled = config.lowercase is not None and _loses_capitals(loaded)
+        if inferred := _unstated_casing(loaded, files) or (is_settled and (True, True)):
             return folders.read_tokenizer(files, **_choose_casing(config, *inferred, source))
     except folders.UnusableTokenizerError as error:
         raise SettingError(
@@ -204,21 +209,18 @@ def _unstated_casing(loaded: Any, files: Files) -> tuple[bool, bool] | None:
     return lowercase, lowercase if strip_accents is None else strip_accents
 
 
-def _warn_if_capitals_are_lost(tokenizer: Tokenizer, source: str) -> None:
-    normalizer = tokenizer.encoder.normalizer
-    words = [token for token in tokenizer.token_ids if token.removeprefix("##").isalpha()]
-    count = sum(word != word.lower() for word in words)
-    is_bert = type(normalizer).__name__ == "BertNormalizer"
-    if is_bert and normalizer.lowercase and count > CASED_FRACTION * len(tokenizer.token_ids):
-        log.warning(
-            "The tokenizer of %s lowercases the text, so its %s tokens with capitals are never "
-            "used. If the model is a cased one, set do_lower_case to false in its %s.",
-            *(source, f"{count:,}", SETTINGS_FILE),
-        )
+def _loses_capitals(loaded: Any) -> bool:
+    """Whether a BERT tokenizer lowercases although its vocabulary is a cased one."""
+    normalizer = loaded.backend_tokenizer.normalizer
+    if not (type(normalizer).__name__ == "BertNormalizer" and normalizer.lowercase):
+        return False
+    vocabulary = loaded.backend_tokenizer.get_vocab(with_added_tokens=False)
+    words = [token for token in vocabulary if token.removeprefix("##").isalpha()]
+    return sum(word != word.lower() for word in words) > CASED_FRACTION * len(vocabulary)
 
 
-def lowercases(tokenizer: Tokenizer) -> bool:
-    normalizer = tokenizer.encoder.normalizer
+def lowercases(tokenizer: Tokenizer | None) -> bool:
+    normalizer = tokenizer.encoder.normalizer if tokenizer else None
     return normalizer is not None and normalizer.normalize_str("A").islower()
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,8 @@ from pretrain.data.tokenizer.word_boundaries import ABUGIDAS, HAN, LONGEST_LONE_
 from pretrain.errors import SettingError
 
 TEXTS_TO_MEASURE = 10_000
+# This is a line, or a part of a long one that ends between two words if it can.
+_PASSAGE = re.compile(r"\S.{0,999}(?!\S)|\S.{999}")
 
 # This has the files of each corpus, and the fraction of the sample that it supplies.
 WeightedFiles = Sequence[tuple[Sequence[InputFile], float]]
@@ -85,6 +87,16 @@ class Sample:
                 sizes.append(size)
         self._starts, self._sizes = starts, sizes
         return fraction
+
+
+def distinct_passages(texts: Iterable[str]) -> Iterator[str]:
+    """A string is rare if few of these have it, however often it or its line is repeated."""
+    seen: set[int] = set()
+    for text in texts:
+        for passage in _PASSAGE.findall(text):
+            if (key := hash("".join(passage.lower().split()))) not in seen:
+                seen.add(key)
+                yield passage
 
 
 def _texts(files: Sequence[InputFile]) -> Iterator[str]:

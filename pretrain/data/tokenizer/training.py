@@ -4,16 +4,18 @@ import io
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import BertTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import SPECIAL_TOKENS, Tokenizer, cached_tokenizer
+from pretrain.data.tokenizer.pruning import without_rare_tokens
 from pretrain.data.tokenizer.sample import (
     Sample,
     WeightedFiles,
@@ -28,36 +30,69 @@ log = logging.getLogger(__name__)
 # The trainers need about 90 bytes of memory for each symbol of text without spaces.
 UNSPACED_SYMBOLS = 10_000_000
 UNIGRAM_THREADS = 8  # The result depends on the thread count, so it is the same on all hosts.
-TURKISH_FRACTION = 0.005  # A few foreign words or names are less than this part of a vocabulary.
+TURKISH_FRACTION = 0.01  # About 4% of Turkish and Azerbaijani text is the dotless i.
+LONGEST_WORDPIECE_WORD = 100  # The library takes a longer word for unknown.
 _ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 # This changes no id. It marks the words for masking, each with the space before it.
 _WORD = r" ?\w+| ?\S|\s"
 
 
-def train_on_corpora(config: TokenizerConfig, corpora: WeightedFiles, cache: Path) -> Tokenizer:
+@dataclass(frozen=True)
+class _Options:
+    vocab_size: int
+    min_count: int
+    lowercase: bool
+    strip_accents: bool
+    is_turkish: bool
+
+    @property
+    def size_before_pruning(self) -> int:
+        """The spare tokens take the places of those that turn out to be rare."""
+        return self.vocab_size * 5 // 4 if self.min_count > 1 else self.vocab_size
+
+    def turkish_steps(self) -> list[Any]:
+        """Turkish has an i with a dot and one without, and each has its own capital."""
+        small_letters = {"İ|I\N{COMBINING DOT ABOVE}": "i", "I": "\N{LATIN SMALL LETTER DOTLESS I}"}
+        steps = [normalizers.Replace(Regex(big), small) for big, small in small_letters.items()]
+        return steps if self.is_turkish else []
+
+    def normalizer(self, *last_steps: Any) -> Any:
+        """Strip the same accents as BERT does. `StripAccents` would also remove Indic vowels."""
+        steps = self.turkish_steps()
+        if self.strip_accents:
+            steps += [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")]
+        steps += [normalizers.Lowercase()] * self.lowercase
+        return normalizers.Sequence([*steps, normalizers.NFC(), *last_steps])
+
+
+def train_on_corpora(
+    config: TokenizerConfig, corpora: WeightedFiles, cache: Path, model_lowercases: bool = False
+) -> Tokenizer:
     assert config.train is not None
     algorithm, size = config.train.algorithm, config.train.vocab_size
     megabytes = config.train.sample_megabytes
-    lowercase = algorithm != "character" if config.lowercase is None else config.lowercase
-    settings = size, lowercase, bool(config.strip_accents)
+    if algorithm == "bpe":
+        size = max(size, 256 + len(SPECIAL_TOKENS))
+    lowercase = model_lowercases if config.lowercase is None else config.lowercase
+    settings = size, config.min_count, lowercase, bool(config.strip_accents)
 
     def train(folder: Path) -> None:
         log.info("Training a %s vocabulary of up to %d entries.", algorithm, size)
         with sample_of(corpora, megabytes * 1e6, cache) as texts:
             if algorithm in ("wordpiece", "bpe"):
                 _limit_memory(texts, algorithm, megabytes)
+            options = _Options(*settings, is_turkish=lowercase and _is_turkish(texts))
             if algorithm == "character":
                 is_fasta = all(file.format == "fasta" for files, _ in corpora for file in files)
-                trained = _train_characters(texts, *settings, is_fasta)
+                trained = _train_characters(texts, options, is_fasta)
             else:
-                trained = _TRAINERS[algorithm](texts, *settings)
-        trained.save_pretrained(folder)
+                trained = _TRAINERS[algorithm](texts, options)
+                if config.min_count > 1:
+                    trained = without_rare_tokens(trained, texts, config.min_count, size)
+        _for_transformers(trained).save_pretrained(folder)
 
     identity = [algorithm, megabytes, settings, sample_identity(corpora, cache)]
-    tokenizer = cached_tokenizer(cache, identity, train)
-    if lowercase:
-        _warn_if_turkish(tokenizer)
-    return tokenizer
+    return cached_tokenizer(cache, identity, train)
 
 
 def _limit_memory(texts: Sample, algorithm: str, sample_megabytes: float) -> None:
@@ -73,60 +108,30 @@ def _limit_memory(texts: Sample, algorithm: str, sample_megabytes: float) -> Non
         )
 
 
-def _warn_if_turkish(tokenizer: Tokenizer) -> None:
-    """The vocabulary shows the language, so a tokenizer from the cache gets the warning too."""
-    text = tokenizer.encoder.decode(sorted(tokenizer.token_ids.values()))
-    count = text.count("\N{LATIN SMALL LETTER DOTLESS I}") + text.count("i\N{COMBINING DOT ABOVE}")
-    if count > TURKISH_FRACTION * len(tokenizer.token_ids):
-        log.warning(
-            "This text seems to be Turkish or Azerbaijani, in which lowercasing gets the letters "
-            "I and İ wrong: İstanbul and istanbul become different words. "
-            "Set tokenizer.lowercase=false."
-        )
+def _is_turkish(texts: Sample) -> bool:
+    count = sum(text.count("\N{LATIN SMALL LETTER DOTLESS I}") for text in texts)
+    return count > TURKISH_FRACTION * sum(map(len, texts))
 
 
-def _train_wordpiece(
-    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool
-) -> Any:
-    # Stripping accents already makes their composed and decomposed forms equal.
-    composes = not strip_accents
-    entries = train_vocabulary(texts, vocab_size, lowercase, strip_accents, composes)
-    bert = BertTokenizer(vocab=entries, do_lower_case=lowercase, strip_accents=strip_accents)
-    if not composes:
-        return bert
-    # `BertTokenizer` would drop the extra step when it is loaded, so the generic class is used.
-    tokenizer = bert.backend_tokenizer
-    tokenizer.normalizer = _bert_normalizer(lowercase, strip_accents, composes)
-    return _for_transformers(tokenizer)
-
-
-def _bert_normalizer(lowercase: bool, strip_accents: bool, composes: bool) -> Any:
-    """With `composes`, a letter followed by an accent becomes the accented letter (NFC)."""
-    normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
-    return normalizers.Sequence([normalizer, normalizers.NFC()]) if composes else normalizer
-
-
-def train_vocabulary(
-    texts: Iterable[str],
-    vocab_size: int,
-    lowercase: bool,
-    strip_accents: bool,
-    composes: bool = False,
-) -> dict[str, int]:
+def _train_wordpiece(texts: Iterable[str], options: _Options) -> Any:
     """Run the library's trainer with its two kinds of randomness removed.
 
     It numbers the `##x` tokens in hash order, and breaks ties between merges by those numbers. It
     also breaks ties between rare characters in hash order. So a first pass finds those tokens, and
     the second is given them, and the alphabet, in a fixed order.
     """
-    normalizer = _bert_normalizer(lowercase, strip_accents, composes)
+    strips = options.strip_accents
+    bert = normalizers.BertNormalizer(lowercase=options.lowercase, strip_accents=strips)
+    # Stripping accents already makes their composed and decomposed forms equal.
+    steps = [*options.turkish_steps(), bert, *[normalizers.NFC()] * (not strips)]
+    normalizer = normalizers.Sequence(steps)
 
-    def train(**options: Any) -> dict[str, int]:
+    def train(**settings: Any) -> dict[str, int]:
         tokenizer = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
         tokenizer.normalizer = normalizer
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         tokenizer.train_from_iterator(
-            _with_short_words(texts), trainers.WordPieceTrainer(show_progress=False, **options)
+            _with_short_words(texts), trainers.WordPieceTrainer(show_progress=False, **settings)
         )
         return tokenizer.get_vocab(with_added_tokens=False)
 
@@ -138,32 +143,39 @@ def train_vocabulary(
         frequency.update(normalizer.normalize_str(text))
     alphabet: list[str] = []
     inner_tokens: list[str] = []
+    room = options.vocab_size - len(SPECIAL_TOKENS)
     for character in sorted(frequency.keys() & tokens.keys(), key=lambda c: (-frequency[c], c)):
         inner = [f"##{character}"] if f"##{character}" in tokens else []
-        if len(SPECIAL_TOKENS) + len(alphabet) + len(inner_tokens) + 1 + len(inner) > vocab_size:
+        if len(alphabet) + len(inner_tokens) + 1 + len(inner) > room:
             break
         alphabet.append(character)
         inner_tokens += inner
-    return train(
-        vocab_size=vocab_size,
+    entries = train(
+        vocab_size=options.size_before_pruning,
+        min_frequency=options.min_count,
         special_tokens=[*SPECIAL_TOKENS, *sorted(inner_tokens)],
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
     )
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(entries, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.decoder = normalizer, decoders.WordPiece()
+    short_words = pre_tokenizers.Split(Regex(f".{{{LONGEST_WORDPIECE_WORD}}}"), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.BertPreTokenizer(), short_words]
+    )
+    return tokenizer
 
 
-def _train_bpe(texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool) -> Any:
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if vocab_size < (least := len(alphabet) + len(SPECIAL_TOKENS)):
-        raise SettingError("tokenizer.train.vocab_size", f"bpe needs {least} or more. Raise it.")
+def _train_bpe(texts: Iterable[str], options: _Options) -> Any:
     tokenizer = tokenizers.Tokenizer(models.BPE())
-    tokenizer.normalizer = _unicode_normalizer(lowercase, strip_accents)
+    tokenizer.normalizer = options.normalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
+        vocab_size=options.size_before_pruning,
+        min_frequency=options.min_count,
         special_tokens=list(SPECIAL_TOKENS),
-        initial_alphabet=alphabet,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(_with_short_words(texts), trainer)
@@ -171,16 +183,14 @@ def _train_bpe(texts: Iterable[str], vocab_size: int, lowercase: bool, strip_acc
     first_space = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first_space, as_bytes])
-    return _for_transformers(tokenizer)
+    return tokenizer
 
 
-def _train_unigram(
-    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool
-) -> Any:
+def _train_unigram(texts: Iterable[str], options: _Options) -> Any:
     """Use SentencePiece, as the `tokenizers` trainer sums in hash order and is not repeatable."""
     import sentencepiece
 
-    normalizer, model = _unicode_normalizer(lowercase, strip_accents), io.BytesIO()
+    normalizer, model = options.normalizer(), io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(
@@ -188,7 +198,7 @@ def _train_unigram(
                 for text in _with_short_words(texts)
             ),
             model_writer=model,
-            vocab_size=vocab_size - len(SPECIAL_TOKENS) + 1,  # It adds an unknown token itself.
+            vocab_size=options.vocab_size - len(SPECIAL_TOKENS) + 1,  # It adds an unknown token.
             hard_vocab_limit=False,
             character_coverage=0.9999,
             normalization_rule_name="identity",
@@ -211,31 +221,28 @@ def _train_unigram(
     # Any whitespace becomes one space. Splitting at it would start a word after "[MASK]" too.
     one_space = normalizers.Replace(Regex(r"\s+▁|\s{2,}|[^\S ]"), " ")
     no_last_space = normalizers.Strip(left=False, right=True)
-    steps = [*_normalizer_steps(lowercase, strip_accents), no_last_space, one_space]
-    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.normalizer = options.normalizer(no_last_space, one_space)
     # Splitting at "[" keeps the model from reading the text "[MASK]" as that entry.
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Split("[", "isolated")]
     )
     tokenizer.decoder = decoders.Metaspace()
-    return _for_transformers(tokenizer)
+    return tokenizer
 
 
 _TRAINERS = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}
 
 
-def _train_characters(
-    texts: Iterable[str], vocab_size: int, lowercase: bool, strip_accents: bool, is_fasta: bool
-) -> Any:
+def _train_characters(texts: Iterable[str], options: _Options, is_fasta: bool) -> Any:
     """`is_fasta` says that all of the texts are sequences, in capitals and without whitespace."""
-    normalizer = _unicode_normalizer(lowercase, strip_accents)
+    normalizer, lowercase = options.normalizer(), options.lowercase
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(normalizer.normalize_str(text))
     # A line break is read as a space, so the space needs a token even if no line has one.
     separators = [] if is_fasta or " " in counts else [" "]
     by_frequency = sorted(counts, key=lambda character: (-counts[character], character))
-    alphabet = sorted(by_frequency[: vocab_size - len(SPECIAL_TOKENS) - len(separators)])
+    alphabet = sorted(by_frequency[: options.vocab_size - len(SPECIAL_TOKENS) - len(separators)])
     entries = {token: id_ for id_, token in enumerate([*SPECIAL_TOKENS, *separators, *alphabet])}
 
     tokenizer = tokenizers.Tokenizer(models.BPE(entries, merges=[], unk_token="[UNK]"))
@@ -249,23 +256,13 @@ def _train_characters(
     else:
         tokenizer.normalizer = normalizer
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
-    return _for_transformers(tokenizer)
+    return tokenizer
 
 
 def _to_capitals(alphabet: Iterable[str]) -> Any:
     """The library has a normalizer for lower case only."""
     letters = [letter for letter in alphabet if letter in ascii_uppercase]
     return normalizers.Sequence([normalizers.Replace(each.lower(), each) for each in letters])
-
-
-def _unicode_normalizer(lowercase: bool, strip_accents: bool) -> Any:
-    return normalizers.Sequence(_normalizer_steps(lowercase, strip_accents))
-
-
-def _normalizer_steps(lowercase: bool, strip_accents: bool) -> list[Any]:
-    """Strip the same accents as BERT does. `StripAccents` would also remove Indic vowels."""
-    steps = [normalizers.NFD(), normalizers.Replace(Regex(r"\p{Mn}"), "")] if strip_accents else []
-    return [*steps, *[normalizers.Lowercase()] * lowercase, normalizers.NFC()]
 
 
 def _for_transformers(tokenizer: Any) -> Any:

@@ -1,0 +1,48 @@
+"""Removing the tokens that a trainer has learned from rare strings, such as a password.
+
+The trainers count occurrences, so they take a repeated line, or a string of repeated parts, for a
+frequent one. Here a token counts once for each different line that uses it.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+import tokenizers
+
+from pretrain.data.tokenizer.base import SPECIAL_TOKENS
+from pretrain.data.tokenizer.sample import distinct_passages
+
+
+def without_rare_tokens(
+    tokenizer: tokenizers.Tokenizer, texts: Iterable[str], min_count: int, vocab_size: int
+) -> tokenizers.Tokenizer:
+    """Keep single symbols, frequent tokens and their parts, and of those the first `vocab_size`."""
+    counts: Counter[int] = Counter()
+    passages = distinct_passages(texts)
+    while batch := list(islice(passages, 1000)):
+        for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
+            counts.update(set(encoding.ids))
+    settings, ids = json.loads(tokenizer.to_str()), tokenizer.get_vocab()
+    model = settings["model"]
+    prefix = model.get("continuing_subword_prefix") or ""
+    spellings = {token: token.removeprefix(prefix) for token in sorted(ids, key=ids.__getitem__)}
+    # The passages have no line breaks or indentation, and whitespace gives nothing away.
+    frequent = {
+        text
+        for token, text in spellings.items()
+        if counts[ids[token]] >= min_count or tokenizer.decode([ids[token]]).isspace()
+    }
+    joined = "\n".join([*SPECIAL_TOKENS, *frequent])
+    kept = (
+        t for t, text in spellings.items() if len(text) < 2 or text in frequent or text in joined
+    )
+    new_ids = {token: id_ for id_, token in enumerate(islice(kept, vocab_size))}
+    if model["type"] == "Unigram":
+        model["vocab"] = [entry for entry in model["vocab"] if entry[0] in new_ids]
+    else:
+        model["vocab"] = new_ids
+    if "merges" in model:
+        model["merges"] = [[a, b] for a, b in model["merges"] if {a, b, a + b} <= new_ids.keys()]
+    return tokenizers.Tokenizer.from_str(json.dumps(settings))
