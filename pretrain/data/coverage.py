@@ -1,48 +1,15 @@
 """Refuses text that the tokenizer would lose, or whose meaning is in doubt."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
-
-import numpy as np
 
 from pretrain.config.schema import DataConfig
-from pretrain.data.readers.fragments import Fragment
 from pretrain.data.store.shard import Shard
-from pretrain.data.tokenizer.base import Encoded, Tokenizer
-from pretrain.data.tokenizer.folders import reserved_ids
+from pretrain.data.store.writer import WITH
+from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 
 # A special token's text is a stray one in up to this many lines or documents, plus this share.
 STRAY_COUNT, STRAY_SHARE = 2, 0.05
-_WITH = "_with_"  # A shard has counts such as "lines_with_[SEP]".
-
-
-class CoverageCounter:
-    """Adds what `check_coverage` needs to the counts of a shard that is being written."""
-
-    def __init__(self, tokenizer: Tokenizer, counts: Counter[str]) -> None:
-        self.tokenizer, self.counts = tokenizer, counts
-        special = map(tokenizer.encoder.id_to_token, sorted(reserved_ids(tokenizer.transformers)))
-        self.special_text = re.compile("|".join(map(re.escape, special)))
-        self.last_documents: dict[str, int] = {}
-
-    def add(self, fragments: Sequence[Fragment], encoded: Encoded) -> None:
-        texts = [fragment.text for fragment in fragments]
-        joined = " ".join(texts)
-        self.counts["characters"] += len(joined) - joined.count(" ")
-        unknown = np.flatnonzero(encoded.tokens == self.tokenizer.unknown_id)
-        numbers = np.unique(np.searchsorted(np.cumsum(encoded.lengths), unknown, side="right"))
-        lossy = [texts[number] for number in numbers]
-        self.counts["unknown_characters"] += self.tokenizer.unknown_characters(lossy)
-        for token in sorted(set(self.special_text.findall(joined))):
-            for fragment in (each for each in fragments if token in each.text):
-                lines, document = fragment.text.split("\n"), fragment.document_number
-                self.counts[f"lines{_WITH}{token}"] += sum(token in line for line in lines)
-                self.counts[f"documents{_WITH}{token}"] += (
-                    self.last_documents.get(token) != document
-                )
-                self.last_documents[token] = document
 
 
 def check_coverage(key: str, shards: list[Shard], data: DataConfig) -> None:
@@ -51,7 +18,7 @@ def check_coverage(key: str, shards: list[Shard], data: DataConfig) -> None:
     for shard in shards:
         counts.update(shard.counts)
     for name, count in counts.items():
-        unit, _, token = name.partition(_WITH)
+        unit, _, token = name.partition(WITH)
         if token and not data.special_tokens and count > STRAY_COUNT + STRAY_SHARE * counts[unit]:
             raise SettingError(
                 key,

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.data.checksums import write_header
-from pretrain.data.coverage import CoverageCounter
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.fragments import Fragment
 from pretrain.data.readers.input_file import InputFile, Place, Reader
@@ -28,9 +27,11 @@ from pretrain.data.store.shard import (
     digest_of_arrays,
 )
 from pretrain.data.tokenizer.base import Encoded, Tokenizer
+from pretrain.data.tokenizer.folders import reserved_ids
 from pretrain.resources import usable_core_count
 
 BATCH_CHARACTERS = 1 << 19
+WITH = "_with_"  # A shard has counts such as "lines_with_[SEP]".
 _BREAK_BEFORE_TEXT = re.compile(r"[\r\n](?=[^\S\r\n]*\S)")
 
 
@@ -55,7 +56,7 @@ def write_shard(
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
         writer = _ShardWriter(folder, stack, tokenizer, counts)
-        coverage = CoverageCounter(tokenizer, counts)
+        coverage = _CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
                 batch, encodings = _without_empty_pairs(batch, encodings, file, counts)
@@ -171,6 +172,31 @@ def _split_at_line_breaks(
 def _place_at(fragment: Fragment, offset: int) -> int:
     count = bisect_right(fragment.later_places, offset, key=itemgetter(0))
     return fragment.later_places[count - 1][1] if count else fragment.place
+
+
+class _CoverageCounter:
+    """Counts the characters that are lost, and where the text of a special token occurs."""
+
+    def __init__(self, tokenizer: Tokenizer, counts: Counter[str]) -> None:
+        self.tokenizer, self.counts = tokenizer, counts
+        special = map(tokenizer.encoder.id_to_token, sorted(reserved_ids(tokenizer.transformers)))
+        self.special_text = re.compile("|".join(map(re.escape, special)))
+        self.last_documents: dict[str, int] = {}
+
+    def add(self, fragments: Sequence[Fragment], encoded: Encoded) -> None:
+        texts = [fragment.text for fragment in fragments]
+        joined = " ".join(texts)
+        self.counts["characters"] += len(joined) - joined.count(" ")
+        unknown = np.flatnonzero(encoded.tokens == self.tokenizer.unknown_id)
+        numbers = np.unique(np.searchsorted(np.cumsum(encoded.lengths), unknown, side="right"))
+        lossy = [texts[number] for number in numbers]
+        self.counts["unknown_characters"] += self.tokenizer.unknown_characters(lossy)
+        for token in sorted(set(self.special_text.findall(joined))):
+            for fragment in (each for each in fragments if token in each.text):
+                lines, document = fragment.text.split("\n"), fragment.document_number
+                self.counts[f"lines{WITH}{token}"] += sum(token in line for line in lines)
+                self.counts[f"documents{WITH}{token}"] += self.last_documents.get(token) != document
+                self.last_documents[token] = document
 
 
 class _ShardWriter:
