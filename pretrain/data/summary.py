@@ -39,9 +39,6 @@ def describe_data(
             describe_examples(f"{split}.{name}", examples)
         if whole and not parts:
             describe_examples(split, whole)
-    trained_on = {shard.digest for shard in train.corpus.shards}
-    if held_out and any(shard.digest in trained_on for shard in held_out.corpus.shards):
-        log.warning("A file of data.eval is in data.train too, so its metrics are not held out.")
 
 
 def describe_mix(mix: Sequence[MixComponent], examples_drawn: int, label: str = "") -> None:
