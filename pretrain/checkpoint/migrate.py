@@ -16,13 +16,15 @@ BEST_HISTORY_FOLDER = "best-history"
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "": {"phases": [], "probes": {}},
     "model": {"new_vocabulary": False, "accept_differences": False, "trust_code_from": None},
-    "tokenizer": {"add_tokens": None, "learn_tokens": None},
+    "tokenizer": {"add_tokens": None, "learn_tokens": None, "min_count": 1},
     "data": {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),
         **dict.fromkeys(["label_field", "match_labels"]),
         "one_corpus_per_batch": False,
         "eval_copies": "keep",
         "all_files": True,
+        "special_tokens": "text",
+        "max_unknown_share": 1.0,
     },
     "mlm": {"eval_mask_prob": None, "mask_token_ratio": 0.8, "random_token_ratio": 0.1},
     "rtd": {"eval_mask_prob": None, "mask_token_ratio": 0.85},

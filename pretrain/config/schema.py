@@ -40,6 +40,7 @@ from pretrain.config.values import (
     LocalPath,
     Mark,
     NonNegative,
+    Number,
     PerPhase,
     Positive,
     PositiveRatio,
@@ -101,6 +102,11 @@ class DataConfig(ReadingOptions):
     to their numbers of examples if they have none."""
     prepared: Free[LocalPath | None] = None
     """A folder written by `pretrain prepare --out`. It replaces the text and the tokenizer."""
+    special_tokens: Free[Literal["text", "token"] | None] = None
+    """Whether `[SEP]`, `<unk>` and the like in a text are ordinary `text`, or the `token` of that
+    name. By default they are text, and a corpus in which many records have one is refused."""
+    max_unknown_share: Free[Annotated[Number, Field(ge=0, le=1)]] = 0.05
+    """A corpus is refused if a larger share of its characters becomes the unknown token."""
     eval_max_examples: Free[Count | None] = None
     """Evaluate on at most this many evenly spaced examples of each held-out set."""
     cache_dir: Free[LocalPath | None] = None

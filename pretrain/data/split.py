@@ -11,7 +11,7 @@ from pretrain.config.phases import Phase
 from pretrain.config.schema import DataConfig
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.copies import without_copies
-from pretrain.data.coverage import check_encodes_newlines, check_has_known_tokens
+from pretrain.data.coverage import check_coverage, check_encodes_newlines
 from pretrain.data.examples.base import Examples, ExampleSet
 from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
@@ -114,7 +114,8 @@ class RunData:
         if self.prepared:
             tokenizer = self._prepared_tokenizer(self.prepared, config)
         elif config.train:
-            tokenizer = train_on_corpora(config, self._tokenizer_corpora(as_pairs), cache)
+            corpora = self._tokenizer_corpora(as_pairs)
+            tokenizer = train_on_corpora(config, corpora, cache, model_lowercases)
         elif config.source:
             tokenizer = load_tokenizer(config, config.source, key, cache)
         else:
@@ -128,7 +129,8 @@ class RunData:
             )
         if model_folder:
             check_matches_model(tokenizer, model_folder, key, cache)
-        return tokenizer
+        is_token = self.data.special_tokens == "token"
+        return Tokenizer(tokenizer.folder, reads_special_tokens=True) if is_token else tokenizer
 
     def _prepared_tokenizer(self, prepared: PreparedFolder, config: TokenizerConfig) -> Tokenizer:
         source = None
@@ -203,6 +205,7 @@ class RunData:
             "held-out fraction": corpus.hold_out and corpus.hold_out.fraction,
             "pairs": as_pairs,
             "a row a line": not rows_span_lines,
+            "special_tokens": "token" if tokenizer.reads_special_tokens else None,
         }
         if corpus.key not in self.opened or self.opened[corpus.key][0] != settings:
             if self.prepared:
@@ -215,7 +218,7 @@ class RunData:
             for shard in shards:
                 shard.corpus_key = corpus.key
             _check_has_text(corpus, shards)
-            check_has_known_tokens(corpus, shards)
+            check_coverage(corpus.key, shards, self.data)
             self.opened[corpus.key] = settings, shards
         return self.opened[corpus.key][1]
 

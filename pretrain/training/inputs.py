@@ -19,7 +19,8 @@ from pretrain.data.sampler.order import MixComponent, evaluation_draws
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
-from pretrain.data.tokenizer.loading import has_tokenizer, lowercases
+from pretrain.data.tokenizer.loading import has_tokenizer, lowercases, tokenizer_of_model
+from pretrain.data.tokenizer.word_lists import digest_of_word_file
 from pretrain.errors import SettingError
 from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
@@ -80,7 +81,7 @@ class RunInputs:
     run_data: RunData
     # For each config key that names a hub repository, the commit that the run began with.
     hub_commits: dict[str, str]
-    model_digests: dict[str, str]  # Of the objective's frozen models, by config key.
+    model_digests: dict[str, str]  # Of frozen models and the file of added words, by config key.
     _loaded: list[TrainingData] = field(default_factory=list)
 
     def with_data(self, data: DataConfig) -> "RunInputs":
@@ -183,7 +184,7 @@ def _new_inputs(config: Config) -> RunInputs:
         config.tokenizer,
         None if config.model.new_vocabulary else folder,  # New ids need not be the model's.
         objective_class.reads_pairs(options),
-        objective_class.lowercases(options, source),
+        objective_class.lowercases(options, source) or _continues_uncased(config, folder),
     )
     report_extension(tokenizer, config.tokenizer)
     if folder and not config.model.new_vocabulary:
@@ -192,6 +193,7 @@ def _new_inputs(config: Config) -> RunInputs:
     objective_class.check(options, source)
     objective_class.check_second_models(options, source, config, tokenizer)
     digests = _load_extra_models(objective_class, options, source)
+    digests |= digest_of_word_file(config.tokenizer.add_tokens)
     names = {
         f"objective.{key}": name for key, name in objective_class.extra_models(options).items()
     }
@@ -203,6 +205,12 @@ def _new_inputs(config: Config) -> RunInputs:
     return RunInputs(
         config, objective_class, options, tokenizer, source, None, run_data, commits, digests
     )
+
+
+def _continues_uncased(config: Config, folder: Path | None) -> bool:
+    """A tokenizer that is trained for a model follows the casing of that model."""
+    cache = cache_dir(config.data)
+    return bool(folder and config.tokenizer.train and lowercases(tokenizer_of_model(folder, cache)))
 
 
 def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> RunInputs:
@@ -218,17 +226,24 @@ def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> 
         if commit and name == getattr(stored.objective, key, name):
             options = options.with_values({key: f"{name.partition('@')[0]}@{commit}"})
     run_data, settings = _run_data(config), config.tokenizer
+    words = settings.add_tokens
+    if isinstance(words, str) and isinstance(stored.tokenizer.add_tokens, str):  # It may move.
+        settings = settings.with_values({"add_tokens": stored.tokenizer.add_tokens})
     if settings == stored.tokenizer:
-        tokenizer = Tokenizer(weights.model_folder)
+        tokenizer = Tokenizer(weights.model_folder, config.data.special_tokens == "token")
     else:
+        settings = config.tokenizer
         if not (settings.source or settings.train or run_data.prepared):
             # The checkpoint's tokenizer is used, which has the learned words already.
             settings = settings.with_values({"learn_tokens": None})
         as_pairs = objective_class.reads_pairs(options)
-        tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs)
+        is_uncased = _continues_uncased(config, weights.model_folder)
+        tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs, is_uncased)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
     digests = _load_extra_models(objective_class, options, source)
+    if digest := checkpoint.state.digests.get("tokenizer.add_tokens"):  # The file may be gone.
+        digests |= {"tokenizer.add_tokens": digest} | digest_of_word_file(words)
     return RunInputs(
         config, objective_class, options, tokenizer, source, weights, run_data, commits, digests
     )

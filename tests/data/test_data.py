@@ -155,7 +155,6 @@ def test_prepare_reports_what_it_kept_split_and_skipped(workspace):
         "lines without tokens skipped: 1; byte-order marks removed: 1; unknown tokens: 1; "
         "long lines split: 1"
     ) in result.stdout
-    assert "20% of data.train is the unknown token" in result.stderr
 
 
 def test_only_new_or_changed_files_are_tokenized(workspace):

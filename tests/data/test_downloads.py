@@ -190,7 +190,7 @@ def test_wikiextractors_articles_are_documents_without_tags(workspace, layout):
 def test_a_trained_tokenizer_never_sees_wikiextractors_tags(workspace):
     options = [
         f"data.train={workspace.write('wiki_00', ARTICLES)}",
-        "tokenizer.train.vocab_size=50",
+        "tokenizer.train={algorithm: wordpiece, vocab_size: 50}",
     ]
     assert "<" not in load_inputs(workspace.config(*options)).tokenizer.token_ids
 

@@ -69,7 +69,8 @@ def test_an_added_word_starts_from_its_former_pieces(workspace, name):
     new, after = load(export), AutoTokenizer.from_pretrained(export)
     assert new.config.vocab_size == max(len(after), old.config.vocab_size)
     assert new.config.tie_word_embeddings == old.config.tie_word_embeddings
-    for text in (" overdraft", "overdraft", " iban"):
+    # Under RoBERTa's class, the space before a new word is a token of its own.
+    for text in ("overdraft", *[" overdraft", " iban"] * (family != "byte-level")):
         (new_id,) = ids_of(after, text)
         assert_starts_from(new, new_id, old, ids_of(before, text))
     inputs = before("my bank card was sent", return_tensors="pt")
@@ -111,9 +112,9 @@ def test_a_generator_that_is_copied_from_the_discriminator_gets_them_too(workspa
     before = TOKENIZERS["byte-level"]()
     old = save_model(workspace.root / "model", before, "roberta")
     export = untrained_export(
-        workspace, NEW, "tokenizer.train.vocab_size=200", "objective.name=rtd"
+        workspace, NEW, "tokenizer.train.vocab_size=400", "objective.name=rtd"
     )
-    new_id = AutoTokenizer.from_pretrained(export).get_vocab()["overdraft"]
+    new_id = AutoTokenizer.from_pretrained(export).get_vocab()["Ġoverdraft"]
     generator = load(export / "generator")
     assert_starts_from(generator, new_id, old, ids_of(before, " overdraft"))
     tables = (model.get_input_embeddings().weight for model in (load(export, AutoModel), generator))

@@ -48,6 +48,7 @@ data:
   max_length: 48
   layout: lines
   eval_copies: keep
+  max_unknown_share: 1
 optimizer: {{name: sgd, lr: 0.1}}
 schedule: {{name: constant, warmup_steps: 0}}
 train: {{steps: 2, batch_size: 11}}

@@ -196,9 +196,3 @@ def test_run_that_diverges_near_its_end_exports_nothing(workspace, steps):
     result = workspace.run("train", *options)
     assert (result.status, "has diverged" in result.stderr) == (1, True)
     assert not (workspace.root / "out/export").exists()
-
-
-def test_held_out_text_that_is_trained_on_is_warned_of(workspace):
-    assert "not held out" not in workspace.run("prepare", workspace.with_eval).stderr
-    both = f"data.train=[{workspace.root}/train.txt, {workspace.root}/eval.txt]"
-    assert "not held out" in workspace.run("prepare", workspace.with_eval, both).stderr

@@ -211,7 +211,12 @@ class PreparedFolder:
             check_digests(self.folder, self.manifest["digests"])
 
     def tokenizer(self, config: TokenizerConfig) -> Tokenizer:
-        self._check_same("tokenizer", self.manifest["tokenizer"], _tokenizer_settings(config))
+        stored, current = self.manifest["tokenizer"], _tokenizer_settings(config)
+        if "min_count" not in stored:  # It was prepared under the defaults of an earlier release.
+            del current["min_count"]
+            if config.train and "algorithm" not in config.train.model_fields_set:
+                current["train"]["algorithm"] = "wordpiece"
+        self._check_same("tokenizer", stored, current)
         folder = self.folder / "tokenizer"
         tokenizer = Tokenizer(folder)
         if tokenizer.vocabulary_digest != self.manifest["vocabulary"]:
