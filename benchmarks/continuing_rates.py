@@ -55,7 +55,8 @@ def main() -> None:
     for model, (name, *files), rate in itertools.product(
         options.models, options.corpus, options.rates
     ):
-        run = [model, options.objective, name, rate, options.warmup_ratio, options.steps]
+        sizes = [options.steps, options.batch_size]
+        run = [model, options.objective, name, rate, options.warmup_ratio, *sizes]
         if run in done:
             continue
         with tempfile.TemporaryDirectory() as folder:

@@ -34,7 +34,7 @@ def losses(model: str, text: str, folder: str) -> tuple[float, float]:
         f"model.init_from={model}",
         f"data.train={text}",
         f"data.eval={text}",
-        "data={layout: lines, max_length: 128, eval_max_examples: 32}",
+        "data={layout: lines, max_length: 128, eval_max_examples: 32, eval_copies: keep}",
     ]
 
     def pretrain(command: str, *flags: str) -> bytes:

@@ -103,7 +103,7 @@ def compiled_graphs(plan: Any) -> int:
 
 def measure(recipe: str, text: str) -> dict[str, int]:
     def plan(*overrides: str) -> Any:
-        data = f"data={{train: {text}, eval: {text}, eval_max_examples: 100}}"
+        data = f"data={{train: {text}, eval: {text}, eval_max_examples: 100, eval_copies: keep}}"
         common = [data, "tokenizer.train.vocab_size=2000", "execution.device=cpu"]
         return plan_run(load_config(recipe, [*common, *overrides]))
 

@@ -6,8 +6,6 @@ model:
   config: {num_hidden_layers: 2, hidden_size: 128, intermediate_size: 340}
 tokenizer:
   train: {algorithm: bpe, vocab_size: 4096}
-  lowercase: true
-  min_count: 1
 data:
   train: corpus/*.txt
   max_length: 64

@@ -95,6 +95,7 @@ def score_export(export: Path, held_out: Path) -> Score:
 def train_and_score(config: str, overrides: Sequence[str], corpus: Corpus, folder: Path) -> Run:
     """Train on one core. A run of the same settings and text that is in `folder` is reused."""
     overrides = [*overrides, f"data.train={corpus.train}", "execution={device: cpu, threads: 1}"]
+    overrides.append("tokenizer={lowercase: true, min_count: 1}")
     settings = load_config(config, overrides)
     digest = hashlib.sha256(settings.model_dump_json(exclude_defaults=True).encode())
     for text in (corpus.train, corpus.held_out):

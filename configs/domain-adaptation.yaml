@@ -6,7 +6,7 @@ data:
   # eval: held-out.txt        # Step 0 then shows the published model's metrics.
   max_length: 256
 objective: {name: mlm}
-optimizer: {name: adamw, lr: 5e-5}   # A low learning rate limits forgetting.
+optimizer: {name: adamw}      # The rate suits the model's size, and is 5e-5 for this one.
 schedule: {name: linear, warmup_ratio: 0.06}
 train: {epochs: 3, batch_size: 64}
 execution: {micro_batch_size: 8}

@@ -18,8 +18,6 @@ model:
     initializer_range: 0.06   # The usual 0.02 suits a width of 768.
 tokenizer:
   train: {algorithm: bpe, vocab_size: 4096}
-  lowercase: true
-  min_count: 1                # As measured. On private text, set the default of 5.
 data:
   train: corpus/*.txt         # Your text.
   max_length: 64

@@ -2,7 +2,7 @@
 extends: encoder-tiny
 output_dir: runs/quickstart-mlm
 tokenizer:
-  train: {algorithm: wordpiece, vocab_size: 2000}
+  train: {vocab_size: 2000}
 data:
   train: builtin:python-docs-train
   eval: builtin:python-docs-eval

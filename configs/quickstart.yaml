@@ -11,9 +11,7 @@ model:
     initializer_range: 0.06   # The usual 0.02 suits a width of 768, and learns slowly here.
     attention_probs_dropout_prob: 0.0
 tokenizer:
-  train: {algorithm: wordpiece, vocab_size: 2000}
-  lowercase: true
-  min_count: 1                # As measured. On private text, set the default of 5.
+  train: {vocab_size: 2000}
 data:
   train: builtin:python-docs-train
   eval: builtin:python-docs-eval

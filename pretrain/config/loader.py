@@ -270,9 +270,7 @@ def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None
 
 
 def _keys_to_drop(section: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The inherited options of another kind of objective, optimizer or tokenizer."""
-    if section == "tokenizer" and old.get("train") and new.get("source"):
-        return ["lowercase", "min_count"]
+    """The inherited options of another kind of objective or optimizer."""
     dropped = []
     kinds = kinds_of(section)
     old_kind = kinds.get(kind_name(old.get("name", DEFAULT_KINDS.get(section))))

@@ -32,6 +32,9 @@ OFFLINE = [SMALL_MODEL, "tokenizer.source=vocab.txt"]
 MADE_UP_TEXT = [SMALL_MODEL, "data={train: corpus/*.txt, eval: corpus/0.txt, all_files: true}"]
 # This is a 16th of the published batch sizes, at which one batch has almost 5 million tokens.
 SMALLER_PHASE = "phases.0.train.batch_size=36"
+# These were the defaults of a trained tokenizer when the hashes were recorded.
+UNCASED = "tokenizer={lowercase: true, min_count: 1}"
+WORDPIECE = [UNCASED, "tokenizer.train.algorithm=wordpiece"]
 OVERRIDES = {
     "bert-base": OFFLINE,
     "bert-base-gpu": OFFLINE,
@@ -46,15 +49,15 @@ OVERRIDES = {
     "electra-small": OFFLINE,
     # The model gives this length to training, but `inspect` in release 0.3.0 did not take it.
     "embeddings": ["model.init_from=embedder"],
-    "encoder-tiny": [SMALL_MODEL],
+    "encoder-tiny": [SMALL_MODEL, UNCASED],
     "esm2-adaptation": ["model.init_from=esm"],
     "ettin-17m": [*OFFLINE, "train.batch_size={from: 36, to: 288}", SMALLER_PHASE],
     "gluonnlp-electra-small": OFFLINE,
     "modernbert-base": OFFLINE,
     "modernbert-base-gpu": OFFLINE,
     "modernbert-base-published": [*OFFLINE, "train.batch_size={from: 48, to: 288}", SMALLER_PHASE],
-    "quickstart": MADE_UP_TEXT,
-    "quickstart-mlm": MADE_UP_TEXT,
+    "quickstart": [*MADE_UP_TEXT, *WORDPIECE],
+    "quickstart-mlm": [*MADE_UP_TEXT, *WORDPIECE],
 }
 
 
