@@ -351,6 +351,14 @@ def test_a_run_reports_the_labels_and_refuses_a_second_text(workspace):
     )
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+def test_a_record_of_too_many_values_is_refused_before_it_is_parsed(workspace, suffix):
+    record = '{"text": "ba", "x": [' + "{}," * 6_000_000 + "{}]}"
+    content = {"jsonl": f"\n{record}", "json": f"[\n{record}]", "csv": f"text,x\n{record}"}
+    with pytest.raises(InputError, match=rf"a\.{suffix}:2: .* 4,194,304 delimiters or brackets"):
+        read_back(workspace.write(f"a.{suffix}", content[suffix]), bad_records="skip")
+
+
 def texts_by_epoch(workspace, *options, epochs=1):
     """For each epoch, the candidates of each anchor."""
     inputs = load_inputs(workspace.config(*CONTRASTIVE, *options))

@@ -23,7 +23,7 @@ MAX_RECORD_VALUES = 1 << 22  # Once it is parsed, a value of a few characters ta
 MAX_TEXT_CHARACTERS = 1 << 18  # Texts of pairs and probes are truncated here, beyond any row's end.
 _NOT_TEXT = re.compile(r"[\d\s.,:+\-/%eETZ]*|(?i:true|false|nan|null|n/?a)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_LITERAL = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
 _STARTS_PASSAGE = re.compile(r"""\[?\s*\{\s*["']""")
 # NumPy prints no comma between the items of an array.
 _LITERAL_OR_GAP = re.compile(rf"({_LITERAL.pattern})|(?<=\}})\s+(?=\{{)")
