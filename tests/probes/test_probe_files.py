@@ -209,11 +209,12 @@ SAME_JUDGMENTS = {
     "trec.tsv": ("q\t0\tb\t2\n", ""),
     "spaces.tsv": ("q Q0 b 2\n", ""),
     "qrels.txt": ("q 0  b 2\r\n\r\n", ""),
+    "titled.tsv": ("Our judgments\n\nq\t0\tb\t2\t\n", ""),
     "bare.csv": ("q,b,2\n", ""),
     "other.tsv": ("qid\tcid\tscore\nq\tb\t2\n", ""),
     "pandas.csv": (",topic,document,value\n0,q,b,2\n", ""),
     "judged.parquet": (parquet(JUDGED), ""),
-    "named.csv": ("a,b,c,d,e\nb,2,q,x,y\n", "text_field: [c, a], label_field: b"),
+    "named.csv": ("v,w,x,y,z\nb,2,q,0,0\n", "text_field: [x, v], label_field: w"),
 }
 
 

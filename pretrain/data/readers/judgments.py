@@ -1,17 +1,19 @@
 """Reading relevance judgments, as BEIR, TREC and MS MARCO publish them."""
 
+import csv
+import math
 import re
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
 
 from pretrain.config.probes import RetrievalProbe
 from pretrain.data.readers.fields import columns_of, first_present, peek_records
 from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.input_file import Place, Reader, Record
 from pretrain.data.readers.labelled import Column, ProbeFiles
-from pretrain.data.readers.labels import LIKE_LABEL, as_label, as_number
+from pretrain.data.readers.labels import LIKE_LABEL, as_label, as_number, number_in
 from pretrain.errors import InputError
 
+MAX_LINE_CHARACTERS = 1 << 16
 _BEIR_NAMES = ["query-id", "corpus-id", "score"]
 
 
@@ -29,7 +31,10 @@ def read_judgments(
         return query, document, score
 
     def rows_of(reader: Reader) -> Iterator[tuple[str, str, float]]:
-        sample, records = peek_records(_records(reader, queries))
+        has_lines = reader.file.is_table or not reader.file.has_fields
+        sample, records = peek_records(
+            _lines(reader, queries) if has_lines else read_records(reader)
+        )
         query, document, *score = _field_names(config, files.key, sample)
         columns = [Column([name], as_label, "text_field") for name in (query, document)]
         columns += [Column([name], as_number, "label_field") for name in score]
@@ -38,32 +43,23 @@ def read_judgments(
     return files.read_with("qrels", rows_of, text_field=config.text_field or _BEIR_NAMES)
 
 
-def _records(reader: Reader, queries: Container[str]) -> Iterator[Record]:
-    file = reader.file
-    if file.has_fields and not file.is_table:
-        return read_records(reader)
-    first = next((line.strip() for _, line in reader.look_ahead().lines() if line.strip()), "")
-    cells = re.findall(r'[^\s,;|"]+', first) or [""]
-    has_header = not (cells[0] in queries or (len(cells) > 2 and cells[-1].isdecimal()))
-    if (asked := reader.options.text_field) and asked != _BEIR_NAMES:
-        has_header = not asked[0].isdecimal()
-    if not file.has_fields or not (has_header or re.search("[\t,;|]", first)):
-        return _split_at_spaces(reader, has_header)
-    reader.options = reader.options.model_copy(update={"header": has_header})
-    reader.file = replace(file, options=reader.options)
-    return read_records(reader)
-
-
-def _split_at_spaces(reader: Reader, has_header: bool) -> Iterator[Record]:
-    names: list[str] = []
+def _lines(reader: Reader, queries: Container[str]) -> Iterator[Record]:
+    """Judgments begin at the first line with a number or a query's id, perhaps below a header."""
+    header: list[str] = []
+    known_delimiter = None
     for number, line in reader.lines():
-        place, cells = Place(reader.path, number), line.split()
-        if cells and not names:
-            names = cells if has_header else list(map(str, range(len(cells))))
-        if len(cells) not in (0, len(names)):
-            reader.reject(place, f"{len(cells)} cells for {len(names)} columns. Fix the line.")
-        elif cells and (cells != names or not has_header):
-            yield Record(place, dict(zip(names, cells, strict=True)))
+        delimiter = known_delimiter or next((each for each in "\t,;|" if each in line), " ")
+        row = csv.reader([line[:MAX_LINE_CHARACTERS]], delimiter=delimiter, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(row, [])]
+        while cells and not cells[-1]:
+            cells.pop()
+        if known_delimiter or any(c in queries or math.isfinite(number_in(c)) for c in cells):
+            known_delimiter = delimiter
+            names = header if len(header) == len(cells) else map(str, range(len(cells)))
+            if cells and cells != header:
+                yield Record(Place(reader.path, number), dict(zip(names, cells, strict=True)))
+        elif cells:
+            header = cells
 
 
 def _field_names(config: RetrievalProbe, key: str, sample: Sequence[Record]) -> list[str]:

@@ -5,14 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from pretrain.config.values import describe
-from pretrain.data.readers.fields import (
-    LIKE_NEGATIVES,
-    checked_text,
-    field_of,
-    is_blank,
-    is_tag,
-    required_field,
-)
+from pretrain.data.readers.fields import checked_text, field_of, is_blank, is_tag, required_field
 from pretrain.data.readers.input_file import InputFile, Place
 from pretrain.errors import InputError
 
@@ -28,11 +21,10 @@ LIKE_LABEL = re.compile(
     rf"(.*[ _.-])?(labels?|score|rating|grade|relevan(t|ce)|similarity)|{_MATCH_NAME.pattern}",
     re.IGNORECASE,
 )
-_YES_OR_NO = re.compile(r"(?P<yes>\+?1([.,]0+)?|true|yes)|(-1|0)([.,]0+)?|false|no", re.IGNORECASE)
 VERDICT = re.compile(
     r"(no[nt]?[ _-]?|ir|in|un|dis|mis)?(entail(ment|s)|contradict(ion|s)|neutral|relevant|match"
     r"|duplicate|similar|related|paraphrase|correct|same|different|pos(itive)?|neg(ative)?|good|bad)"
-    rf"|{_YES_OR_NO.pattern}",
+    r"|true|false|yes|no|[+-]?[01]([.,]0+)?|-0[.,]\d+",
     re.IGNORECASE,
 )
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -57,7 +49,7 @@ def number_in(label: str) -> float:
     if not _MAY_BE_THOUSANDS.fullmatch(label):
         label = label.replace(",", ".")  # Many countries' spreadsheets write a decimal comma.
     try:
-        return float({"true": "1", "false": "0"}.get(label.lower(), label))
+        return float({"true": 1, "false": 0, "yes": 1, "no": 0}.get(label.lower(), label))
     except ValueError:
         return math.nan
 
@@ -88,92 +80,71 @@ def _labels_in(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
+def _distinct(value: object) -> set[str]:
+    return {str(label).strip() for label in _labels_in(value) if not is_blank(label)}
+
+
 class PairLabels:
     """Finds the field that says whether a pair matches, and refuses to guess what a label means."""
 
-    def __init__(self, file: InputFile, has_negatives: bool, names_positive: bool) -> None:
-        """The flags say that the file has a field of negatives, and one that is called positive."""
+    def __init__(self, file: InputFile, has_negatives: bool) -> None:
         self.section, self.wanted = file.section, file.options.match_labels
-        self.are_ignored = self.wanted == ["all"]
+        self.are_ignored, self.has_negatives = self.wanted == ["all"], has_negatives
         self.field = None if self.are_ignored else file.options.label_field
-        self.has_negatives, self.names_positive = has_negatives, names_positive
-        # A field that might hold labels does no harm while it has a single value, which is here.
-        self.doubtful: dict[str, str | None] = {}
+        # A field that only might hold labels does no harm until it has shown a second value.
+        self.doubtful: dict[str, set[str]] = {}
 
-    def look_among(self, unused: Mapping[str, Sequence[object]]) -> None:
-        """`unused` has the first values of fields that are not a part of the pair."""
+    def look_among(self, others: Mapping[str, Sequence[object]]) -> None:
+        """`others` has the first values of the fields that hold neither texts nor ids."""
         if self.field or self.are_ignored:
             return
-        ranks = {}
-        for name, values in unused.items():
-            items = (item for value in values for item in _labels_in(value))
-            labels = [str(item).strip() for item in items if not is_blank(item)]
-            if labels and self._may_be_labels(name, labels):
-                self.doubtful[name] = None
-                is_binary = all(map(_YES_OR_NO.fullmatch, labels))
-                is_clear = name.isdecimal() and is_binary and is_among("1", labels)
-                if _MATCH_NAME.fullmatch(name) or is_clear:
-                    ranks[name] = (name.isdecimal(), "label" not in name.lower(), not is_binary)
-        best = min(ranks, key=ranks.__getitem__, default=None)
-        if len(self.doubtful) == 1 and (best or self.wanted):
-            best = next(iter(self.doubtful))
-        elif best and best.isdecimal():
-            best = None
-        if best:
-            self.field, self.doubtful = best, {}
-
-    def _may_be_labels(self, name: str, labels: Sequence[str]) -> bool:
-        def all_match(pattern: str) -> bool:
-            return all(re.fullmatch(pattern, label) for label in labels)
-
-        if all(map(VERDICT.fullmatch, labels)):
-            return not re.search("(_|^(doc|[pq])?)(id|idx|index|rank)$|^unnamed|^$", name.lower())
-        if self.has_negatives and not self.wanted:
-            return False  # Beside negatives, a score is a teacher's and changes no text's role.
-        if LIKE_LABEL.fullmatch(name) and not LIKE_NEGATIVES.search(name):
-            return "label" in name.lower() or is_tag(labels) or all_match(r"[!-~]{1,40}")
-        if name.isdecimal():
-            if labels == [str(n + 1) for n in range(len(labels))]:
-                return False  # These are the numbers of the rows.
-            return all_match(r"-?\d([.,]\d+)?|10") or (is_tag(labels) and len(set(labels)) > 1)
-        is_graded = all_match(r"-?\d([.,]\d+)?") and not all_match(r"-?\d(\.0)?")
-        return is_graded and not self.names_positive
+        clear = []
+        for name, values in others.items():
+            labels = set().union(*map(_distinct, values))
+            numbers = set(map(number_in, labels))
+            is_binary = numbers <= {-1, 0, 1}
+            # Beside negatives, a score is a teacher's, and changes no text's role.
+            if not labels or (self.has_negatives and not (is_binary or self.wanted)):
+                continue
+            is_like = LIKE_LABEL.fullmatch(name) or (name.isdecimal() and is_tag(values))
+            # Whole numbers above 1 are usually counts, unless their column has no name or decimals.
+            has_scale = name.isdecimal() or any(number % 1 for number in numbers)
+            are_like = all(
+                VERDICT.fullmatch(n) or (has_scale and 0 <= number_in(n) <= 10) for n in labels
+            )
+            if self.wanted or is_like or are_like:
+                self.doubtful[name] = set()
+                if _MATCH_NAME.fullmatch(name) or (name.isdecimal() and is_binary and 1 in numbers):
+                    clear.append(name)
+        if len(self.doubtful) == 1 and self.wanted:
+            clear = [*self.doubtful]
+        if clear and (len(self.doubtful) == 1 or not clear[0].isdecimal()):
+            self.field, self.doubtful = min(clear, key=lambda n: "label" not in n.lower()), {}
 
     def matches(self, place: Place, record: Mapping[str, object], count: int) -> list[bool]:
         """Whether each of the record's `count` candidates matches its anchor."""
-        for name in self.doubtful:
-            self._check_constant(place, name, field_of(record, name))
+        key = f"{self.section}.match_labels"
+        for name, seen in self.doubtful.items():
+            seen |= _distinct(field_of(record, name))
+            if len(seen) > 1:
+                raise InputError(
+                    f"{place}: '{name}' has values such as {sorted(seen)[:3]!s:.80}, which may "
+                    f"say whether a pair matches. If so, set {self.section}.label_field={name}, "
+                    f"and name the labels of matches in {key}. If all pairs match, set {key}=all."
+                )
         if not self.field:
             return [True] * count
-        remedy = f"Add it. If every pair matches, set {self.section}.match_labels=all."
-        value = required_field(record, self.field, remedy)
+        value = required_field(record, self.field, f"If all pairs match, set {key}=all.")
         labels = [as_label(self.field, label) for label in _labels_in(value)]
-        matches = [self._is_match(place, label) for label in labels]
-        if len(matches) not in (1, count):
-            raise ValueError(
-                f"'{self.field}' has {len(matches)} labels for {count} texts. Give each text one."
-            )
-        return matches * (count // len(matches))
-
-    def _check_constant(self, place: Place, name: str, value: object) -> None:
-        for label in (str(item) for item in _labels_in(value) if not is_blank(item)):
-            if (first := self.doubtful[name]) not in (None, label):
+        for label in () if self.wanted else labels:
+            if number_in(label) not in (-1, 0, 1):
                 raise InputError(
-                    f"{place}: '{name}' has values such as {describe(first)} and "
-                    f"{describe(label)}, which may say whether a pair matches. If they do, set "
-                    f"{self.section}.label_field={name}, and name the labels of matches in "
-                    f"{self.section}.match_labels. If every pair matches, set that to all."
+                    f"{place}: '{self.field}' holds {describe(label)}, so it is not clear which "
+                    f"pairs match. Name their labels, as in {key}=entailment, or their lowest "
+                    f"score, as in {key}=4+. If all pairs match, set {key}=all."
                 )
-            self.doubtful[name] = label
-
-    def _is_match(self, place: Place, label: str) -> bool:
-        if self.wanted:
-            return is_among(label, self.wanted)
-        if answer := _YES_OR_NO.fullmatch(label):
-            return bool(answer["yes"])
-        key = f"{self.section}.match_labels"
-        raise InputError(
-            f"{place}: '{self.field}' holds {describe(label)}, so it is not clear which pairs "
-            f"match. Name the labels of those that do, as in {key}=entailment, or the lowest "
-            f"score, as in {key}=4+. If every pair matches, set {key}=all."
-        )
+        if len(labels) not in (1, count):
+            raise ValueError(
+                f"'{self.field}' has {len(labels)} labels for {count} texts. Give each text one."
+            )
+        return [is_among(label, self.wanted or ["1"]) for label in labels] * (count // len(labels))

@@ -32,9 +32,10 @@ NEGATIVES = re.compile(
     re.IGNORECASE,
 )
 BOOKKEEPING = re.compile(
-    r"(.*[ _.-])?((doc|[pq])?ids?|idx|index|labels?|scores?|urls?|lang(uage)?)|meta(data)?\..*"
-    r"|unnamed.*|__.*|",
-    re.IGNORECASE,
+    r"(.*[ _.-])?((doc|[pq])?ids?|idx|index|rank|urls?|lang(uage)?)|unnamed.*|__.*|", re.IGNORECASE
+)
+NO_PART = re.compile(
+    rf"(.*[ _.-])?(labels?|scores?)|meta(data)?\..*|{BOOKKEEPING.pattern}", re.IGNORECASE
 )
 
 
@@ -103,14 +104,15 @@ class Layout:
             name: [item for value in values for item in items_of(value, self.is_table)]
             for name, values in self.columns.items()
         }
-        names = {
+        self.all_texts = {
             name: None
             for name, items in self.items.items()
             if self.holds_text(name)
-            and not BOOKKEEPING.fullmatch(name)
-            and (name.lower() in ANCHORS + ANSWERS or name.isdecimal() or not is_tag(items))
+            and not NO_PART.fullmatch(name)
+            and (name.lower() in (*ANCHORS, *ANSWERS, "0", "1") or not is_tag(items))
         }
-        self.texts = [n for n in names if "." not in n or n.partition(".")[0] not in names]
+        # A passage counts once, and not again for its title and its text.
+        self.texts = [n for n in self.all_texts if n.rpartition(".")[0] not in self.all_texts]
 
     def holds_text(self, name: str) -> bool:
         items = self.items[name]
@@ -118,13 +120,14 @@ class Layout:
 
     def _field_with_pair(self) -> str | None:
         """The field that holds a whole pair as a list, if there is one."""
-        names = {re.sub(r"\.\d+$", "", name) for name in self.asked} or self.texts
+        # One item that is named alone is plain text.
+        outer = {re.sub(r"\.\d+$", "", name) for name in self.asked}
+        names = outer if len(self.asked) > 1 else self.asked or self.texts
         if len(names) != 1 or not (name := first_present(names, self.columns)):
             return None
         longest = max(len(values_of(value, self.is_table)) for value in self.columns[name])
         # A third text may be a negative or another positive, so only the user can name that list.
-        is_named = self.asked == [*names] or len(self.asked) > 1
-        return name if (is_named and longest > 1) or (longest == 2 and not self.asked) else None
+        return name if longest == 2 or (self.asked and longest > 2) else None
 
     def pair_fields(self) -> tuple[str, str] | None:
         """The fields of the anchor and the positive, if they are named or in a known layout."""

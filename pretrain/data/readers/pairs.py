@@ -14,13 +14,11 @@ from pretrain.config.values import describe
 from pretrain.data.readers.fields import (
     LIKE_NEGATIVES,
     MAX_TEXT_CHARACTERS,
-    POSITIVES,
     check_asked_fields,
     checked_text,
     field_of,
     first_present,
     is_blank,
-    is_tag,
     is_text,
     items_of,
     required_field,
@@ -29,7 +27,7 @@ from pretrain.data.readers.fields import (
 from pretrain.data.readers.fragments import Fragment
 from pretrain.data.readers.input_file import Place, Reader, Record
 from pretrain.data.readers.labels import PairLabels
-from pretrain.data.readers.pair_layouts import BOOKKEEPING, NEGATIVES, Layout, listed
+from pretrain.data.readers.pair_layouts import BOOKKEEPING, NEGATIVES, NO_PART, Layout, listed
 from pretrain.errors import InputError, SettingError
 
 MAX_UNUSED_FIELDS_NOTED = 100
@@ -73,28 +71,15 @@ class PairReader:
         self.remedy = "Add it." if names else layout.advice()
         self.noted: set[str] = set()
         negatives = self._negative_fields(layout.columns)
-        self.labels = PairLabels(reader.file, bool(negatives), positive.lower() in POSITIVES)
+        self.labels = PairLabels(reader.file, bool(negatives))
         self._note_roles(layout.columns, negatives)
-        if layout.sample:
-            self._check_first_records()
-
-    def _check_first_records(self) -> None:
-        layout, roles, labels = self.layout, self.roles, self.labels
-        place, section = layout.sample[0].place, self.reader.file.section
-        sample = [Record(place, layout.columns), *layout.sample]
+        sample = [Record(place, layout.columns) for place, _ in layout.sample[:1]] + layout.sample
         check_asked_fields(sample, layout.asked, layout.key)
-        for asked in (roles.anchor, roles.positive, *roles.negatives):
+        for asked in (anchor, positive, *negatives):
             if (name := first_present([asked], layout.items)) and not layout.holds_text(name):
                 self._refuse_ids(name)
-        if labels.field and not (roles.unused or first_present([labels.field], layout.columns)):
-            labels.field = None  # The key also holds for held-out files of bare pairs.
-        elif labels.field:
-            check_asked_fields(sample, [labels.field], f"{section}.label_field")
-        elif labels.wanted and not labels.are_ignored and roles.unused:
-            raise InputError(
-                f"{place}: it is not clear which of {listed(roles.unused)} has the labels. Name "
-                f"it in {section}.label_field."
-            )
+        if not (self.roles.unused or first_present([self.labels.field or ""], layout.columns)):
+            self.labels.field = None  # `label_field` also holds for held-out files of bare pairs.
 
     def _refuse_ids(self, name: str) -> None:
         layout = self.layout
@@ -160,15 +145,13 @@ class PairReader:
 
     def _is_negative(self, name: str, value: object) -> bool:
         """A later item of an array is a negative, unless it is a label or an id."""
-        if not (items := self.layout.items.get(name)):
-            return not isinstance(value, (int, float))
-        if name in self.noted:
-            return name in self.roles.negatives
-        return self.layout.holds_text(name) and not (is_tag(items) and len({*map(str, items)}) > 1)
+        if self.layout.items.get(name):
+            return name in self.layout.all_texts
+        return not isinstance(value, (int, float))
 
     def _check_no_other_negatives(self, record: Mapping[str, object], names: list[str]) -> None:
         for name in filter(LIKE_NEGATIVES.search, () if self.layout.asked else record):
-            is_other = name not in names and not BOOKKEEPING.fullmatch(name)
+            is_other = name not in names and not NO_PART.fullmatch(name)
             if is_other and any(map(is_text, items_of(record[name], self.layout.is_table))):
                 fields = ", ".join([self.roles.anchor, self.roles.positive, *names, name])
                 raise ValueError(
@@ -182,7 +165,8 @@ class PairReader:
         # A name may be given in another letter case, or as outer.inner.
         used = {name.casefold() for name in (roles.anchor, roles.positive, *roles.negatives)}
         new = {n: v for n, v in columns.items() if n not in self.noted and n.casefold() not in used}
-        self.labels.look_among(new)
+        others = [n for n in new if not (n in self.layout.all_texts or BOOKKEEPING.fullmatch(n))]
+        self.labels.look_among({name: new[name] for name in others})
         outer = {name.partition(".")[0] for name in used}
         roles.unused += [name for name in new if name.partition(".")[0].casefold() not in outer]
         del roles.unused[MAX_UNUSED_FIELDS_NOTED:]
