@@ -127,9 +127,9 @@ def test_json_arrays_are_an_anchor_a_positive_and_negatives(workspace):
     assert records_in(workspace.write("one.json", json.dumps(rows[:1]))) == NUMBERED[:1]
     for name in ("texts.json", "texts.jsonl"):
         assert not holds_pairs(as_input_file(workspace.write(name, json.dumps(WORDS))))
-    path = workspace.write("b.jsonl", '["ba", "b\n["da", "de"]\n["fa"]\n')
-    assert read_back(path, True, bad_records="skip") == ([["da", "de"]], {"bad_records": 2})
-    assert read_back(path, True, bad_records="skip", text_field=[1, 0])[0] == [["de", "da"]]
+    path = workspace.write("b.jsonl", '["ba", "b\n["da", "de"]\n["fa"]\n["da", "de"]\n')
+    assert read_back(path, True, bad_records="skip") == ([["da", "de"]] * 2, {"bad_records": 2})
+    assert read_back(path, True, bad_records="skip", text_field=[1, 0])[0] == [["de", "da"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -320,11 +320,10 @@ def test_a_file_that_may_be_meant_in_another_way_is_refused_with_advice_that_wor
         ("a.csv", "qid,pid\nq1,p1", {}, "hold ids"),
         ("a.tsv", "query\tanswer\nba\tbe", {"header": False}, "data.header=true"),
         ("a.txt", "ba be\tbi\nda\tde di\n", {}, "data.format=tsv"),
-        ("a.txt", '["ba", "be"]\n["da", "de"]\n', {}, "data.format=jsonl"),
         ("a.csv", "anchor,positive,z\nba,be,1", {"label_field": "y"}, "no 'y' among"),
         ("a.jsonl", '{"query": "ba", "docs": ["be"], "labels": [1, 0]}', {}, "2 labels for 1"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_what_is_no_pair_of_texts_is_refused(workspace, name, content, options, message):
     with pytest.raises(InputError, match=message):

@@ -74,7 +74,7 @@ class ProbeFiles:
         return self.read_with(part, rows_of, text_field=[n for c in columns for n in c.names])
 
     def read_with(
-        self, part: str, rows_of: Callable[[Reader], Iterable[Row]], **settings: object
+        self, part: str, rows_of: Callable[[Reader], Iterable[Row]], **settings: Any
     ) -> list[Row]:
         """`settings` are reading options besides those that every probe has."""
         key, patterns = f"{self.key}.{part}", getattr(self.config, part)

@@ -198,9 +198,8 @@ def check_is_plain_text(file: InputFile) -> None:
 def _check_lines(file: InputFile) -> None:
     chunks = islice(Reader(file, is_quiet=True).chunks(), LINES_SAMPLED)
     lines = [line for _, chunk, _ in chunks if (line := chunk.strip("\ufeff \t\n"))]
-    for pattern, name in ((r'\[\s*".*\]|\{\s*".*\}', "jsonl"), (".*\t.*", "tsv")):
-        if lines and all(re.fullmatch(pattern, line) for line in lines):
-            raise InputError(
-                f"{file.path}:1: these lines look like {name.upper()}. If they hold pairs, set "
-                f"data.format={name}. If they are plain text, set data.format=text."
-            )
+    if lines and all("\t" in line for line in lines):
+        raise InputError(
+            f"{file.path}:1: these lines have columns. If they hold pairs, set data.format=tsv. If "
+            "they are plain text, set data.format=text."
+        )
