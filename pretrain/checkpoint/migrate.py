@@ -53,6 +53,12 @@ def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
     for name in _ADDED_KEYS.keys() & sections.keys():
         for key, value in _ADDED_KEYS[name].items():
             sections[name].setdefault(key, copy.copy(value))
+    for probe in config["probes"].values():  # These values give the scores that it had.
+        if probe["kind"] == "retrieval":
+            probe.setdefault("label_field", None)
+            probe.setdefault("match_labels", ["all"] if probe.get("test") else None)
+        else:
+            probe.setdefault("ignore_labels", [])
     return config
 
 

@@ -18,6 +18,7 @@ from pretrain.data.readers.input_file import (
     too_long_error,
 )
 from pretrain.data.readers.json import read_json
+from pretrain.errors import InputError
 
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _OPENING_TAG = re.compile(r'<doc id="[^"]*"[^\n]* title=".*>')
@@ -71,7 +72,16 @@ FORMATS: dict[str, tuple[Callable[[Reader], Iterator[Record]], list[str]]] = {
 
 def read_records(reader: Reader) -> Iterator[Record]:
     parse, _ = FORMATS[reader.file.format]
-    return parse(reader)
+    place = None
+    try:
+        for record in parse(reader):
+            place = record.place
+            yield record
+    except MemoryError as error:
+        where = f"{place}: the next" if place else f"{reader.path}: the first"
+        raise InputError(
+            f"{where} record does not fit in memory. Split it, or save it as plain text."
+        ) from error
 
 
 def inner_suffix(path: Path) -> str:
