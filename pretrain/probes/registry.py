@@ -7,6 +7,7 @@ from pretrain.config.probes import ProbeBase
 from pretrain.config.schema import DataConfig
 from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.readers.labelled import ProbeFiles
+from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import usable_positions
 from pretrain.probes.base import Probe
@@ -14,6 +15,7 @@ from pretrain.probes.classification import Classification
 from pretrain.probes.retrieval import Retrieval
 from pretrain.probes.similarity import Similarity
 
+TEXTS_SAMPLED, CHARACTERS_SAMPLED = 1000, 2000
 KINDS: dict[str, Callable[[Any, ProbeFiles], Probe]] = {
     "classification": Classification,
     "similarity": Similarity,
@@ -31,7 +33,9 @@ def read_probes(configs: Mapping[str, ProbeBase], data: DataConfig) -> dict[str,
     return probes
 
 
-def check_probes_fit(probes: Mapping[str, Probe], model_config: Any) -> None:
+def check_probes_fit(
+    probes: Mapping[str, Probe], model_config: Any, tokenizer: Tokenizer, data: DataConfig
+) -> None:
     most = usable_positions(model_config)
     for name, probe in probes.items():
         if probe.config.max_length > most:
@@ -39,3 +43,13 @@ def check_probes_fit(probes: Mapping[str, Probe], model_config: Any) -> None:
                 f"probes.{name}.max_length",
                 f"it is {probe.config.max_length}, but the model has {most} positions. Lower it.",
             )
+        for texts in probe.texts.values():
+            sample = [t[:CHARACTERS_SAMPLED] for t in texts[:: 1 + len(texts) // TEXTS_SAMPLED]]
+            total = sum(len(text) - text.count(" ") for text in sample)
+            if (lost := tokenizer.unknown_characters(sample)) > total * data.max_unknown_share:
+                raise SettingError(
+                    f"probes.{name}",
+                    f"{lost / total:.0%} of the characters of its texts become the unknown token. "
+                    "Write them as the training text is written, or use a tokenizer made for them. "
+                    "To accept the loss, set data.max_unknown_share=1.",
+                )

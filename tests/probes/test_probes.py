@@ -202,3 +202,10 @@ def test_a_bad_probe_is_refused_before_anything_is_written(workspace, probes, fl
     }.items():
         assert_refused(workspace.run("train", *probes, f"probes.topics.{change}", *flags), message)
     assert not list(workspace.root.glob("out/[!.]*"))
+
+
+def test_a_probe_whose_text_is_unknown_to_the_tokenizer_is_refused(workspace):
+    path = workspace.write("a.csv", "text,label\nba xxxxxx,0\nda yyyyyy,1\n")
+    task = f"probes.p={{kind: classification, train: {path}, test: {path}}}"
+    result = workspace.run("train", task, "data.max_unknown_share=0.05")
+    assert_refused(result, "probes.p: 75% of the characters", "data.max_unknown_share=1")
