@@ -106,7 +106,7 @@ def _load_probes(
     # As in training, the probes keep the row length that the run began with.
     model = load_model(config, is_named, group, takes_last_row_length=False)
     probes = read_probes(config.probes, model.inputs.config.data)
-    check_probes_fit(probes, model.inputs.source.config)
+    check_probes_fit(probes, model.inputs.source.config, model.inputs.tokenizer, config.data)
     return probes, model
 
 
