@@ -23,6 +23,8 @@ class TorchGroup(Group):
     def __init__(self) -> None:
         self.has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
         if not dist.is_initialized():
+            if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # All workers are on this host.
             backend = "cpu:gloo,cuda:nccl" if self.has_nccl else "gloo"
             dist.init_process_group(backend, timeout=TIMEOUT)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,32 +1,29 @@
 """Workers that torchrun has started, which use torch.distributed."""
 
-import os
-
 import pytest
 
 from support.launching import BIN, run_process
 from support.workspace import DROPOUT, ELECTRA, read_metrics, read_weights
 
 BROADCAST = """
-import torch
+import os, torch
 from pretrain.distributed.environment import join_group
 
 group = join_group()
 data = torch.tensor([0, 255, 7], dtype=torch.uint8) + group.rank
 group.broadcast("bytes", data)
-print(data.tolist())
+print(f"{data.tolist()} on {os.environ['GLOO_SOCKET_IFNAME']}")
 """
 
 
 def torchrun(worker_count, *arguments):
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]
-    command = [BIN / "torchrun", *options, *arguments]
-    return run_process(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    return run_process([BIN / "torchrun", *options, *arguments])
 
 
 def test_a_broadcast_gives_every_worker_the_bytes_of_worker_0(workspace):
     result = torchrun(2, workspace.write("broadcast.py", BROADCAST))
-    assert (result.status, result.stdout.count("[0, 255, 7]")) == (0, 2), result.stderr
+    assert (result.status, result.stdout.count("[0, 255, 7] on lo")) == (0, 2), result.stderr
 
 
 def test_torchrun_continues_a_run_with_the_single_device_update(workspace):
