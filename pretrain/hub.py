@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import (
+    CommitOperation,
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
@@ -208,8 +209,8 @@ def upload(folder: Path, name: str, message: str) -> str:
         before = api.model_info(name)
         existing = api.list_repo_files(name, revision=before.sha)
         stale = [path for path in existing if path not in files and _MODEL_FILE.fullmatch(path)]
-        added = [CommitOperationAdd(*file) for file in files.items()]
-        changes = [*map(CommitOperationDelete, stale), *added]
+        changes: list[CommitOperation] = [CommitOperationDelete(path) for path in stale]
+        changes += [CommitOperationAdd(*file) for file in files.items()]
         api.create_commit(name, changes, commit_message=message, parent_commit=before.sha)
     visibility = "private" if before.private else "public"
     removed = f" Removed the earlier model's {', '.join(stale)}." if stale else ""

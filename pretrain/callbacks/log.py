@@ -18,6 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from pretrain.callbacks.base import Callback
 from pretrain.checkpoint.output_folder import (
     METRICS_FILE,
+    SAMPLES_FILE,
     TENSORBOARD_FOLDER,
 )
 from pretrain.config.keys import flatten, without_custom_options
@@ -27,7 +28,6 @@ from pretrain.monitoring.metrics import as_json
 # TensorBoard reads the files in the order of their names, and keeps the first hyperparameters that
 # it finds. So they have a file of their own that comes first, and each launch replaces it.
 HYPERPARAMETER_FILE = "events.out.tfevents.0.hyperparameters"
-SAMPLES_FILE = "held-out-samples.log"
 _FILE_VERSION = "brain.Event:2"
 
 

@@ -187,10 +187,11 @@ def test_a_failed_tracker_is_started_again_and_gets_what_it_missed(workspace, mo
     assert [row["_step"] for row in launch.rows] == [1, 2, 3, 4]
 
 
-def test_a_tracker_that_is_not_installed_is_refused(workspace, monkeypatch):
+def test_a_tracker_that_is_not_installed_gets_a_warning(workspace, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     result = workspace.run("train", "execution.trackers=[wandb]")
-    assert_refused(result, "execution.trackers", "pip install 'horovod-pretrain[wandb]'")
+    assert result.status == 0
+    assert "pip install 'horovod-pretrain[wandb]'" in result.stderr
 
 
 def test_an_unknown_tracker_is_refused(workspace):

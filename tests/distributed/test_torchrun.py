@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.launching import BIN, run_process
+from benchmarks.job import torchrun_command
+from support.launching import run_process
 from support.workspace import DROPOUT, ELECTRA, read_metrics, read_weights
 
 BROADCAST = """
@@ -17,8 +18,7 @@ print(f"{data.tolist()} on {os.environ['GLOO_SOCKET_IFNAME']}")
 
 
 def torchrun(worker_count, *arguments):
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]
-    return run_process([BIN / "torchrun", *options, *arguments])
+    return run_process([*torchrun_command(worker_count), *arguments])
 
 
 def test_a_broadcast_gives_every_worker_the_bytes_of_worker_0(workspace):

@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from pretrain.callbacks.base import Callback, Run
+from pretrain.callbacks.base import Callback
 from pretrain.callbacks.trackers.record import Ending, Launch
 from pretrain.checkpoint.output_folder import TRACKERS_FOLDER
 from pretrain.distributed.group import WorkerLostError
-from pretrain.errors import SettingError, first_line
+from pretrain.errors import first_line
 from pretrain.launcher.launch import run_module
 from pretrain.training.stop import HOSTS_CHANGED
 
@@ -45,15 +45,6 @@ _PRIVATE_DEFAULTS = {
 
 class Trackers(Callback):
     is_on_every_worker = False
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        for name in self.config.execution.trackers:
-            if not find_spec(name):
-                raise SettingError(
-                    "execution.trackers",
-                    f"{name} is not installed. Run: pip install 'horovod-pretrain[{name}]'",
-                )
 
     def on_start(self) -> None:
         launch = Launch(
@@ -91,7 +82,14 @@ class TrackerProcess:
         self._watcher: threading.Thread | None = None
         self._restart_at = math.inf
         self._has_warned = False
-        self._start()
+        if find_spec(name):
+            self._start()
+        else:
+            log.warning(
+                "execution.trackers: %s is not installed, so it gets nothing from this launch. "
+                "Run: pip install 'horovod-pretrain[%s]'. The next launch sends what it missed.",
+                *(name, name),
+            )
 
     def restart_if_due(self) -> None:
         if time.monotonic() > self._restart_at:

@@ -23,7 +23,7 @@ class WeightsAndBiases(Tracker):
         try:
             resume: Literal["must", "allow"] = "must" if record_id else "allow"
             self._run = wandb.init(id=record_id, resume=resume, settings=options)
-        except wandb.UsageError:
+        except wandb.errors.UsageError:
             if not record_id:
                 raise
             # The user has deleted the record, and W&B would refuse its id again and again.
