@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -117,8 +118,19 @@ def command(contender: str, job: Job, worker_count: int) -> tuple[list[str], dic
         launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo"]
         placement = ["-np", str(worker_count), "-H", f"localhost:{worker_count}"]
         return [*launcher, *placement, sys.executable, *worker], settings
+    return [*torchrun_command(worker_count), *worker], settings
+
+
+def torchrun_command(worker_count: int) -> list[str]:
+    """torchrun listens on every interface, so where permitted it gets a network of its own."""
+    private = ["unshare", "-rn" if os.geteuid() else "-n"]
+    private += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    trial = shutil.which("unshare") and subprocess.run(
+        [*private, "true"], capture_output=True, check=False
+    )
     placement = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={worker_count}"]
-    return [sys.executable, "-m", "torch.distributed.run", *placement, *worker], settings
+    launcher = [sys.executable, "-m", "torch.distributed.run", *placement]
+    return [*private, *launcher] if trial and trial.returncode == 0 else launcher
 
 
 def unpack_revision(revision: str, folder: Path) -> None:

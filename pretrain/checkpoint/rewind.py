@@ -9,6 +9,7 @@ from pretrain.checkpoint.output_folder import (
     BEST_FOLDER,
     EXPORT_FOLDER,
     METRICS_FILE,
+    SAMPLES_FILE,
     TENSORBOARD_FOLDER,
     TRACKERS_FOLDER,
     cut_log,
@@ -61,8 +62,9 @@ def set_aside_later_steps(output_dir: Path, step: int) -> Path | None:
     with atomic_folder(aside) as copy:
         Checkpoints(copy).folder.mkdir()
         copy_parts(output_dir, copy, [METRICS_FILE, TENSORBOARD_FOLDER, "config.yaml", BEST_FOLDER])
-    # The trackers' records hold the steps that are set aside.
-    for path in [output_dir / EXPORT_FOLDER, output_dir / TRACKERS_FOLDER, *later]:
+    # The trackers' records and the samples hold the steps that are set aside.
+    moved = [output_dir / name for name in (EXPORT_FOLDER, TRACKERS_FOLDER, SAMPLES_FILE)]
+    for path in [*moved, *later]:
         if path.exists():
             shutil.move(path, aside / path.relative_to(output_dir))
     return aside
