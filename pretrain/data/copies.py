@@ -8,29 +8,31 @@ memory, and those of the training text stream past them once. The training side 
 import codecs
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import groupby, islice, repeat
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from pretrain.data.checksums import open_or_build, write_header
-from pretrain.data.examples.layouts import Indices, line_blocks
-from pretrain.data.store import shard as shard_format
-from pretrain.data.store.arrays import BYTES_SAMPLED, Array, derived_folder, write_checksums
+from pretrain.data.checksums import open_or_build
+from pretrain.data.examples.layouts import Indices, line_blocks, positions_in_groups
+from pretrain.data.readers.fragments import Fragment
+from pretrain.data.store.arrays import BYTES_SAMPLED, Array, derived_folder
 from pretrain.data.store.index import Index, Part
 from pretrain.data.store.shard import Shard
-from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.data.store.writer import ShardWriter
+from pretrain.data.tokenizer.base import Encoded, Tokenizer
 from pretrain.files import value_digest
 
 AT_ONCE = 1 << 16  # This many tokens or fingerprints are handled together.
 # A shorter line, such as a heading, is shared by chance unless most of its document is a copy.
 LEAST_BYTES = 24
+_RECOUNTED = ("tokens", "lines", "documents", "unknown_tokens", "other_positives")
 _LINE_END = b"\0"
 
 # A fingerprint, its first line, and that line's size, or 0 if it stands for the whole document.
@@ -69,7 +71,8 @@ def without_copies(
     (table,) = Index(held_out[0], name, ["copies.bin"], parts).tables
     numbers, lines = table.read(0, table.length).reshape(-1, 2).T
     groups = np.split(lines, np.searchsorted(numbers, 1 + np.arange(len(held_out))))
-    return [_without(s, g) if len(g) else s for s, g in zip(held_out, groups, strict=False)]
+    pairs = zip(held_out, groups, strict=False)
+    return [_without(shard, some, tokenizer) if len(some) else shard for shard, some in pairs]
 
 
 def _token_texts(tokenizer: Tokenizer) -> NDArray[np.object_]:
@@ -150,55 +153,39 @@ def _copied_lines(shard: Shard, units: Indices, is_copy: NDArray[np.bool_], leas
     return np.union1d(lines, np.flatnonzero(np.isin(documents, owners[is_copy & ~is_line])))
 
 
-def _without(shard: Shard, lines: Indices) -> Shard:
+def _without(shard: Shard, lines: Indices, tokenizer: Tokenizer) -> Shard:
     name = f"without-{hashlib.sha256(lines.tobytes()).hexdigest()[:32]}"
     elsewhere = f"shard-{value_digest([shard.digest, str(shard.folder), name])}"
     smaller = open_or_build(
         derived_folder(elsewhere, shard.cache, shard.folder / name),
         partial(Shard, cache=shard.cache, sample_size=BYTES_SAMPLED),
-        partial(_write_without, shard, lines),
+        partial(_write_without, shard, lines, tokenizer),
     )
     smaller.corpus_key = shard.corpus_key
     return smaller.of_file(shard.file_name)
 
 
-def _write_without(shard: Shard, lines: Indices, folder: Path) -> None:
+def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: Path) -> None:
     """The lines that are left of a document stay one document."""
     documents = _documents_of_lines(shard)
-    is_kept = ~np.isin(np.arange(len(documents)), lines)
-    has_separator = np.isin(documents, documents[is_kept])
-    starts, ends = shard.lines_between(0, len(documents)).T
-    kept, numbers, counts = np.unique(documents[is_kept], return_inverse=True, return_counts=True)
-    lengths = (ends - starts)[is_kept]
-    new_ends = np.cumsum(lengths) + numbers
-    tables: dict[str, Any] = {
-        "lines.bin": np.stack([new_ends - lengths, new_ends], axis=1),
-        "documents.bin": np.cumsum(counts),
-    }
-    totals = {"tokens": int(lengths.sum()), "lines": len(lengths), "documents": len(kept)}
-    if places := shard.places:
-        tables[places.name] = places.read(0, places.length)[is_kept]
-    if positives := shard.other_positives:
-        others = positives.read(0, positives.length)[kept]
-        totals["other_positives"] = int(others.sum())
-        tables |= {positives.name: others} if others.any() else {}
-    for name, table in tables.items():
-        (folder / name).write_bytes(table.astype("<i8").tobytes())
+    bounds, kept = (
+        shard.lines_between(0, len(documents)),
+        np.delete(np.arange(len(documents)), lines),
+    )
+    places = shard.places.read(0, len(documents)) if shard.places else np.zeros_like(documents)
+    counts = Counter({name: n for name, n in shard.counts.items() if name not in _RECOUNTED})
     with ExitStack() as stack:
-        names = shard_format.ARRAY_FILES[:2]
-        tokens, word_starts = (stack.enter_context((folder / name).open("wb")) for name in names)
-        bits: NDArray[np.bool_] = np.empty(0, bool)
-        for start in range(0, shard.length, AT_ONCE):
-            positions = np.arange(start, end := min(shard.length, start + AT_ONCE))
-            line = np.searchsorted(starts, positions, side="right") - 1
-            stays = np.where(positions < ends[line], is_kept[line], has_separator[line])
-            tokens.write(shard.token_array.read(start, end)[stays].tobytes())
-            bits = np.append(bits, shard.word_starts(start, end)[stays])
-            whole, bits = np.split(bits, [len(bits) // 8 * 8])
-            word_starts.write(np.packbits(whole).tobytes())
-        word_starts.write(np.packbits(bits).tobytes())
-    sizes = {name: (folder / name).stat().st_size for name in chain(names, tables)}
-    header = {"sizes": sizes, "digest": shard_format.digest_of_arrays(folder)}
-    write_checksums(folder, folder, list(sizes), str(header["digest"]))
-    header["counts"] = shard.counts | totals
-    write_header(folder / shard_format.HEADER_FILE, shard.arrays.header | header)
+        writer = ShardWriter(folder, stack, tokenizer, counts)
+        for _, group in groupby(kept.tolist(), key=lambda line: bounds[line, 0] // AT_ONCE):
+            starts, ends = bounds[some := list(group)].T
+            chosen = np.repeat(starts - starts[0], ends - starts) + positions_in_groups(
+                ends - starts
+            )
+            tokens, flags = (
+                read(starts[0], ends[-1]) for read in (shard.tokens, shard.word_starts)
+            )
+            fragments = [Fragment("", line, documents[line], places[line]) for line in some]
+            writer.add(fragments, Encoded(tokens[chosen], flags[chosen], ends - starts))
+        if others := shard.other_positives:
+            writer.add_other_positives(others.read(0, others.length)[np.unique(documents[kept])])
+        writer.finish(shard.arrays.header.get("field_roles"))

@@ -82,9 +82,7 @@ class CorpusFiles:
             return  # These are the files of `data.train`.
         for pattern in self.patterns:
             read, left_out = self.select(pattern)
-            in_use = {
-                folder for each in {p.parent for p in read} for folder in (each / "_").parents
-            }
+            in_use = folders.folders_above(read)
             for kind, paths in left_out.items():
                 tops = {next(f for f in (p, *p.parents) if f.parent in in_use) for p in paths}
                 log.info("%s leaves out %s: %s.", self.key, kind, _some_of(sorted(tops)))
@@ -111,7 +109,7 @@ class CorpusFiles:
         )
         # Stored runs have read the notes that a glob matches itself.
         matched = glob.glob(pattern, recursive=True) if self.takes_all else []
-        notes = folders.notes_beside_records(paths).difference(map(Path, matched))
+        notes = folders.notes_beside_data(paths).difference(map(Path, matched))
         paths = leave_out("non-data files", notes | folders.bookkeeping_files(paths, base))
         if self.takes_all:
             return paths, left_out

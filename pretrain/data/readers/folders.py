@@ -6,7 +6,7 @@ out. Only the names below `base` count, so a file that is named outright is alwa
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
@@ -59,18 +59,23 @@ def _parts_below(path: Path, base: Path) -> tuple[str, ...]:
     return path.parts[len(base.parts) :]
 
 
+def folders_above(paths: Iterable[Path]) -> set[Path]:
+    return {above for folder in {path.parent for path in paths} for above in (folder / "_").parents}
+
+
 def table_log(paths: Sequence[Path]) -> Path | None:
     """The log of a table that any of the files belongs to. It says which rows still count."""
-    parents = {path.parent for path in paths}
-    folders = {above for each in parents for above in (each.resolve() / "_").parents}
-    logs = (log for folder in sorted(folders) for name in _TABLE_LOGS for log in folder.glob(name))
+    folders = sorted(
+        folders_above(each.resolve() / "_" for each in {path.parent for path in paths})
+    )
+    logs = (log for folder in folders for name in _TABLE_LOGS for log in folder.glob(name))
     return next(logs, None) or next((p for p in paths if _DELETED_ROWS.search(str(p))), None)
 
 
-def notes_beside_records(paths: Sequence[Path]) -> set[Path]:
+def notes_beside_data(paths: Sequence[Path]) -> set[Path]:
+    """Among plain text, a README or a script may be part of the corpus."""
     notes = {path for path in paths if _NOT_DATA.fullmatch(path.name)}
-    parents = {path.parent for path in paths if path not in notes and format_of(path) != "text"}
-    folders = {above for each in parents for above in (each / "_").parents}
+    folders = folders_above(path for path in set(paths) - notes if format_of(path) != "text")
     return {path for path in notes if path.parent in folders}
 
 
