@@ -290,9 +290,8 @@ def test_limits_refuse_within_a_memory_cap(workspace):
         "a.jsonl.gz": gzip.compress(b'{"text": "') + endless,
         "a.json.gz": gzip.compress(b'[{"text": "') + endless,
         "a.csv.gz": gzip.compress(b'text\n"') + endless,
-        "objects.jsonl.gz": gzip.compress(
-            b'{"text": "a", "x": [' + b"{}," * 15_000_000 + b"1]}", 1
-        ),
+        # This is within the limit, but one emoji makes Python store four bytes a character.
+        "wide.jsonl.gz": gzip.compress('{"text": "😀'.encode() + b"a" * 10**8 + b'"}', 1),
     }
     script = """
 import resource, sys
