@@ -105,6 +105,7 @@ def test_a_kill_while_a_folder_is_replaced_leaves_a_whole_folder_or_none(
     target = tmp_path / "target"
     build_once(target, writing("old"))
     script = f"""
+sys.modules["pretrain.files"]._exchange = lambda *_: False  # This is how NFS behaves.
 done, rename = [], os.rename
 def rename_until_killed(*paths):
     if len(done) < {renames_done}:
