@@ -55,7 +55,7 @@ def write_shard(
     if file.format == "fasta":
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
-        writer = _ShardWriter(folder, stack, tokenizer, counts)
+        writer = ShardWriter(folder, stack, tokenizer, counts)
         coverage = _CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
@@ -199,7 +199,7 @@ class _CoverageCounter:
                 self.last_documents[token] = document
 
 
-class _ShardWriter:
+class ShardWriter:
     """A line or document is closed when the next one begins, or by `finish`."""
 
     def __init__(
@@ -257,7 +257,9 @@ class _ShardWriter:
         documents = np.array([fragment.document_number for fragment in fragments])
         is_positive = np.array([fragment.is_positive for fragment in fragments], np.int64)
         firsts = np.flatnonzero(np.diff(documents, prepend=-1))
-        others = np.maximum(0, np.add.reduceat(is_positive, firsts) - 1)
+        self.add_other_positives(np.maximum(0, np.add.reduceat(is_positive, firsts) - 1))
+
+    def add_other_positives(self, others: NDArray[np.int64]) -> None:
         self._write(POSITIVES_FILE, others, "<i8")
         if others.any():
             self.counts["other_positives"] += int(others.sum())
