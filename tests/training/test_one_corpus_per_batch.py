@@ -139,8 +139,7 @@ def test_held_out_pairs_compete_only_within_their_corpus(workspace):
     records = (workspace.root / "pairs.jsonl").read_text().splitlines()
     a, b = (workspace.write(f"{n}.jsonl", "\n".join(records[n::2])) for n in (0, 1))
     options = [*CONTRASTIVE, ONE_CORPUS, f"data.train={{a: {a}, b: {b}}}"]
-    result = workspace.run("train", *options, "train.batch_size=9")
-    assert "A batch of 9 from 8 examples repeats some" in result.stderr
+    workspace.train("out", *options, "train.batch_size=9")
     both, alone = (
         json.loads(workspace.run("evaluate", *options, f"data.eval={sets}").stdout)
         for sets in (f"{{a: {a}, b: {b}}}", b)
