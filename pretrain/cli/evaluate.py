@@ -46,6 +46,8 @@ def run_evaluate(arguments: Namespace) -> int:
             raise SettingError("data.eval", "there is nothing to evaluate on. Name held-out text.")
         require_model(config)
         config = _with_own_embeddings(config, source) if is_named else config
+        if is_named and config.data.eval == config.data.train:  # A config must name some text.
+            config = config.with_values({"data.eval_copies": "keep"})
         if placement := requested_placement(arguments):
             with hiding_warnings():
                 load_model(config, is_named, SingleWorker()).inputs.examples("eval")

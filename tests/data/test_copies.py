@@ -106,3 +106,9 @@ def test_every_phase_counts_also_in_a_prepared_folder_and_the_search_is_made_onc
 def test_a_held_out_set_of_only_copies_is_refused(workspace):
     sets = f"data.eval={{new: {workspace.root}/documents.txt, old: {workspace.root}/train.txt}}"
     assert_refused(workspace.run("train", sets, REMOVE), "data.eval.old:", "data.eval_copies=keep")
+
+
+def test_a_named_model_is_evaluated_on_the_only_text_that_the_config_names(workspace):
+    model = workspace.train("source") / "export"
+    result = workspace.run("evaluate", model, workspace.data("eval.txt"), REMOVE)
+    assert json.loads(result.stdout)["eval/examples"] == 11

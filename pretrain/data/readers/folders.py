@@ -42,8 +42,8 @@ _WRITTEN_BY_RUNS = (
     *(["tokenizers/*/.digests.json"], ["model.safetensors"]),
 )
 _NAMES_IN_OUTPUTS = re.compile(
-    r"checkpoints|export|best(-.*)?|tensorboard|trackers|(metrics|samples)\.\w+|trace\.json|STOP"
-    r"|shards|tokenizers|digests|notes|builtin|derived"
+    r"checkpoints|export|best(-.*)?|tensorboard|trackers|rewound|metrics\.jsonl|trace\.json|STOP"
+    r"|held-out-samples\.log|shards|tokenizers|digests|notes|builtin|derived"
 )
 _JOB_LOG = re.compile(r"nohup\.out|slurm-[\d_]+\.out")
 _SPLIT_WORD = re.compile(
