@@ -257,3 +257,10 @@ def test_a_tokenizer_that_fails_on_the_text_is_named(workspace):
     result = workspace.run("prepare", f"tokenizer.source={folder}")
     assert result.status == 2
     assert "cannot encode the text" in result.stderr
+
+
+def test_a_tokenizer_that_only_its_own_code_can_read_is_refused(workspace):
+    folder = workspace.write("model/vocab.txt", "\n".join(VOCABULARY)).parent
+    workspace.write("model/tokenizer_config.json", "{}")
+    plant_code(folder, workspace.root / "ran")
+    assert_refused(workspace.run("prepare", f"tokenizer.source={folder}"), "auto_map")
