@@ -13,12 +13,12 @@ from pretrain.data.tokenizer.export import ExportedTokenizer
 from pretrain.data.tokenizer.word_lists import read_words
 from pretrain.errors import InputError
 from pretrain.training.inputs import load_inputs
-from support.vocabularies import TOKENIZERS, generic_byte_level, known_lines
+from support.vocabularies import TOKENIZERS, known_lines
 from support.workspace import assert_refused
 
 WORDS = ["iban", "ibank", "overdraft", "top-up", "c++", "3ds", "überweisung", "refund"]
 SYMBOLS = ["🦔", "☀️", "<q>", "</q>", "电池", "锂电池", "電車", "กาแฟ"]
-FAMILIES = TOKENIZERS | {"generic byte-level": generic_byte_level}
+FAMILIES = TOKENIZERS | {"stock RoBERTa": TOKENIZERS["byte-level"]}
 PLACES = ["{}", "{} is", "my {} is", "({})", "{}.", "a, {}, b", '"{}"', "a/{}?", "a {0} {0}"]
 OTHER_TEXTS = [
     "Taliban ibans iban2 2iban my_iban iban_a ibané ibanks",
@@ -39,8 +39,9 @@ def extended(folder, text, **settings):
 def versions(request, tmp_path_factory):
     """The tokenizer before the words were added, the run's, and the exported one."""
     folder, before = tmp_path_factory.mktemp("words"), FAMILIES[request.param]()
+    words = [word for word in WORDS if word.isascii() or request.param != "stock RoBERTa"]
     before.save_pretrained(folder / "base")
-    in_run = extended(folder, "my iban", add_tokens=WORDS + SYMBOLS)
+    in_run = extended(folder, "my iban", add_tokens=words + SYMBOLS)
     ExportedTokenizer(in_run.transformers, 64, 1, 1).save_pretrained(folder / "export")
     return before, in_run, AutoTokenizer.from_pretrained(folder / "export")
 
@@ -95,7 +96,7 @@ def test_roberta_with_new_words_takes_options_as_it_does_after_add_tokens(tmp_pa
 
 def test_a_new_word_is_one_ordinary_token_wherever_it_stands(versions):
     _, in_run, after = versions
-    words = [word for word in WORDS if word != "refund" or not is_roberta(after)]
+    words = [word for word in WORDS if word not in ("refund", "überweisung") * is_roberta(after)]
     for word, text in ((word, place.format(word)) for word in words for place in PLACES):
         encoded = after(text, add_special_tokens=False, return_offsets_mapping=True)
         covered = [text[start:end].strip() for start, end in encoded.offset_mapping]
@@ -111,7 +112,7 @@ def test_decoding_gives_the_text_back(versions):
         decoded = after.decode(ids_of(after, text))
         if hasattr(before, "do_lower_case"):  # WordPiece keeps neither spacing nor accents.
             assert decoded.replace(" ", "") == text.replace(" ", "").replace("ü", "u")
-        elif text.isascii() or not is_roberta(after):
+        else:
             assert decoded == " " * (before.decode(ids_of(before, "a")) == " a") + text
 
 
@@ -124,8 +125,7 @@ def test_other_text_and_known_forms_keep_their_ids(versions):
 def test_random_mixtures_decode_as_before(versions):
     before, _, after = versions
     rng = random.Random(0)
-    words = [word for word in WORDS if word.isascii() or not is_roberta(after)]
-    parts = [*words, "top", "ban", "s", "2", "é", *" " * 8, *"\n.(-'_", after.mask_token]
+    parts = [*WORDS, "top", "ban", "s", "2", "é", *" " * 8, *"\n.(-'_", after.mask_token]
     for text in ("".join(rng.choices(parts, k=rng.randint(1, 8))) for _ in range(500)):
         old, new = ids_of(before, text), ids_of(after, text)
         assert "".join(after.decode(new).split()) == "".join(before.decode(old).split()), text
@@ -158,6 +158,12 @@ def test_the_words_that_save_the_most_tokens_are_learned(tmp_path, family):
     assert lengths == {"xyzxyzxyz": 1, "jjj": 1}
     for other in ("a qq", "a 12345", "z" * 35):
         assert ids_of(after, other) == ids_of(before, other)
+
+
+def test_roberta_learns_only_words_that_save_a_token_and_decode_rightly(tmp_path):
+    TOKENIZERS["byte-level"]().save_pretrained(tmp_path / "base")
+    after = extended(tmp_path, "a banks jjj üüü " * 3, learn_tokens=9, min_count=1)
+    assert {"banks", "jjj", "üüü"} & after.token_ids.keys() == {"jjj"}  # "banks" has two pieces.
 
 
 def test_no_word_is_learned_from_a_rare_string(tmp_path):

@@ -57,14 +57,6 @@ def byte_level(add_prefix_space=False):
     return transformers.RobertaTokenizer(model["vocab"], merges, add_prefix_space=add_prefix_space)
 
 
-def generic_byte_level():
-    """As in ModernBERT, the class reads all of its steps from tokenizer.json."""
-    roberta = byte_level()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=roberta.backend_tokenizer, **roberta.special_tokens_map
-    )
-
-
 def unigram():
     """As in DeBERTa-v3, the mask token comes after the pieces."""
     pieces = [*(f"▁{word}" for word in KNOWN), "draft", "ban", "▁", *LETTERS]

@@ -180,7 +180,7 @@ class _CoverageCounter:
     def __init__(self, tokenizer: Tokenizer, counts: Counter[str]) -> None:
         self.tokenizer, self.counts = tokenizer, counts
         special = map(tokenizer.encoder.id_to_token, sorted(reserved_ids(tokenizer.transformers)))
-        self.special_text = re.compile("|".join(map(re.escape, special)))
+        self.special_text = re.compile("|".join(re.escape(str(token)) for token in special))
         self.last_documents: dict[str, int] = {}
 
     def add(self, fragments: Sequence[Fragment], encoded: Encoded) -> None:

@@ -43,22 +43,27 @@ def needs_guard(text: str) -> bool:
     return bool(_LETTER_AT_AN_END.normalize_str(text) != text)
 
 
-def keeps_space_apart(original: Any) -> bool:
-    """Whether the space before a new word stays a token, as it does after `add_tokens`.
+def is_like_bytes(text: str) -> bool:
+    """Whether a byte-level decoder would take this added token for bytes, as it does "über"."""
+    return "\x7f" < max(text, default="") <= "\u0143"
 
-    Only RoBERTa's class obeys `add_prefix_space`, and it would drop any step that was added to it.
+
+def keeps_class(original: Any, texts: Iterable[str]) -> bool:
+    """Only RoBERTa's class obeys `add_prefix_space`, and it would drop any step that was added.
+
+    Under it, the space before a new word stays a token, as it does after `add_tokens`.
     """
-    return type(original).__name__ == "RobertaTokenizer" and not original.add_prefix_space
+    is_roberta = type(original).__name__ == "RobertaTokenizer" and not original.add_prefix_space
+    return is_roberta and not any(map(is_like_bytes, texts))
 
 
-def with_words(original: Any, speller: Speller, words: Sequence[NewWord]) -> Any:
-    """Return an extended copy of the transformers tokenizer that `speller` describes."""
-    # A byte-level decoder would take an added token such as "±" for a byte.
+def with_words(original: Any, speller: Speller, words: Sequence[NewWord], is_stock: bool) -> Any:
+    """Return an extended copy of the transformers tokenizer. With `is_stock`, no step is added."""
     is_bytes = speller.family == "byte-level"
-    guarded = [w for w in words if needs_guard(w.text) or (is_bytes and _is_like_bytes(w.text))]
+    guarded = [w for w in words if needs_guard(w.text) or (is_bytes and is_like_bytes(w.text))]
     settings = json.loads(original.backend_tokenizer.to_str())
     tokens = [word.text for word in guarded]
-    if not guarded or keeps_space_apart(original):
+    if not guarded or is_stock:
         extended = copy.deepcopy(original)
     else:
         if is_bytes:
@@ -73,10 +78,6 @@ def with_words(original: Any, speller: Speller, words: Sequence[NewWord]) -> Any
     guarded_texts = {word.text for word in guarded}
     extended.add_tokens([word.text for word in words if word.text not in guarded_texts])
     return extended
-
-
-def _is_like_bytes(text: str) -> bool:
-    return "\x7f" < max(text) <= "\u0143"
 
 
 def _set_apart(words: Sequence[NewWord], separator: str) -> list[Settings]:

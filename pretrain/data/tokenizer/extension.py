@@ -15,7 +15,8 @@ from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.added_words import (
     WORD_CHARACTER,
     NewWord,
-    keeps_space_apart,
+    is_like_bytes,
+    keeps_class,
     needs_guard,
     with_words,
 )
@@ -90,21 +91,23 @@ def _write_extended(
             "words can be added only to a WordPiece, byte-level BPE or Unigram tokenizer. Remove "
             "this key. To replace the whole vocabulary, set model.new_vocabulary=true.",
         )
-    words, places = {}, {}
+    words, places, is_stock = {}, {}, keeps_class(base.transformers, listed)
     for text, place in listed.items():
         if text in base.transformers.all_special_tokens:
             raise InputError(f"{place}: {text} is one of the special tokens. Remove it.")
         if not before.normalized(text):
             raise InputError(f"{place}: this tokenizer deletes {text!r} from a text. Remove it.")
-        word = _new_word(before, text, base)
+        word = _new_word(before, text, base.unknown_id, is_stock)
         if word.lacks_spaced_form or word.lacks_bare_form:
             words[word.text], places[word.text] = word, place
     count = config.learn_tokens or 0
-    candidates = _most_useful_words(before, sample, base, config.min_count) if count else []
+    candidates = (
+        _most_useful_words(before, sample, base, config.min_count, is_stock) if count else []
+    )
     learned = list(islice((text for text in candidates if text not in words), count))
-    words |= {text: _new_word(before, text, base) for text in learned}
+    words |= {text: _new_word(before, text, base.unknown_id, is_stock) for text in learned}
 
-    extended = with_words(base.transformers, before, list(words.values()))
+    extended = with_words(base.transformers, before, list(words.values()), is_stock)
     after = Speller(json.loads(extended.backend_tokenizer.to_str()))
     _check_extended(after, base, {text: places.get(text, key) for text in words})
     extended.save_pretrained(folder)
@@ -124,20 +127,19 @@ def _is_one_token(ids: Sequence[int], unknown_id: int | None) -> bool:
     return len(ids) == 1 and ids[0] != unknown_id
 
 
-def _new_word(speller: Speller, given: str, base: Tokenizer) -> NewWord:
-    text, unknown_id = speller.normalized(given), base.unknown_id
+def _new_word(speller: Speller, given: str, unknown_id: int | None, is_stock: bool) -> NewWord:
+    text = speller.normalized(given)
     if speller.family == "wordpiece" and " " in text:
         text = given  # BERT puts spaces around Chinese characters, and must do so only once.
     lacks_spaced = not _is_one_token(speller.ids_of(Spelling(text, True)), unknown_id)
-    is_whole_word = speller.family == "wordpiece" and needs_guard(text)
-    if is_whole_word or keeps_space_apart(base.transformers):
+    if is_stock or (speller.family == "wordpiece" and needs_guard(text)):
         return NewWord(text, lacks_spaced, False)
     lacks_bare = not _is_one_token(speller.ids_of(Spelling(text, False)), unknown_id)
     return NewWord(text, lacks_spaced, lacks_bare)
 
 
 def _most_useful_words(
-    speller: Speller, texts: Iterable[str], base: Tokenizer, min_count: int
+    speller: Speller, texts: Iterable[str], base: Tokenizer, min_count: int, is_stock: bool
 ) -> list[str]:
     """The frequent words that are not one token yet, by the number of tokens that each saves."""
     pattern = tokenizers.Regex(f"{WORD_CHARACTER}+")
@@ -153,10 +155,11 @@ def _most_useful_words(
         words = [word for stretch in passage.split() for word in words_in(stretch)]
         counts.update(words)
         passage_counts.update(set(words))
-    savings, length_after = {}, 1 + keeps_space_apart(base.transformers)
+    savings, length_after = {}, 2 if is_stock else 1  # The space may stay a token.
     for word, count in counts.items():
         is_frequent = count > 1 and passage_counts[word] >= min_count
-        if is_frequent and len(word) <= LONGEST_LEARNED_WORD and any(map(str.isalpha, word)):
+        is_usable = len(word) <= LONGEST_LEARNED_WORD and not (is_stock and is_like_bytes(word))
+        if is_frequent and is_usable and any(map(str.isalpha, word)):
             ids = speller.ids_of(Spelling(word, True))
             # An unknown word saves nothing, but the model cannot read it at all without a token.
             savings[word] = count * (len(ids) - length_after + (base.unknown_id in ids))
@@ -204,26 +207,21 @@ def check_prepared_words(
 def report_extension(tokenizer: Tokenizer, config: TokenizerConfig) -> None:
     if not (extension := Extension.of(tokenizer)):
         return
-    for line in _report_lines(extension, tokenizer.vocabulary.size):
+    for line in _report_lines(extension, tokenizer.vocabulary.size, config):
         log.info("%s", line, extra={"workers_repeat_it": True})
-    if len(extension.learned) < (config.learn_tokens or 0):
-        log.info(
-            "Only %d words that the tokenizer lacks are in tokenizer.min_count=%d different lines.",
-            *(len(extension.learned), config.min_count),
-        )
 
 
-def _report_lines(extension: Extension, size: int) -> Iterator[str]:
-    def some_of(words: list[str]) -> str:
-        return ", ".join([*words[:WORDS_SHOWN], *["..."] * (len(words) > WORDS_SHOWN)])
-
+def _report_lines(extension: Extension, size: int, config: TokenizerConfig) -> Iterator[str]:
     if extension.listed:
         counts = f"{len(extension.added):,} of the {len(extension.listed):,}"
         is_all = len(extension.added) == len(extension.listed)
         others = "" if is_all else " The others are one token already."
         yield f"Added {counts} words in tokenizer.add_tokens.{others}"
-    if extension.learned:
-        yield f"Learned {len(extension.learned):,} words: {some_of(extension.learned)}"
+    if config.learn_tokens:
+        words = extension.learned
+        shown = ", ".join([*words[:WORDS_SHOWN], *["..."] * (len(words) > WORDS_SHOWN)])
+        none = f"no new word is in tokenizer.min_count={config.min_count} different lines."
+        yield f"Learned {len(words):,} words: {shown or none}"
     before, after = extension.tokens_per_word
     yield (
         f"The vocabulary grows from {extension.first_new_id:,} to {size:,} tokens. Tokens per word "
