@@ -72,7 +72,8 @@ def test_a_step_has_one_small_allreduce_before_the_gradient_and_one_after(result
     assert results["plain"][0]["calls"] == ["counts", "end of backward", "gradient", "outcome"]
     assert results["bitwise"][0]["calls"] == ["counts", "end of backward", "fixed point", "outcome"]
     coupled = ["embeddings shapes", "embeddings", "embeddings gradient"]
-    assert results["contrastive"][0]["calls"][1:-3] == coupled
+    hashes = ["extras shapes", "extras"]  # They tell which texts are duplicates.
+    assert results["contrastive"][0]["calls"][:-3] == [*hashes, "counts", *coupled]
 
 
 def test_a_broadcast_gives_every_worker_the_bytes_of_worker_0(results):
