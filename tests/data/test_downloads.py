@@ -100,10 +100,12 @@ def test_a_run_inside_its_training_folder_reads_only_the_text_and_resumes(worksp
         (root / name).unlink()
     workspace.write("older/config.yaml", "seed: 1")
     workspace.write("older/metrics.jsonl", '{"step": 1}')
-    workspace.write("slurm-12.out", "ba")
+    for name in ("slurm-12.out", "train.log", "compare.png"):
+        workspace.write(name, "ba")
     workspace.write("README", "ba")  # The records that the run writes must not displace it.
     for steps in (1, 2):
         result = workspace.run("train", f"data.train={root}", f"train.steps={steps}", name=output)
+        (root / output / "held-out-samples.log").write_text("ba")
         assert "41 examples from 2 files" in result.stdout, result.stderr
     assert "Resuming" in result.stdout
     workspace.write("notes.yaml", "title: ba")

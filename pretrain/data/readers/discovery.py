@@ -113,7 +113,9 @@ class CorpusFiles:
         paths = leave_out("non-data files", notes | folders.bookkeeping_files(paths, base))
         if self.takes_all:
             return paths, left_out
-        others = {p for p in paths if _resolved(p) in self.reserved or folders.is_config_or_log(p)}
+        others = folders.configs_and_logs(paths) | {
+            p for p in paths if _resolved(p) in self.reserved
+        }
         paths = leave_out("files that are held out or are other inputs", others)
         asked, _ = folders.split_named("_".join(Path(pattern).parts[len(base.parts) :]))
         if self.split and asked in (None, self.split):

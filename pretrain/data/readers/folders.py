@@ -45,6 +45,7 @@ _NAMES_IN_OUTPUTS = re.compile(
     r"checkpoints|export|best(-.*)?|tensorboard|trackers|rewound|metrics\.jsonl|trace\.json|STOP"
     r"|held-out-samples\.log|shards|tokenizers|digests|notes|builtin|derived"
 )
+_OUTPUT_SUFFIXES = (".log", ".out", ".err", ".png", ".npz")
 _JOB_LOG = re.compile(r"nohup\.out|slurm-[\d_]+\.out")
 _SPLIT_WORD = re.compile(
     r"(?<![^_.])(?:(?P<train>train(?:ing)?)|test(?:ing|[ab])?|eval(?:uation)?|val(?:id|idate)?"
@@ -118,13 +119,21 @@ def files_of_runs(paths: Sequence[Path], base: Path, reserved: Collection[Path])
     }
 
 
-def is_config_or_log(path: Path) -> bool:
+def configs_and_logs(paths: Sequence[Path]) -> set[Path]:
+    """A folder with a config is a working directory, in which commands leave logs and plots."""
+    configs = set(filter(_is_config, paths))
+    working = {path.parent for path in configs}
+    outputs = {p for p in paths if p.parent in working and p.suffix in _OUTPUT_SUFFIXES}
+    return configs | outputs | {path for path in paths if _JOB_LOG.fullmatch(path.name)}
+
+
+def _is_config(path: Path) -> bool:
     """A config is known by its keys, so that those of other runs and its bases are found too."""
     if path.suffix.lower() in (".yaml", ".yml"):
         with suppress(OSError), path.open(errors="replace", encoding="utf-8-sig") as file:
             keys = set(re.findall(r"""(?m)^["']?([\w-]+)["']? *:""", file.read(1 << 20)))
             return bool(keys) and keys <= {"extends", *all_keys()}
-    return bool(_JOB_LOG.fullmatch(path.name))
+    return False
 
 
 def files_of_other_splits(paths: Sequence[Path], base: Path, split: str) -> set[Path]:
