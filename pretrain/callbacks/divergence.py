@@ -67,7 +67,7 @@ class Divergence(Callback):
 
     def on_end(self) -> None:
         first, last = self.state.at_step_0, self.run.held_out.get("eval/loss")
-        if self.run.is_finished and first is not None and last is not None and last > first:
+        if self.run.is_finished and first is not None and last is not None and last > 1.001 * first:
             log.warning(
                 "The run has ended worse than it began: eval/loss was %.4f at step 0, and is %.4f "
                 "now. Try a lower optimizer.lr, a longer warm-up or more text.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Discriminator,
@@ -25,15 +25,17 @@ from pretrain.config.values import (
 from pretrain.errors import SettingError
 
 UNIGRAM_MEGABYTES = 20.0
+SMALLEST_BPE = 256 + 5  # It has a token for each byte, and the special tokens.
 
 
 class TokenizerTraining(Section):
     algorithm: Literal["wordpiece", "bpe", "unigram", "character"] = "bpe"
     """`bpe` works on bytes, so it loses no text. The others have an unknown token for characters
-    that their sample lacked. `character` has one token for each character, as proteins need."""
+    that their sample lacked. `character` has one token for each character, as proteins need. If
+    `vocab_size` has no room for the 261 tokens that `bpe` starts with, the default is
+    `wordpiece`."""
     vocab_size: Annotated[Integer, Field(ge=16, le=2**24)] = 30522
-    """The largest number of tokens in the vocabulary, including the special tokens. `bpe` always
-    has at least 261, because it needs one for each byte."""
+    """The largest number of tokens in the vocabulary, including the special tokens."""
     sample_megabytes: Positive = 100.0
     """A larger corpus is sampled evenly down to about this size. The default for `unigram` is 20,
     because its trainer needs over 20 times the sample's size in memory."""
@@ -43,6 +45,11 @@ class TokenizerTraining(Section):
     def _sample_less_for_unigram(cls, given: Any) -> Any:
         is_unigram = isinstance(given, dict) and given.get("algorithm") == "unigram"
         return {"sample_megabytes": UNIGRAM_MEGABYTES, **given} if is_unigram else given
+
+    @model_validator(mode="after")
+    def _fit_algorithm_to_size(self) -> Self:
+        is_too_small = self.vocab_size < SMALLEST_BPE and "algorithm" not in self.model_fields_set
+        return self.with_values({"algorithm": "wordpiece"}) if is_too_small else self
 
 
 def _form_of_words(value: object) -> str:

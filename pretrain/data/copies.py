@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from pretrain.data.checksums import open_or_build
 from pretrain.data.examples.layouts import Indices, line_blocks, positions_in_groups
@@ -26,7 +25,7 @@ from pretrain.data.store.arrays import BYTES_SAMPLED, Array, derived_folder
 from pretrain.data.store.index import Index, Part
 from pretrain.data.store.shard import Shard
 from pretrain.data.store.writer import ShardWriter
-from pretrain.data.tokenizer.base import Encoded, Tokenizer
+from pretrain.data.tokenizer.base import BYTE_OF_LETTER, Encoded, Tokenizer
 from pretrain.files import value_digest
 
 AT_ONCE = 1 << 16  # This many tokens or fingerprints are handled together.
@@ -78,7 +77,7 @@ def without_copies(
 def _token_texts(tokenizer: Tokenizer) -> NDArray[np.object_]:
     """The bytes that each id stands for. One more entry marks the end of a line."""
     is_byte_level = '"type":"ByteLevel"' in tokenizer.encoder.to_str()
-    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items() if is_byte_level}
+    byte_of = BYTE_OF_LETTER if is_byte_level else {}
     texts = np.full(tokenizer.vocabulary.size + 1, b"", object)
     for token, id_ in tokenizer.token_ids.items():
         if byte_of.keys() >= set(token):

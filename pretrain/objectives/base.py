@@ -15,7 +15,7 @@ from torch import Tensor
 from pretrain.data.examples.base import ExampleSet
 from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.split import Split
-from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
+from pretrain.data.tokenizer.base import BYTE_OF_LETTER, Tokenizer, Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.encoder import mean_pooled_states
 from pretrain.models.flops import training_flops
@@ -332,7 +332,18 @@ def ratio(part: float | Tensor, whole: float | Tensor) -> float:
 
 def token_names(tokenizer: Any, ids: Tensor) -> list[str]:
     """A model may have more rows in its vocabulary than the tokenizer has tokens."""
-    return [token or "?" for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
+    names = [token or "?" for token in tokenizer.convert_ids_to_tokens(ids.tolist())]
+    is_byte_level = tokenizer.convert_tokens_to_string(["Ã¼"]).strip() == "ü"
+    return list(map(_as_letters, names)) if is_byte_level else names
+
+
+def _as_letters(token: str) -> str:
+    """A byte-level token keeps its marks for whitespace. A part of a letter is shown as bytes."""
+    if not BYTE_OF_LETTER.keys() >= set(token):
+        return token
+    codes = ((letter, BYTE_OF_LETTER[letter]) for letter in token)
+    parts = (letter.encode() if byte <= ord(" ") else bytes([byte]) for letter, byte in codes)
+    return b"".join(parts).decode(errors="backslashreplace")
 
 
 def real_tokens(

@@ -165,7 +165,7 @@ def test_copied_config_trains_once_it_is_made_small(workspace, monkeypatch, name
         "model={init_from: null, config: {hidden_size: 16, num_hidden_layers: 1}}",
         "tokenizer.source=vocab.txt",
         workspace.data("documents.txt"),
-        "data.max_length=32",
+        "data={max_length: 32, eval_copies: keep}",
         "train={steps: 2, batch_size: 8}",
     ]
     with counting_graphs():  # The GPU recipes are traced, and no kernels are built for them.

@@ -264,13 +264,30 @@ def test_turkish_is_lowercased_by_its_own_rules(workspace, algorithm):
         assert tokenizer.decode(ids).strip() == expected
 
 
-@pytest.mark.parametrize("vocab_size", [100, 300])
-def test_the_default_tokenizer_loses_neither_case_nor_unseen_text(workspace, vocab_size):
-    export = workspace.train("out", f"tokenizer.train.vocab_size={vocab_size}") / "export"
+def test_the_default_tokenizer_loses_neither_case_nor_unseen_text(workspace):
+    export = workspace.train("out", "tokenizer.train.vocab_size=300") / "export"
     exported = AutoTokenizer.from_pretrained(export)
     text = f"KIR İzmir if Leaf(None):\n\treturn 🦔 {SCRIPTS.partition(' [')[0]} {'ก' * 300}"
     assert exported.decode(exported.encode(text, add_special_tokens=False)) == f" {text}"
-    assert len(exported) == max(261, vocab_size)
+    assert len(exported) == 300
+
+
+def test_a_default_vocabulary_without_room_for_all_bytes_keeps_to_its_size(workspace):
+    export = workspace.train("out", "tokenizer.train.vocab_size=100") / "export"
+    exported = AutoTokenizer.from_pretrained(export)
+    assert len(exported) <= 100
+    assert exported.tokenize("ba ku") == ["ba", "ku"]
+
+
+def test_bpe_keeps_vowel_signs_in_their_words_and_inspect_shows_the_letters(workspace):
+    words, rng = ["किताब", "भारत", "पानी", "दुनिया", "über"], random.Random(0)
+    text = "".join(" ".join(rng.choices(words, k=6)) + "\n" for _ in range(50))
+    corpus = workspace.write("hindi.txt", text)
+    run = [f"data.train={corpus}", "tokenizer.train.vocab_size=400"]
+    exported = AutoTokenizer.from_pretrained(workspace.train("out", *run) / "export")
+    assert len(exported.tokenize(" ".join(words))) == len(words)
+    shown = workspace.run("inspect", *run, "--rows", 11).stdout
+    assert all(f"Ġ{word} " in shown for word in words)
 
 
 def test_wordpiece_keeps_a_long_stretch_without_spaces(workspace):

@@ -85,7 +85,7 @@ def _check_has_no_records(reader: Reader) -> None:
         name = "jsonl" if is_json else "tsv" if "\t" in lines[0] else "csv"
         raise InputError(
             f"{reader.path}:1: this looks like {name.upper()}, but its suffix does not say so. Set "
-            f"data.format={name}, or data.format=text."
+            f"data.format={name} or data.format=text, or give the file the suffix .{name}."
         )
 
 

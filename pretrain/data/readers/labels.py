@@ -24,9 +24,10 @@ LIKE_LABEL = re.compile(
 VERDICT = re.compile(
     r"(no[nt]?[ _-]?|ir|in|un|dis|mis)?(entail(ment|s)|contradict(ion|s)|neutral|relevant|match"
     r"|duplicate|similar|related|paraphrase|correct|same|different|pos(itive)?|neg(ative)?|good|bad)"
-    r"|true|false|yes|no|[+-]?[01]([.,]0+)?|-0[.,]\d+",
+    r"|true|false|y(es)?|no?|[+-]?[01]([.,]0+)?|-0[.,]\d+",
     re.IGNORECASE,
 )
+MOST_CLASSES = 5
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
@@ -106,13 +107,15 @@ class PairLabels:
             # Beside negatives, a score is a teacher's, and changes no text's role.
             if not labels or (self.has_negatives and not (is_binary or self.wanted)):
                 continue
-            is_like = LIKE_LABEL.fullmatch(name) or (name.isdecimal() and is_tag(values))
+            is_like = bool(LIKE_LABEL.fullmatch(name) or (name.isdecimal() and is_tag(values)))
             # Whole numbers above 1 are usually counts, unless their column has no name or decimals.
             has_scale = name.isdecimal() or any(number % 1 for number in numbers)
-            are_like = all(
+            are_like = [
                 VERDICT.fullmatch(n) or (has_scale and 0 <= number_in(n) <= 10) for n in labels
-            )
-            if self.wanted or is_like or are_like:
+            ]
+            # Among a few classes, one that sounds like a verdict is enough.
+            is_like = is_like or (any if len(labels) <= MOST_CLASSES else all)(are_like)
+            if self.wanted or is_like:
                 self.doubtful[name] = set()
                 if _MATCH_NAME.fullmatch(name) or (name.isdecimal() and is_binary and 1 in numbers):
                     clear.append(name)

@@ -149,7 +149,9 @@ class Layout:
         return first, second
 
     def advice(self) -> str:
-        names = sorted(self.texts, key=lambda name: name.lower() not in ANCHORS)
+        anchor = first_present(ANCHORS, self.texts)
+        answer = anchor and first_present(ANSWERS, self.texts)
+        names = sorted(self.texts, key=lambda name: (name != anchor, name != answer))
         example = f"as in {self.key}=[{', '.join(names[:2])}]" if names[1:] else f"in {self.key}"
         return f"Name the anchor, the positive and any negatives {example}."
 

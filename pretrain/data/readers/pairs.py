@@ -88,7 +88,9 @@ class PairReader:
                 if isinstance(item, (str, int, float)) and not is_blank(item):
                     raise InputError(
                         f"{place}: {listed([name])} holds {describe(item)}, not text. If these are "
-                        f"ids, replace them by their texts. {layout.advice()}"
+                        "ids, replace them by their texts."
+                        + f" {layout.advice()}"
+                        * (not layout.asked)
                     )
 
     def __iter__(self) -> Iterator[Pair]:

@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 from pydantic import BaseModel
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from pretrain.data.checksums import (
     cache_entry,
@@ -38,6 +39,8 @@ from pretrain.errors import InputError
 from pretrain.files import value_digest
 
 UNKNOWN_WORD_TOKENS = "tokens_in_unknown_words"  # This is the name of one of a shard's counts.
+# A byte-level tokenizer writes each byte as a letter.
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")  # A trained tokenizer has these.
 _DIGESTS_FILE = ".digests.json"
 

@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from pretrain.config.tokenizer import TokenizerConfig
+from pretrain.config.tokenizer import SMALLEST_BPE, TokenizerConfig
 from pretrain.data.tokenizer.base import SPECIAL_TOKENS, Tokenizer, cached_tokenizer
 from pretrain.data.tokenizer.pruning import without_rare_tokens
 from pretrain.data.tokenizer.sample import (
@@ -35,6 +35,8 @@ LONGEST_WORDPIECE_WORD = 100  # The library takes a longer word for unknown.
 _ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 # This changes no id. It marks the words for masking, each with the space before it.
 _WORD = r" ?\w+| ?\S|\s"
+# These are GPT-2's words, except that marks such as Hindi's vowel signs stay with their letters.
+_BPE_WORD = r"'(?:[stmd]|re|ve|ll)| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def train_on_corpora(
     algorithm, size = config.train.algorithm, config.train.vocab_size
     megabytes = config.train.sample_megabytes
     if algorithm == "bpe":
-        size = max(size, 256 + len(SPECIAL_TOKENS))
+        size = max(size, SMALLEST_BPE)
     lowercase = model_lowercases if config.lowercase is None else config.lowercase
     settings = size, config.min_count, lowercase, bool(config.strip_accents)
 
@@ -169,7 +171,11 @@ def _train_wordpiece(texts: Iterable[str], options: _Options) -> Any:
 def _train_bpe(texts: Iterable[str], options: _Options) -> Any:
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.normalizer = options.normalizer()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    # `ByteLevel` would also add its space after a mask token, as in "[MASK].".
+    first_space = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+    words = pre_tokenizers.Split(Regex(_BPE_WORD), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first_space, words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=options.size_before_pruning,
@@ -179,10 +185,6 @@ def _train_bpe(texts: Iterable[str], options: _Options) -> Any:
         show_progress=False,
     )
     tokenizer.train_from_iterator(_with_short_words(texts), trainer)
-    # `ByteLevel` would also add its space after a mask token, as in "[MASK].".
-    first_space = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first_space, as_bytes])
     return tokenizer
 
 
