@@ -295,11 +295,13 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
     from pretrain.objectives.sentence_model import read_sentence_model
 
     name, values = str(config.model.init_from), dict[str, object]()
+    fields = {k: v for k, v in config.model.config.items() if k != "max_position_embeddings"}
+    as_it_is = config.model.with_values({"config": fields})  # A phase may have added positions.
     if checkpoint := checkpoint_at(name):
         trained = checkpoint.config.objective
         if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
             return config.with_values({"objective": trained})
-    elif not (model := read_sentence_model(open_source(name, config.model))):
+    elif not (model := read_sentence_model(open_source(name, as_it_is))):
         return config
     elif for_probes and "max_length" not in config.data.model_fields_set:
         values["data.max_length"] = model.max_length

@@ -17,7 +17,7 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from pretrain.config.loader import ConfigSource
-from pretrain.distributed.slurm import report_unused_allocation
+from pretrain.distributed.slurm import warn_of_unused_allocation
 from pretrain.errors import InputError
 from pretrain.files import write_atomically
 from pretrain.launcher.launch import launch, run_module
@@ -64,7 +64,7 @@ def requested_placement(arguments: Namespace) -> Placement | None:
         return None
     placement.check()
     if placement.is_local:
-        report_unused_allocation(worker_count)
+        warn_of_unused_allocation(worker_count)
     return placement
 
 
@@ -131,7 +131,7 @@ def keep_for_requeue(source: ConfigSource) -> None:
         try:
             write_atomically(Path(name), json.dumps(source.to_json()))
         except OSError as error:
-            log.info(
+            log.warning(
                 "Cannot write %s (%s), so a requeued job will read %s again. Do not edit it.",
                 *(name, error.strerror, source.name),
             )

@@ -65,7 +65,7 @@ def join_group() -> Group:
     """Return this worker's group. Call it early, because the workers wait for each other here."""
     launcher = other_launcher()
     if launcher is None:
-        slurm.report_unused_allocation(worker_count=1)
+        slurm.warn_of_unused_allocation(worker_count=1)
         return SingleWorker()
     if launcher != "torchrun":
         return _join_horovod(launcher)

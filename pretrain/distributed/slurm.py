@@ -59,13 +59,13 @@ def cpus_per_task() -> int | None:
     return _count("SLURM_CPUS_PER_TASK") or None
 
 
-def report_unused_allocation(worker_count: int) -> None:
+def warn_of_unused_allocation(worker_count: int) -> None:
     """Call this when all the workers are on this host, and srun has not started them."""
     if task_count():  # With `srun -n 1`, the user has chosen to use a part of the allocation.
         return
     nodes, tasks = _count("SLURM_JOB_NUM_NODES"), _count("SLURM_NTASKS")
     if nodes > 1 or (worker_count == 1 and tasks > 1):
-        log.info(
+        log.warning(
             "Slurm has allocated %d tasks on %d node(s), but this command runs %d worker(s), on "
             "this node only. To use all the tasks, start it with srun and without -np.",
             max(tasks, nodes),

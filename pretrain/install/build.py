@@ -121,7 +121,7 @@ def without_nccl_if_impossible(settings: BuildSettings) -> BuildSettings:
         toolchain.find_cuda_toolkit(settings.torch_cuda_version)
         toolchain.find_nccl()
     except InputError:
-        log.info(
+        log.warning(
             "Building Horovod without NCCL, because the CUDA toolkit or NCCL's header is missing. "
             "One GPU does not need it. For several GPUs, run: pretrain install-horovod --nccl"
         )

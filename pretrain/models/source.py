@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -42,6 +43,8 @@ from pretrain.models.resize import (
 )
 from pretrain.models.sentence_folder import MODULES_FILE, readable_modules, transformer_folder
 from pretrain.models.weights import WEIGHT_FIELDS, WeightLoader, check_weights, listed, record_of
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # In order of preference.
 # transformers has adopted the code of these types, whose published configs still name their own.
@@ -335,6 +338,10 @@ def _checked(source: ModelSource, given: dict[str, Any]) -> ModelSource:
             source.refuse_difference(
                 f"{folder} cannot be run exactly with its {name}: {reason}. {remedy}"
             )
+    for name in sorted(given.keys() & fields.keys() & kept.keys() - {"max_position_embeddings"}):
+        if fields[name] != kept[name]:
+            new, old = json.dumps(kept[name]), json.dumps(fields[name])
+            log.info("model.config.%s is %s, and the model was trained with %s.", name, new, old)
     return source
 
 

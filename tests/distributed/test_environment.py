@@ -95,11 +95,11 @@ def test_a_command_typed_in_a_pty_shell_is_not_one_of_the_tasks(shell, has_termi
         (f"{SBATCH} SLURM_JOB_NUM_NODES=2 SLURM_NTASKS=1 SLURM_STEP_NUM_TASKS=1", None),
     ],
 )
-def test_training_alone_in_a_larger_allocation_is_reported(workspace, export, variables, fragment):
+def test_training_alone_in_a_larger_allocation_is_warned_of(workspace, export, variables, fragment):
     export(f"{variables} SLURM_JOB_END_TIME=0")
     result = workspace.run("train", "train.steps=1")
     assert (result.status, "on 1 worker" in result.stdout) == (0, True)
-    assert fragment in result.stdout if fragment else "Slurm" not in result.stdout
+    assert fragment in result.stderr if fragment else "Slurm" not in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_missing_compiler_and_toolkit_are_named(monkeypatch, tmp_path):
 
 
 def test_patch_that_does_not_apply_stops_the_build(tmp_path):
-    (tmp_path / "CMakeLists.txt").write_text("project(other)")
+    (path := tmp_path / "horovod/runner/util/network.py").parent.mkdir(parents=True)
+    path.write_text("import other")
     with pytest.raises(PretrainError, match="exactly once"):
         apply_patches(tmp_path)
 

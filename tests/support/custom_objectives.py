@@ -127,8 +127,8 @@ class CountsItsPasses(Tagger):
 
 class DropsOutInItsLoss(Contrastive):
     def loss(self, batch, embeddings, own):
-        dropped = {view: F.dropout(rows, 0.3, self.training) for view, rows in embeddings.items()}
-        return super().loss(batch, dropped, own)
+        dropped = {view: F.dropout(embeddings[view], 0.3, self.training) for view in self.views}
+        return super().loss(batch, {**embeddings, **dropped}, own)
 
 
 class TagsPackedRows(Tagger):

@@ -27,10 +27,8 @@ def token_ids(folder):
 @torch.no_grad()
 def model_outputs(folder):
     [class_name] = transformers.AutoConfig.from_pretrained(folder).architectures
-    outputs, names = {}, [class_name, "AutoModel"]
-    if class_name == "BertModel":  # The tests' embedding model started from one with a head.
-        names.append("AutoModelForMaskedLM")
-    for name in names:
+    outputs = {}
+    for name in (class_name, "AutoModel"):
         model, report = getattr(transformers, name).from_pretrained(
             folder, output_loading_info=True
         )
