@@ -12,6 +12,7 @@ SLOW_FILES = [
     *("surviving", "verify", "clusters", "api_examples", "recipes_on_workers", "launching"),
     *("update_on_workers", "worker_counts", "gpu_path", "step_counts", "bitwise"),
     *("communication", "stopping_on_workers", "torchrun", "gpu_check", "host_work"),
+    "optimizer_checks",
     *("phases_on_workers", "embeddings_first", "model_types", "python_call", "early_stopping"),
 ]
 # With these, no library reports usage or errors to its makers, or asks about the machine.

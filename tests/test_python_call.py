@@ -46,7 +46,7 @@ def test_the_documented_sweep_finds_the_best_rate_from_a_thread(workspace, monke
     result = names["results"][best]
     assert weights_digest(result.export_dir) == weights_digest(by_command / "export")
     assert read_metrics(by_command)[-1].items() <= result.metrics.items()
-    assert (result.step, result.best_dir) == (2, result.output_dir / "best")
+    assert (result.step, result.best_dir) == (2, None)
     assert [row["step"] for row in result.history] == [0, 1, 2]
 
 

@@ -17,7 +17,7 @@ from support.probes import plain_scores, write_probes
 from support.selection import best_record, best_step_in_log, unsteady, weights_digest
 from support.workspace import ELECTRA, assert_refused, read_metrics, run_command
 
-KEEP = "execution={eval_every: 1, checkpoint_every: 5}"
+KEEP = "execution={keep_best: auto, eval_every: 1, checkpoint_every: 5}"
 
 
 def settings(workspace, *more):
@@ -62,6 +62,12 @@ def test_best_is_a_transformers_folder_and_keeping_it_changes_nothing(finished, 
     assert "from step 8" in card
     assert re.findall(r"(?m)^\| (\d+) \|", card) == [str(step) for step in range(9)]
     assert [pinned.step for pinned in Checkpoints(finished).pinned()] == [1, 8]
+
+
+def test_a_config_that_says_nothing_keeps_the_best_model_of_its_held_out_text(workspace):
+    assert not (workspace.train("none", "execution=null") / "best").exists()
+    out = workspace.train("out", "execution=null", workspace.with_eval)
+    assert best_record(out)["step"] == best_step_in_log(out)
 
 
 def test_best_holds_the_averaged_weights_that_were_evaluated(workspace):
@@ -197,7 +203,7 @@ def test_another_held_out_set_does_not_touch_the_best_model_of_a_named_one(works
 def test_only_rows_of_the_same_length_are_compared(workspace):
     """Rows of three tokens have no context, so their loss is higher than any before."""
     rule = "train.early_stopping={every: 1, patience: 2}"
-    run = [workspace.data("train.txt"), "train.steps=7", "optimizer.lr=0.02", rule]
+    run = [workspace.data("train.txt"), "train.steps=7", "optimizer.lr=0.02", rule, KEEP]
     run += ["phases=[{start_step: 4, data: {max_length: 3}}]"]
     out = workspace.train("out", *run)
     losses = [row["eval/loss"] for row in read_metrics(out)]

@@ -12,7 +12,7 @@ import pytest
 from pretrain import files
 from support.workspace import run_command
 
-SETTINGS = ["execution={checkpoint_every: 1, eval_every: 1}", "train.steps=3"]
+SETTINGS = ["execution={checkpoint_every: 1, eval_every: 1, keep_best: auto}", "train.steps=3"]
 LONGER_ROWS = ["train.steps=4", "phases=[{start_step: 4, data: {max_length: 300}}]"]
 
 

@@ -82,7 +82,7 @@ def results(shared_workspace):
     pairs = shared_workspace.data("pairs.jsonl")
     jobs["dropout"] = job(None, own("DropsOutInItsLoss"), pairs, *DROPOUT)
     arguments = shared_workspace.arguments("train", "out", own("HasBatchNorm"))
-    jobs["train"] = ["jobs.command", arguments]
+    jobs["train"] = ["troubles.train_with", "none", arguments]
     return {n: ranks[0] for n, ranks in run_jobs(3, jobs, shared_workspace.root / "jobs").items()}
 
 
