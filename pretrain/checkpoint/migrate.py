@@ -49,6 +49,8 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
 
 def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(stored)
+    if config["objective"]["name"] == "contrastive":  # It took every labelled pair as a match.
+        config["data"].setdefault("match_labels", ["all"])
     sections = config | {"": config, config["objective"]["name"]: config["objective"]}
     for name in _ADDED_KEYS.keys() & sections.keys():
         for key, value in _ADDED_KEYS[name].items():

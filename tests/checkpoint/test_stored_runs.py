@@ -200,3 +200,12 @@ def test_export_of_a_stored_best_model_loads_in_transformers(enter_copy_of):
     enter_copy_of(name := "runs-0.3.0/best")
     succeed("export", "out/best", "exported")
     assert_loads_with_weights_of("exported", FIXTURES / name / "out/best")
+
+
+def test_a_stored_run_goes_on_taking_every_labelled_pair(enter_copy_of):
+    """That release read no labels, so with these it would have stored the same run."""
+    enter_copy_of(name := "runs-0.3.0/pairs")
+    records = map(json.loads, Path("pairs.jsonl").read_text().splitlines())
+    labelled = (json.dumps(record | {"label": n % 2}) + "\n" for n, record in enumerate(records))
+    Path("pairs.jsonl").write_text("".join(labelled))
+    assert_resumes_as_the_release_did(name, STOPPED_AT[name])

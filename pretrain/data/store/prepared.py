@@ -242,7 +242,7 @@ class PreparedFolder:
             shards = list(map(self._open_shard, names, sample_sizes(len(names))))
         # A release that read no labels took every labelled pair as a match.
         had_labels = any(shard.field_roles and shard.field_roles.labels for shard in shards)
-        implied = {"match_labels": ["all"]} if had_labels else {}
+        implied = {"match_labels": ["all"] if had_labels else settings["match_labels"]}
         self._check_same(key, implied | corpora[key]["settings"], settings)
         for shard, name in zip(shards, corpora[key].get("file_names", ()), strict=False):
             shard.file_name = name
