@@ -61,8 +61,8 @@ def download(
 ) -> Path:
     """Return a folder with the files of `name` that match `patterns`. Its name is the commit.
 
-    If the hub cannot be reached, the files that are already cached are used, provided that
-    `is_usable` accepts their folder. Errors name `key`, the config key that `name` came from.
+    Under HF_HUB_OFFLINE, the files that are already cached are used, provided that `is_usable`
+    accepts their folder. Errors name `key`, the config key that `name` came from.
     """
     repository, _, revision = name.partition("@")
     with ExitStack() as stack:
@@ -82,9 +82,14 @@ def download(
                 raise  # A read-only cache may have all that is needed, but a full one does not.
             if _is_busy(error) or not (cached and is_usable(cached)):
                 raise _explain(error, name, key) from error
-            cause = first_line(_http_error(error) or error)
-            log.warning("The hub did not supply %s (%s), so only the cache is used.", name, cause)
-            return cached
+            if constants.HF_HUB_OFFLINE:
+                return cached
+            raise SettingError(
+                key,
+                f"the cache may lack files of '{name}', such as those that say how it pools, and "
+                f"they could not be fetched ({first_line(_http_error(error) or error)}). Try "
+                "again, or set the environment variable HF_HUB_OFFLINE=1 to use what is cached.",
+            ) from error
 
 
 def cached_commit(name: str) -> str | None:

@@ -23,7 +23,7 @@ from support.custom_model import publish_custom_model, write_code
 from support.hub import running_hub
 from support.published import edit_config, publish, starting_from, tensors_in
 from support.sentence_models import publish_dense_model, to_early_layout
-from support.workspace import assert_refused
+from support.workspace import CONTRASTIVE, assert_refused
 
 NAME = "someone/tiny"
 
@@ -78,6 +78,20 @@ def test_what_transformers_cached_is_enough_offline(workspace, hub, monkeypatch)
     transformers.AutoTokenizer.from_pretrained(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     workspace.train("out", *starting_from(NAME))
+
+
+def test_partly_cached_embedding_model_is_refused_while_the_hub_is_out_of_reach(workspace, hub):
+    hub.publish("owner/dense", publish_dense_model(workspace.root / "dense"))
+    transformers.AutoModel.from_pretrained("owner/dense")
+    transformers.AutoTokenizer.from_pretrained("owner/dense")
+    options = [*starting_from("owner/dense"), *CONTRASTIVE, "data.max_length=20"]
+    hub.refusals += [403] * 100  # A proxy answers in this way.
+    assert_refused(workspace.run("prepare", *options), "may lack files", "HF_HUB_OFFLINE=1")
+    hub.refusals.clear()
+    assert workspace.run("prepare", *options).status == 0
+    hub.refusals += [403] * 100
+    assert (workspace.train("out", *options) / "export/2_Dense/model.safetensors").exists()
+    assert len(hub.refusals) == 100
 
 
 def test_embedding_model_comes_with_the_weights_of_its_modules(workspace, hub):
