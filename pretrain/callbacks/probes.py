@@ -33,6 +33,7 @@ from pretrain.distributed.group import Group
 from pretrain.errors import SettingError
 from pretrain.objectives.base import Batch, Objective
 from pretrain.probes.base import PLAIN, Embeddings, Probe
+from pretrain.probes.similarity_function import SimilarityFunction
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import Hardware
 from pretrain.update.gathering import gather_views
@@ -62,7 +63,8 @@ class Probes(Callback):
             trainer.group,
             self.run.stop.interrupt_evaluation,
         )
-        scores = score_probes(probes, encoder)
+        similarity = SimilarityFunction(trainer.objective.similarity_function)
+        scores = score_probes(probes, encoder, similarity)
         if self.step == 0:
             self.state.at_step_0 = scores_by_digest(probes, scores)
         return scores | step_0_metrics(probes, self.state.at_step_0)
@@ -116,7 +118,9 @@ class TextEncoder:
         return Batch(inputs, {}).to(self.hardware.device).inputs
 
 
-def score_probes(probes: Mapping[str, Probe], encoder: TextEncoder) -> dict[str, float]:
+def score_probes(
+    probes: Mapping[str, Probe], encoder: TextEncoder, similarity: SimilarityFunction
+) -> dict[str, float]:
     """Every worker must call this, and all get the scores and their chance baselines."""
     group = encoder.group
     metrics: dict[str, float] = {}
@@ -130,26 +134,30 @@ def score_probes(probes: Mapping[str, Probe], encoder: TextEncoder) -> dict[str,
             for role, texts in probe.texts.items()
         }
         sizes = probe.config.sizes_among(encoder.objective.embedding_sizes)
-        local = _scores_and_chance(probe, embeddings, sizes) if group.rank == 0 else None
+        local = (
+            _scores_and_chance(probe, embeddings, sizes, similarity) if group.rank == 0 else None
+        )
         scores, chance = group.gather_values("probe scores", local)[0]
         metrics |= _named(METRIC_PREFIX, name, scores) | _named(CHANCE_PREFIX, name, chance)
     return metrics
 
 
 def _scores_and_chance(
-    probe: Probe, embeddings: Embeddings, sizes: Sequence[int]
+    probe: Probe, embeddings: Embeddings, sizes: Sequence[int], similarity: SimilarityFunction
 ) -> list[dict[str, float]]:
     """The scores of the whole embeddings, and of their first dimensions for each size."""
-    scores, chance = score_embeddings(probe, embeddings), dict(probe.chance)
+    scores, chance = score_embeddings(probe, embeddings, similarity), dict(probe.chance)
     for size in sizes:
         shortened = {role: rows[:, :size] for role, rows in embeddings.items()}
-        for metric, value in score_embeddings(probe, shortened).items():
+        for metric, value in score_embeddings(probe, shortened, similarity).items():
             name = metric_at_size(metric, size)
             scores[name], chance[name] = value, probe.chance[metric]
     return [scores, chance]
 
 
-def score_embeddings(probe: Probe, embeddings: Embeddings) -> dict[str, float]:
+def score_embeddings(
+    probe: Probe, embeddings: Embeddings, similarity: SimilarityFunction
+) -> dict[str, float]:
     if not all(np.isfinite(rows).all() for rows in embeddings.values()):
         return dict.fromkeys(probe.config.metrics, math.nan)
     # The limit covers only libraries that are loaded, and scikit-learn loads SciPy's BLAS.
@@ -157,7 +165,7 @@ def score_embeddings(probe: Probe, embeddings: Embeddings) -> dict[str, float]:
 
     # The thread count would change the rounding, and a worker's cores depend on the worker count.
     with threadpool_limits(1, user_api="blas"):
-        return probe.score(embeddings)
+        return probe.score(embeddings, similarity)
 
 
 def scores_by_digest(probes: Mapping[str, Probe], metrics: Mapping[str, float]) -> ScoresByDigest:

@@ -114,6 +114,8 @@ def _load_probes(
 
 def _score(config: Config, is_named: bool, group: Group) -> None:
     from pretrain.callbacks.probes import TextEncoder, score_probes, stored_step_0_metrics
+    from pretrain.objectives.sentence_model import SentenceModel, read_sentence_model
+    from pretrain.probes.similarity_function import SimilarityFunction
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
 
@@ -124,7 +126,9 @@ def _score(config: Config, is_named: bool, group: Group) -> None:
         objective = inputs.build_objective().to(hardware.device)
         attach_encoders(objective, config.execution)
         encoder = TextEncoder(objective, inputs.tokenizer, config.execution, hardware, group)
-        metrics = score_probes(probes, encoder)
+        # The model is scored as it is, although training might change its similarity function.
+        stored = read_sentence_model(inputs.source) or SentenceModel()
+        metrics = score_probes(probes, encoder, SimilarityFunction(stored.similarity_function))
     if model.checkpoint:
         metrics |= stored_step_0_metrics(probes, model.checkpoint.state)
     log.info("\n".join(format_scores(metrics)))

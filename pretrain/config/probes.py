@@ -77,7 +77,7 @@ class ClassificationProbe(ProbeBase):
 
 
 class SimilarityProbe(ProbeBase):
-    """Scores `spearman`, the rank correlation of the cosine similarities with the labels."""
+    """Scores `spearman`, the rank correlation of the model's similarities with the labels."""
 
     test: FilePatterns
     """The labelled pairs of texts: a file, a folder, a glob pattern, or a list of those."""
@@ -94,7 +94,7 @@ class SimilarityProbe(ProbeBase):
 
 
 class RetrievalProbe(ProbeBase):
-    """Ranks a corpus by cosine similarity, and scores `ndcg_at_K`, `recall_at_K` and `recall_at_1`.
+    """Ranks a corpus by similarity, and scores `ndcg_at_K`, `recall_at_K` and `recall_at_1`.
     It takes either `test`, or the three files of a BEIR dataset."""
 
     test: FilePatterns | None = None

@@ -212,6 +212,12 @@ class Objective(torch.nn.Module, ABC):
             return head.embed(self.networks()[""], texts, role, tokenize)
         return mean_pooled_states(self.networks()[""], tokenize(texts))
 
+    @property
+    def similarity_function(self) -> str:
+        """How the export compares those embeddings."""
+        head = self._frozen_modules.sentence_head
+        return head.model.similarity_function if head else "cosine"
+
     def count_training_flops(self, lengths: NDArray[np.int64]) -> float:
         """The FLOPs of a forward and backward pass on these lengths, for `flop_utilization`."""
         return sum(training_flops(network, lengths) for network in self.networks().values())

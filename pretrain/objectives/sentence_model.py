@@ -165,6 +165,12 @@ class SentenceModel:
     lowercase: bool = False
     left_out: tuple[str, ...] = ()  # The source's modules and settings that cannot be continued.
 
+    @property
+    def similarity_function(self) -> str:
+        """sentence-transformers uses the cosine unless the model names one of these."""
+        name = str(self.settings.similarity_fn_name)
+        return name if name in ("dot", "euclidean", "manhattan") else "cosine"
+
     def embedding_size(self, width: int) -> int:
         """`width` is the transformer's hidden size."""
         sizes = [layer.out_features for layer in self.layers.values() if isinstance(layer, Dense)]

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.files import value_digest
+from pretrain.probes.similarity_function import SimilarityFunction
 
 # The role of texts that are neither queries nor documents. Stored digests hold this value.
 PLAIN = "mean-pooled"
-COSINE_DECIMALS = 12  # Identical texts must tie, and rounding errors would rank them.
 Embeddings = Mapping[str, NDArray[np.float32]]  # For each role, a row for each of its texts.
 
 
@@ -30,7 +30,7 @@ class Probe(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def score(self, embeddings: Embeddings) -> dict[str, float]:
+    def score(self, embeddings: Embeddings, similarity: SimilarityFunction) -> dict[str, float]:
         """A value for each of `config.metrics`."""
 
     @abstractmethod
@@ -45,9 +45,3 @@ class Probe(ABC):
     def digest(self) -> str:
         """Two probes with the same digest are the same task, whatever their names and files."""
         return value_digest([self.config.metrics, self.config.max_length, self.texts, self.targets])
-
-
-def unit_rows(embeddings: NDArray[np.float32]) -> NDArray[np.float64]:
-    from sklearn.preprocessing import normalize
-
-    return np.asarray(normalize(embeddings.astype(np.float64)))

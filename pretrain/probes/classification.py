@@ -10,6 +10,7 @@ from pretrain.data.readers.labelled import Column, ProbeFiles, as_text_or_nothin
 from pretrain.data.readers.labels import as_label
 from pretrain.errors import SettingError, did_you_mean
 from pretrain.probes.base import PLAIN, Embeddings, Probe
+from pretrain.probes.similarity_function import SimilarityFunction
 
 MAX_ITERATIONS = 1000
 
@@ -43,7 +44,7 @@ class Classification(Probe):
         train, test = self.targets
         return f"{len(set(train)):,} labels, {len(train):,} texts to fit and {len(test):,} to score"
 
-    def score(self, embeddings: Embeddings) -> dict[str, float]:
+    def score(self, embeddings: Embeddings, similarity: SimilarityFunction) -> dict[str, float]:
         from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler

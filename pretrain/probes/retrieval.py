@@ -1,4 +1,4 @@
-"""Recall and nDCG of a ranking of a fixed corpus by cosine similarity, as BEIR computes them."""
+"""Recall and nDCG of a ranking of a fixed corpus by similarity, as BEIR computes them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -20,7 +20,8 @@ from pretrain.data.readers.labelled import (
 from pretrain.data.readers.labels import as_label
 from pretrain.data.readers.pairs import Pair, PairReader
 from pretrain.errors import SettingError
-from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
+from pretrain.probes.base import Embeddings, Probe
+from pretrain.probes.similarity_function import SimilarityFunction
 
 QUERIES_AT_A_TIME = 64
 # The queries' texts and the documents' texts by id, and each query's judged documents with scores.
@@ -63,8 +64,8 @@ class Retrieval(Probe):
         note = f"; relevant documents that the corpus lacks: {missing:,}" if missing else ""
         return f"{len(self.targets):,} queries and {len(self.texts['candidate']):,} documents{note}"
 
-    def score(self, embeddings: Embeddings) -> dict[str, float]:
-        return self._mean_scores(self._places(embeddings))
+    def score(self, embeddings: Embeddings, similarity: SimilarityFunction) -> dict[str, float]:
+        return self._mean_scores(self._places(embeddings, similarity))
 
     def score_by_chance(self) -> dict[str, float]:
         """If all documents tie, each score is its mean over all possible rankings."""
@@ -74,11 +75,11 @@ class Retrieval(Probe):
             for documents, _, *own in self.targets
         )
 
-    def _places(self, embeddings: Embeddings) -> Iterator[_Places]:
-        queries, corpus = unit_rows(embeddings["anchor"]), unit_rows(embeddings["candidate"])
+    def _places(self, embeddings: Embeddings, similarity: SimilarityFunction) -> Iterator[_Places]:
+        queries, corpus = (similarity.prepared(embeddings[r]) for r in ("anchor", "candidate"))
         k = min(self.config.top_k, len(corpus))
         for start in range(0, len(queries), QUERIES_AT_A_TIME):
-            block = (queries[start : start + QUERIES_AT_A_TIME] @ corpus.T).round(COSINE_DECIMALS)
+            block = similarity.of_all_pairs(queries[start : start + QUERIES_AT_A_TIME], corpus)
             for number, distances in enumerate(-block, start):
                 documents, _, *own = self.targets[number]
                 distances[own] = np.inf

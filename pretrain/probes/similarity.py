@@ -1,4 +1,4 @@
-"""The rank correlation between the cosine similarities of pairs of texts and their labels."""
+"""The rank correlation between the similarities of pairs of texts and their labels."""
 
 import warnings
 
@@ -8,7 +8,8 @@ from pretrain.config.probes import SimilarityProbe
 from pretrain.data.readers.labelled import Column, ProbeFiles, as_text
 from pretrain.data.readers.labels import as_number
 from pretrain.errors import SettingError
-from pretrain.probes.base import COSINE_DECIMALS, Embeddings, Probe, unit_rows
+from pretrain.probes.base import Embeddings, Probe
+from pretrain.probes.similarity_function import SimilarityFunction
 
 
 class Similarity(Probe):
@@ -32,13 +33,13 @@ class Similarity(Probe):
     def describe(self) -> str:
         return f"{len(self.targets):,} pairs"
 
-    def score(self, embeddings: Embeddings) -> dict[str, float]:
+    def score(self, embeddings: Embeddings, similarity: SimilarityFunction) -> dict[str, float]:
         from scipy.stats import ConstantInputWarning, spearmanr
 
-        firsts, seconds = np.split(unit_rows(embeddings["anchor"]), 2)
-        cosines = (firsts * seconds).sum(axis=1).round(COSINE_DECIMALS)
+        firsts, seconds = np.split(similarity.prepared(embeddings["anchor"]), 2)
+        similarities = similarity.of_each_pair(firsts, seconds)
         with warnings.catch_warnings(action="ignore", category=ConstantInputWarning):
-            return {"spearman": float(spearmanr(cosines, self.targets).statistic)}
+            return {"spearman": float(spearmanr(similarities, self.targets).statistic)}
 
     def score_by_chance(self) -> dict[str, float]:
         return {"spearman": 0.0}

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, Normalize
+from sklearn.metrics import ndcg_score
 
 from pretrain.callbacks import probes
 from pretrain.checkpoint.store import Checkpoints
@@ -29,7 +31,14 @@ from support.sentence_models import (
     stock_embeddings,
     to_early_layout,
 )
-from support.workspace import CONTRASTIVE, assert_refused, read_metrics, read_weights, run_command
+from support.workspace import (
+    CONTRASTIVE,
+    assert_refused,
+    made_up_lines,
+    read_metrics,
+    read_weights,
+    run_command,
+)
 
 FROZEN = ["optimizer.lr=0", "train.steps=1"]
 MODES = ("weightedmean", "lasttoken", "max", "cls", "mean_sqrt_len_tokens", "mean")
@@ -112,9 +121,9 @@ def test_probes_get_a_named_models_own_embeddings(
     ]
     found, score = [], probes.score_embeddings
 
-    def watched(probe, embeddings):
+    def watched(probe, embeddings, similarity):
         found.extend((probe.texts[role], rows) for role, rows in embeddings.items())
-        return score(probe, embeddings)
+        return score(probe, embeddings, similarity)
 
     monkeypatch.setattr(probes, "score_embeddings", watched)
     assert warnings_of(workspace.run("probe", *tasks, "--model", source)) == []
@@ -124,7 +133,46 @@ def test_probes_get_a_named_models_own_embeddings(
     ways = model.encode_query, model.encode_document
     for (texts, rows), encode in zip(searched, ways, strict=True):
         expected = encode(texts, convert_to_tensor=True)
-        assert_close(F.normalize(torch.tensor(rows)), F.normalize(expected))
+        assert_close(torch.tensor(rows), expected)
+
+
+@pytest.mark.parametrize("function", ["dot", "euclidean", "manhattan"])
+def test_probes_compare_as_the_model_does(workspace, source, function):
+    publish_sentence_model(source, pooling="max", similarity_fn_name=function)
+    # Short texts differ so much that no rounding error changes their ranks.
+    lines = [" ".join(line.split()[: 2 + n % 3]) for n, line in enumerate(made_up_lines(24, 8))]
+    queries, documents, labels = lines[:12], lines[12:], list(range(12))
+    records = zip(queries, documents, labels, strict=True)
+    rows = "".join(f"{query},{document},{label}\n" for query, document, label in records)
+    table = workspace.write("scored.csv", f"sentence1,sentence2,score\n{rows}")
+    tasks = [
+        f"probes.alike={{kind: similarity, test: {table}}}",
+        f"probes.search={{kind: retrieval, test: {table}, match_labels: all}}",
+        "probes.search.text_field=[sentence1, sentence2]",
+    ]
+    model = SentenceTransformer(str(source), device="cpu")
+    embeddings = [model.encode(texts).astype(np.float64) for texts in (queries, documents)]
+
+    def scores_under(name):
+        model.similarity_fn_name = name
+        similarities = model.similarity(*embeddings).numpy()
+        spearman = spearmanr(similarities.diagonal(), labels).statistic
+        return pytest.approx([spearman, ndcg_score(np.eye(12), similarities, k=10)])
+
+    def scores_in(row):
+        return [row["probe/alike/spearman"], row["probe/search/ndcg_at_10"]]
+
+    for objective in ("mlm", "contrastive"):
+        options = [*tasks, f"objective.name={objective}", "data.max_length=20"]
+        named = json.loads(workspace.run("probe", *options, "--model", source).stdout)
+        assert scores_in(named) == scores_under(function)
+        assert scores_in(named) != scores_under("cosine")
+
+        options += [*starting_from(source), *FROZEN]
+        exported = scores_under(function if objective == "mlm" else "cosine")
+        assert scores_in(read_metrics(workspace.train(objective, *options))[-1]) == exported
+        again = json.loads(workspace.run("probe", *options, name=objective).stdout)
+        assert scores_in(again) == exported
 
 
 @pytest.mark.parametrize("name", ["every mode, without the prompt", "every layer"])

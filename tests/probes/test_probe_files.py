@@ -10,9 +10,10 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
-from pretrain.callbacks.probes import score_embeddings
+from pretrain.callbacks import probes as scoring
 from pretrain.errors import InputError
 from pretrain.probes.registry import read_probes
+from pretrain.probes.similarity_function import SimilarityFunction
 from support.probes import write_probes
 
 TEXTS, LABELS = ["café, open", "two\nlines", "shut"], [1, 0, 1]
@@ -128,6 +129,10 @@ def test_a_bad_file_is_refused_with_its_key_and_cause(
 def pairs(shared_workspace):
     path = shared_workspace.write("found.csv", "anchor,positive\nq,a\nq,b\nr,b\ns,c\ns,c\n")
     return read(shared_workspace, f"probes.p={{kind: retrieval, test: {path}, top_k: 2}}")["p"]
+
+
+def score_embeddings(probe, embeddings):
+    return scoring.score_embeddings(probe, embeddings, SimilarityFunction("cosine"))
 
 
 def test_repeated_texts_of_pairs_are_one_query_or_document(pairs):

@@ -187,8 +187,9 @@ class Contrastive(CoupledObjective):
         return embeddings
 
     def embed_texts(self, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:
-        if role not in self.views:
+        if role not in self.views or type(self).encode is Contrastive.encode:
             return self.head.embed(self.encoder, texts, role, tokenize)
+        # Probes score the embeddings that a subclass trains.
         prompted = [self.options.prompt_of(role) + text for text in texts]
         inputs = {f"{role}_{name}": tensor for name, tensor in tokenize(prompted).items()}
         return self.encode(Batch(inputs, {}), role)
