@@ -7,55 +7,67 @@
 #   launch/gpu-check.sh --gather [3.12]         on a machine with a network: fill gpu-check-bundle/
 #                                               for a host that has none, and this Python version
 #
-# It uses the torch and transformers of $PYTHON, .venv or python3, and installs nothing into them.
+# It uses the packages of $PYTHON, .venv or python3, and installs nothing into them.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export GPU_CHECK_STARTED_AT=$(date +%s)
 bundle=$PWD/gpu-check-bundle
 environment=$PWD/runs/gpu-check/environment
 
-# What the check needs besides the large packages that a GPU host is expected to have.
-small_packages=(
-  'pydantic>=2.10,<3' xopen pyyaml 'filelock>=3.30' tqdm psutil
-  'setuptools>=70.1' packaging cloudpickle cffi pytest pytest-timeout pytest-xdist
-)
-large_packages=(torch transformers accelerate tensorboard pyarrow sentencepiece pip)
+# The check needs what setup.py lists, and these. A bundle leaves out the large packages.
+setuptools='setuptools>=70.1,<82'  # torch 2.11 refuses a newer one.
+test_packages=("$setuptools" pytest pytest-timeout pytest-xdist accelerate)
+large_packages='torch|numpy|scipy|scikit.learn|pyarrow|matplotlib|tensorboard|accelerate'
 
 fail() {
   echo "error: $1" >&2
   exit 2
 }
 
+# The requirements of the project and of Horovod, one on each line.
+requirements() {
+  .venv/bin/python - <<'END'
+from importlib.metadata import requires
+from pretrain.install.build import PYTHON_REQUIREMENTS
+print(*(line for line in requires("horovod-pretrain") if "extra ==" not in line), sep="\n")
+print(*PYTHON_REQUIREMENTS, sep="\n")
+END
+}
+
 gather() {
-  local python=${PYTHON:-python3} platforms=() minor
+  local platforms=() packages minor
+  launch/setup.sh
   for minor in 17 24 27 28 31 34; do platforms+=(--platform "manylinux_2_${minor}_x86_64"); done
+  mapfile -t packages < <(
+    { requirements; printf '%s\n' "${test_packages[@]}"; } | grep -Ev "^($large_packages)\b"
+  )
   rm -rf "$bundle"
-  "$python" -m pip download --quiet --dest "$bundle" --only-binary :all: \
-    --python-version "$1" "${platforms[@]}" --platform manylinux2014_x86_64 "${small_packages[@]}"
-  "$python" -m pip download --quiet --dest "$bundle" --no-deps --no-binary horovod horovod==0.28.1
+  .venv/bin/python -m pip download --quiet --dest "$bundle" --only-binary :all: \
+    --python-version "$1" "${platforms[@]}" --platform manylinux2014_x86_64 "${packages[@]}"
+  find "$bundle" -regextype egrep -regex ".*/($large_packages)-[^/]*" -delete
+  .venv/bin/python -m pip download --quiet --dest "$bundle" --no-deps --no-binary horovod \
+    horovod==0.28.1
   echo "Gathered $(du -sm "$bundle" | cut -f1) MB in $bundle. Copy it with the checkout."
 }
 
-# A virtual environment that sees all packages of another, and takes the missing ones itself.
+# A virtual environment that sees all packages of another, and adds missing or newer ones.
 make_environment() {
-  local python=${PYTHON:-python3} package site
+  local python=${PYTHON:-python3} site
   if [[ -z ${PYTHON:-} ]] && { [[ -d .venv ]] || ! python3 -c 'import torch' 2>/dev/null; }; then
     launch/setup.sh
     python=.venv/bin/python
   fi
-  for package in "${large_packages[@]}"; do
-    "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$package'))" ||
-      fail "'$python' lacks $package. Install it there, or name another Python: PYTHON=... $0"
-  done
+  "$python" -c 'import pip, torch' ||
+    fail "'$python' lacks torch or pip. Install it there, or name another Python: PYTHON=... $0"
   "$python" -m venv --clear --without-pip "$environment"
   site=$("$environment/bin/python" -c 'import site; print(site.getsitepackages()[0])')
   "$python" - >"$site/host.pth" <<'END'
-import os, site, sys
-print(os.getcwd())
+import sys
 for folder in filter(lambda path: path.endswith("-packages"), sys.path):
     print(f"import site; site.addsitedir({folder!r})")
 END
-  "$environment/bin/python" -m pip install --quiet "${small_packages[@]}" ||
+  local install=("$environment/bin/python" -m pip install --quiet --no-build-isolation)
+  "${install[@]}" "$setuptools" && "${install[@]}" --editable . "${test_packages[@]}" ||
     fail "a package is missing. Where there is a network, run: $0 --gather PYTHON_VERSION"
   # CMake and Ninja may have been installed with pip, beside that Python.
   "$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))' >"$environment/host-programs"

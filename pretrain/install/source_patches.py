@@ -148,6 +148,8 @@ PATCHES = (
         'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)\n'
         "if(NOT DEFINED ENV{HOROVOD_GPU_OPERATIONS})\n    set(Pytorch_CUDA FALSE)\nendif()\n",
     ),
+    # The name without a version comes with the toolkit's stubs, and the driver may not have it.
+    Patch("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
     # Debug information only makes the build slower and the wheel larger.
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # These arguments are for make. We build with Ninja, which pip can supply.
