@@ -19,6 +19,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SECONDS_FOR_A_PART = 560  # With the set-up and the report, a command stays under 10 minutes.
 LINES_OF_A_FAILURE = 60
+TEST_FILES = [
+    "tests/training/test_gpu_path.py",
+    "tests/models/test_attention.py",
+    "tests/models/test_fast_types.py",
+]
 SHRUNKEN = [
     "model.config={hidden_size: 24, num_hidden_layers: 2, vocab_size: 2001}",
     "data.max_length=32",
@@ -40,7 +45,7 @@ class Check:
     def tests(self) -> Iterator[Command]:
         marks, processes = ("not gpu", 2) if self.is_rehearsal else ("gpu", 6)
         options = ["-q", "--tb=short", "-m", marks, "-n", processes, "--disable-warnings"]
-        yield self.module("pytest", "tests/training/test_gpu_path.py", *options)
+        yield self.module("pytest", *TEST_FILES, *options)
 
     def speed(self, recipe: str) -> Iterator[Command]:
         # Bitwise mode cannot be compiled, so it is compared with an uncompiled run too.

@@ -17,22 +17,33 @@ from pretrain.files import file_digest
 from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Placement
 
+_BERT = ["objective.name=mlm", "model.config.attention_probs_dropout_prob=0.1"]
 _MODERNBERT = [
     "model={architecture: modernbert, config: null}",
     "model.config={hidden_size: 128, num_hidden_layers: 3, local_attention: 8, mlp_dropout: 0.1}",
 ]
+# Some of these documents are longer than FlashAttention's blocks of 128 tokens.
+_PACKED = "data={layout: packed, max_length: 384}"
 # Each model is a list of overrides of the quickstart config.
 MODELS = {
-    "bert": ["objective.name=mlm", "model.config.attention_probs_dropout_prob=0.1"],
+    "bert": _BERT,
+    "packed bert": [*_BERT, _PACKED],
     "electra": [],
-    "modernbert": ["objective.name=mlm", *_MODERNBERT],
+    "modernbert": ["objective.name=mlm", *_MODERNBERT, _PACKED],
     "contrastive": ["objective.name=contrastive"],
 }
 VERIFIED = {
-    **{f"{name} in fp32": settings for name, settings in MODELS.items()},
+    **{
+        f"{name} in fp32": [*settings, "execution.precision=fp32"]
+        for name, settings in MODELS.items()
+    },
     "bert in bf16, compiled": [*MODELS["bert"], "execution={precision: bf16, compile: true}"],
     "modernbert in bf16": [*MODELS["modernbert"], "execution.precision=bf16"],
     "electra in fp16": ["execution.precision=fp16"],
+}
+HASHED = MODELS | {
+    f"{name}, compiled": [*MODELS[name], "execution.compile=true"]
+    for name in ("bert", "modernbert")
 }
 WORKER_COUNTS = {"verify": (2, 3), "bitwise": (1, 2, 3)}
 
@@ -83,17 +94,19 @@ def train_on_this_worker(device: str, folder: Path) -> bool:
 
     from pretrain.training.run import train
 
-    bitwise = "execution={bitwise: true, precision: auto}"
-    for name, settings in MODELS.items():
+    bitwise = "execution.bitwise=true"
+    for number, settings in enumerate(HASHED.values()):
         with redirect_stdout(sys.stderr):  # Training progress goes to the log, not the report.
-            train(small_config(device, folder / f"{name}-{group.size}", *settings, bitwise), group)
+            train(
+                small_config(device, folder / f"{number}-{group.size}", *settings, bitwise), group
+            )
     return True
 
 
 def compare_hashes(folder: Path) -> bool:
     passed = True
-    for name in MODELS:
-        exports = [folder / f"{name}-{count}/export" for count in WORKER_COUNTS["bitwise"]]
+    for number, name in enumerate(HASHED):
+        exports = [folder / f"{number}-{count}/export" for count in WORKER_COUNTS["bitwise"]]
         hashes = [file_digest(export / "model.safetensors") for export in exports]
         passed &= (is_one := len(set(hashes)) == 1)
         print(

@@ -78,3 +78,8 @@ def pytest_collection_finish():
 def pytest_make_parametrize_id(val, argname):
     """Bytes may hold the time, as gzip's do, but both test processes must collect the same ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -238,7 +238,7 @@ class ExecutionConfig(Section):
     micro_batch_size: FreeAndPerPhase[Count] = 16
     """The examples in one forward pass. It need not divide the batch size. Changing it changes the
     dropout masks. With `train.loss_normalization: local`, a resume cannot change it."""
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "fp32"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """`auto` is `bf16` on a GPU that supports it, and `fp32` elsewhere. `bf16` and `fp16` compute
     in that type and keep the weights in fp32. `fp64` is for checking results."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -307,12 +307,6 @@ class ExecutionConfig(Section):
     """Whether a lower or a higher value is better. By default, the metric's name decides."""
 
     def check_combinations(self) -> None:
-        if self.bitwise and self.compile:
-            raise SettingError(
-                "execution.compile",
-                "the compiler picks kernels by the shapes that a worker sees first, so bitwise "
-                "mode cannot use it. Set this key or execution.bitwise to false.",
-            )
         if self.bitwise and self.overlap_allreduce:
             raise SettingError(
                 "execution.overlap_allreduce",

@@ -1,6 +1,14 @@
-"""Bidirectional attention, using the best kernel for the device, the padding and the dropout."""
+"""Bidirectional attention within each sequence of a batch, and the order of tokens that it needs.
 
-from functools import cache
+The layers see a batch as one list of tokens, without its padding. FlashAttention takes that list as
+it is. Every other kernel needs rectangles, so sequences of similar lengths are placed side by side
+and padded to the longest of their group. Either way, time and memory follow the sequences and the
+window, and not the rows. The order depends only on the batch, so it is the same on any worker.
+"""
+
+from collections.abc import Iterator
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,14 +16,26 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.models.dropout import DropoutMask, draw_mask
-from pretrain.models.layout import Layout, to_device
+from pretrain.models.dropout import draw_mask
+from pretrain.models.layout import Layout, round_count
 
 MAX_FLASH_HEAD_SIZE = 256
-# On a CPU, one more call of attention costs about as much as this many query-key pairs, each
-# counted once for every feature of every head.
-CPU_CALL_COST = 500_000
-SIGNIFICANT_BITS = 5
+# One more call of attention takes about as long as this many multiplications of a forward pass.
+CPU_CALL_COST, GPU_CALL_COST = 5e6, 3e10
+MIN_BLOCK_LENGTH = 32
+
+Heads = tuple[Tensor, Tensor, Tensor]  # Queries, keys and values, each [tokens, heads, head size].
+
+
+class RelativePositions(NamedTuple):
+    """Terms of the attention scores that depend on the distance from one token to another.
+
+    Each table is [heads, distances, size], for the distances from -longest to longest - 1.
+    """
+
+    bias: Tensor | None = None  # From the query to the key. Its size is 1.
+    keys: Tensor | None = None  # From the query to the key. It is multiplied by the query.
+    queries: Tensor | None = None  # From the key to the query. It is multiplied by the key.
 
 
 def choose_gpu_kernels() -> None:
@@ -27,173 +47,229 @@ def choose_gpu_kernels() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def has_variable_length_kernel(query: Tensor) -> bool:
+def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return (
-        query.is_cuda
-        and query.dtype in (torch.float16, torch.bfloat16)
-        and query.shape[-1] % 8 == 0
-        and query.shape[-1] <= MAX_FLASH_HEAD_SIZE
-        and _has_flash_attention(query.device)
+        device.type == "cuda"
+        and dtype in (torch.float16, torch.bfloat16)
+        and head_size % 8 == 0
+        and head_size <= MAX_FLASH_HEAD_SIZE
+        and _supports_flash_attention(device)
     )
 
 
 @cache
-def _has_flash_attention(device: torch.device) -> bool:
+def _supports_flash_attention(device: torch.device) -> bool:
     is_built = torch.backends.cuda.is_flash_attention_available()
     return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Attention:
-    """Computes attention for every layer of one forward pass, so that each mask is built once."""
+    """Serves every layer of one forward pass, so that each mask is built once."""
 
-    def __init__(
-        self, row_count: int, length: int, layout: Layout | None, attention_mask: Tensor | None
-    ) -> None:
-        """In a packed layout a token attends only to its span, and the mask is not needed."""
-        self.row_count, self.length, self.layout = row_count, length, layout
-        self.mask = attention_mask
-        self.longest = length
-        self.packed: Layout | None = None  # It is set if some row has more than one span.
-        if layout and layout.is_packed:
-            self.mask, self.longest = None, int(layout.span_lengths.max())
-            self.packed = layout if len(layout.span_lengths) > row_count else None
-        elif layout and not layout.has_padding:
-            self.mask = None
-        self._biases: dict[int | None, Tensor] = {}
-        self._bounds: Tensor | None = None
+    def __init__(self, layout: Layout, width: int, uses_flash: bool) -> None:
+        self.layout, self.uses_flash = layout, uses_flash
+        starts, lengths = layout.sequences()
+        self.longest = int(lengths.max())
+        self.groups: list[_Group] = []
+        padded = lengths
+        if not uses_flash:
+            order = np.argsort(-lengths, kind="stable")
+            starts, lengths = starts[order], lengths[order]
+            self.groups = [_Group(part, layout) for part in _group(lengths, width, layout.device)]
+            padded = np.concatenate([[group.length] * group.count for group in self.groups])
+        # A few more tokens at the end round the count. Like padding, they affect no other token.
+        count = int(padded.sum())
+        self.spare_count = max(0, min(round_count(count), layout.marks.size) - count)
+        self._bounds = np.append(0, np.cumsum(padded))
+        columns = np.arange(count) - np.repeat(self._bounds[:-1], padded)
+        ends = np.repeat(lengths, padded)
+        self._real = np.flatnonzero(columns < ends)
+        self._columns = np.pad(columns, (0, self.spare_count))
+        # This is where each token comes from in the flattened batch. Padding repeats a real token.
+        sources = np.repeat(starts, padded) + columns % ends
+        self._sources = np.append(sources, sources[: self.spare_count])
+        self._keeps_order = np.array_equal(self._sources, np.arange(layout.marks.size))
 
-    def __call__(
-        self, projected: Tensor, scale: float, rate: float, window: int | None = None
-    ) -> Tensor:
-        """Map the queries, keys and values, [tokens, 3, heads, size], to [tokens, width].
+    def arrange(self, flattened: Tensor) -> Tensor:
+        """Pick the tokens that the layers compute, in their order, from the flattened batch."""
+        if self._keeps_order:
+            return flattened
+        return flattened.index_select(0, self.layout.upload(self._sources))
 
-        `rate` is the dropout rate. With a `window`, a token attends only to tokens at most that far
-        from it.
+    def find(self, positions: Tensor | None) -> Tensor | None:
+        """Where these positions of the flattened batch are among the arranged tokens.
+
+        None stands for all of them, in order. Padding is found at the real token before it.
         """
-        window = None if window is None or window >= self.longest - 1 else window
-        if projected.is_cpu and self.packed and _is_faster_span_by_span(self.packed, projected):
-            return _span_by_span(self.packed, projected, scale, self._draw(projected, rate), window)
-        needs_mask = window is not None or self.mask is not None or self.packed is not None
-        has_gaps = self.mask is not None and not (self.layout and self.layout.pads_only_at_the_end)
-        # The variable-length kernel has no dropout.
-        if needs_mask and not (rate or has_gaps) and has_variable_length_kernel(projected):
-            return self._variable_length(projected, scale, window)
-        by_row = projected.unflatten(0, (self.row_count, self.length))
-        query, key, value = (part.transpose(1, 2) for part in by_row.unbind(2))
-        bias = self._bias(projected, window)
-        if projected.is_cpu:
-            output = _attend_on_cpu(query, key, value, bias, scale, self._draw(projected, rate))
-        else:
-            output = F.scaled_dot_product_attention(query, key, value, bias, rate, scale=scale)
-        return output.transpose(1, 2).reshape(len(projected), -1)
+        if self._keeps_order:
+            return positions
+        places, before = np.zeros((2, self.layout.marks.size), np.int64)
+        real = self._sources[self._real]
+        places[real], before[real] = self._real, real
+        found = self.layout.upload(places[np.maximum.accumulate(before)])
+        return found if positions is None else found.index_select(0, positions)
 
-    def _draw(self, projected: Tensor, rate: float) -> DropoutMask:
-        """The mask always covers whole rows, so that the choice of kernel does not change it."""
-        shape = (self.row_count, projected.shape[2], self.length, self.length)
-        return draw_mask(shape, rate, projected.device)
-
-    def _bias(self, like: Tensor, window: int | None) -> Tensor | None:
-        """Return the additive mask: zero for a visible key, and very negative for any other."""
-        if window not in self._biases:
-            allowed = None if self.mask is None else self.mask.bool()[:, None, None, :]
-            if self.packed:
-                starts = self.packed.span_starts
-                allowed = starts[:, None, :, None] == starts[:, None, None]
-            if window is not None:
-                positions = torch.arange(self.length, device=like.device)
-                distances = (positions - positions[None, None, :, None]).abs()
-                is_near = distances <= window
-                # A padding token may have no real token in its window, so it attends to itself.
-                allowed = is_near if allowed is None else (is_near & allowed) | (distances == 0)
-            if allowed is None:
-                return None
-            low_score = torch.finfo(like.dtype).min / 2
-            self._biases[window] = like.new_zeros(allowed.shape).masked_fill_(~allowed, low_score)
-        return self._biases[window]
-
-    def _variable_length(self, projected: Tensor, scale: float, window: int | None) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        if self._bounds is None:
-            self._bounds = to_device(torch.from_numpy(self._sequence_bounds()), projected.device)
-        reach = -1 if window is None else window
-        query, key, value = projected.unbind(1)
-        sequences = (self._bounds, self._bounds, self.longest, self.longest)
-        output = varlen_attn(query, key, value, *sequences, scale=scale, window_size=(reach, reach))
-        assert isinstance(output, Tensor)
-        return output.flatten(1)
-
-    def _sequence_bounds(self) -> NDArray[np.int32]:
-        """In a packed row, each span is a sequence. A padded row is always two sequences, its real
-        tokens and its padding, which needs no mask and keeps the shapes fixed."""
-        if self.packed:
-            return self.packed.bounds.astype(np.int32)
-        bounds = np.arange(self.row_count + 1) * self.length
-        if self.layout and self.mask is not None:
-            bounds = np.sort(np.append(bounds, bounds[:-1] + self.layout.marks.sum(axis=1)))
-        return bounds.astype(np.int32)
-
-
-class UnpaddedAttention(Attention):
-    """Attention for layers that compute only the tokens at `self.tokens`, on a CPU.
-
-    Everything else in a layer treats each token separately, so it needs no padding. A GPU keeps the
-    padding, because it needs few distinct shapes.
-    """
-
-    def __init__(self, padded: Layout) -> None:
-        layout = Layout(padded.marks, padded.device, is_packed=True)
-        super().__init__(layout.row_count, layout.length, layout, None)
-        # oneDNN compiles a kernel for each new shape, so padding rounds the count up by up to 1/16.
-        is_chosen = layout.marks.flatten()
-        count = int(is_chosen.sum())
-        multiple = 1 << max(0, count.bit_length() - SIGNIFICANT_BITS)
-        is_chosen[np.flatnonzero(~is_chosen)[: -count % multiple]] = True
-        self.tokens = torch.from_numpy(np.flatnonzero(is_chosen))
+    @cached_property
+    def columns(self) -> Tensor:
+        """Each arranged token's position in its sequence."""
+        return self.layout.upload(self._columns)
 
     def __call__(
-        self, projected: Tensor, scale: float, rate: float, window: int | None = None
+        self,
+        heads: Heads,
+        scale: float,
+        rate: float,
+        window: int | None = None,
+        relative: RelativePositions | None = None,
     ) -> Tensor:
-        padded = projected.new_zeros(self.row_count * self.length, *projected.shape[1:])
-        padded.index_copy_(0, self.tokens, projected)
-        return super().__call__(padded, scale, rate, window).index_select(0, self.tokens)
+        """Return [tokens, width]. `rate` is the dropout rate. With a `window`, a token attends only
+        to tokens at most that far from it."""
+        if self.uses_flash:
+            return self._flash_attention(heads, scale, rate, window).flatten(1)
+        sizes = [group.count * group.length for group in self.groups]
+        if sizes == [len(heads[0])]:
+            return self.groups[0].attend(heads, scale, rate, window, relative)
+        *parts, spare = zip(*(x.split([*sizes, self.spare_count]) for x in heads), strict=True)
+        outputs = [
+            group.attend(part, scale, rate, window, relative)
+            for group, part in zip(self.groups, parts, strict=True)
+        ]
+        return torch.cat([*outputs, spare[2].flatten(1)])
+
+    def _flash_attention(
+        self, heads: Heads, scale: float, rate: float, window: int | None
+    ) -> Tensor:
+        # torch's public `varlen_attn` has no dropout, and from 2.14 on it may choose cuDNN, which
+        # plans again for each new batch and is not deterministic.
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            *heads,
+            *(self._flash_bounds, self._flash_bounds, self.longest, self.longest),
+            dropout_p=rate,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=scale,
+            window_size_left=window,
+            window_size_right=window,
+        )[0]
+        return output
+
+    @cached_property
+    def _flash_bounds(self) -> Tensor:
+        """The spare tokens form sequences too, or their output would be left uninitialized."""
+        end = len(self._sources)
+        spare_starts = np.arange(self._bounds[-1], end, self.longest)
+        bounds = np.concatenate([self._bounds[:-1], spare_starts, [end]])
+        return self.layout.upload(bounds.astype(np.int32))
 
 
-def _attend_on_cpu(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, mask: DropoutMask
+def _group(
+    lengths: NDArray[np.int64], width: int, device: torch.device
+) -> Iterator[NDArray[np.int64]]:
+    """Cut the falling lengths into groups whose padding costs less than another call would."""
+    costs = (lengths * width * (12 * width + 2 * lengths)).tolist()  # Of one layer.
+    limit, first, waste = CPU_CALL_COST if device.type == "cpu" else GPU_CALL_COST, 0, 0
+    for number, cost in enumerate(costs):
+        waste += costs[first] - cost
+        if waste > limit:
+            yield lengths[first:number]
+            first, waste = number, 0
+    yield lengths[first:]
+
+
+class _Group:
+    """Sequences that are padded to the length of the first one."""
+
+    def __init__(self, lengths: NDArray[np.int64], layout: Layout) -> None:
+        self.lengths, self.layout = lengths, layout
+        self.count, self.length = len(lengths), int(lengths[0])
+        self._masks: dict[int | None, Tensor | None] = {}
+
+    def attend(
+        self,
+        heads: tuple[Tensor, ...],
+        scale: float,
+        rate: float,
+        window: int | None,
+        relative: RelativePositions | None,
+    ) -> Tensor:
+        query, key, value = (x.unflatten(0, (self.count, self.length)) for x in heads)
+        # With a window, each block of queries needs only its own keys and a margin on either side.
+        block, margin = max(window or 0, MIN_BLOCK_LENGTH), window or 0
+        if window is None or self.length <= block + 2 * margin:
+            block, margin = self.length, 0
+        else:
+            query = _blocks(query, block, 0)
+            key, value = _blocks(key, block, margin), _blocks(value, block, margin)
+        if window not in self._masks:
+            self._masks[window] = self._mask(query, window, block, margin)
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        output = _attend(query, key, value, self._masks[window], scale, rate, relative)
+        rows = output.transpose(1, 2).reshape(self.count, -1, heads[0][0].numel())
+        return (rows[:, : self.length] if margin else rows).flatten(0, 1)
+
+    def _mask(self, like: Tensor, window: int | None, block: int, margin: int) -> Tensor | None:
+        """Zero for a visible key, and very negative for any other: [blocks, 1, queries, keys]."""
+        window = None if window is None or window >= self.length - 1 else window
+        if window is None and self.lengths[-1] == self.length:
+            return None
+        starts = torch.arange(0, self.length, block, device=like.device)[:, None, None]
+        keys = starts + torch.arange(-margin, block + margin, device=like.device)
+        visible = (keys >= 0) & (keys < self.layout.upload(self.lengths)[:, None, None, None])
+        if window is not None:
+            distances = (keys - starts - torch.arange(block, device=like.device)[:, None]).abs()
+            # A padding token may have no real token in its window, so it attends to itself.
+            visible = (visible & (distances <= window)) | (distances == 0)
+        mask = like.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(like.dtype).min / 2)
+        return mask.flatten(0, 1)[:, None]
+
+
+def _blocks(rows: Tensor, block: int, margin: int) -> Tensor:
+    """Cut [rows, length, heads, size] into rows of `block` tokens and a margin on either side."""
+    padded = F.pad(rows, (0, 0, 0, 0, margin, margin + -rows.shape[1] % block))
+    return padded.unfold(1, block + 2 * margin, block).movedim(4, 2).flatten(0, 1)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    rate: float,
+    relative: RelativePositions | None,
 ) -> Tensor:
-    if mask.kept is None:  # torch's fused CPU kernel has no dropout.
-        return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
+    """The first three are [rows, heads, length, size]."""
+    for term in _relative_scores(query, key, relative) if relative else ():
+        bias = term if bias is None else bias + term
+    # torch's fused CPU kernel has no dropout, and no gradient for a bias.
+    if not (query.is_cpu and (rate or relative)):
+        return F.scaled_dot_product_attention(query, key, value, bias, rate, scale=scale)
     scores = (query * scale) @ key.mT
     weights = (scores if bias is None else scores.add_(bias)).softmax(dim=-1)
+    mask = draw_mask(weights.shape, rate, weights.device)
+    if mask.kept is None:
+        return weights @ value
     return ((weights * mask.kept) @ value).mul_(mask.scale)  # The output is the smaller tensor.
 
 
-def _is_faster_span_by_span(layout: Layout, projected: Tensor) -> bool:
-    """The answer depends only on the batch, so it is the same on any worker."""
-    lengths, (heads, size) = layout.span_lengths[~layout.is_padding], projected.shape[2:]
-    masked_pairs = layout.row_count * layout.length**2 - int((lengths**2).sum())
-    return bool(masked_pairs * heads * size > CPU_CALL_COST * len(lengths))
+def _relative_scores(query: Tensor, key: Tensor, relative: RelativePositions) -> Iterator[Tensor]:
+    length = query.shape[2]
+    bias, keys, queries = (
+        None if table is None else table.narrow(1, table.shape[1] // 2 - length, 2 * length).mT
+        for table in relative
+    )
+    if bias is not None:
+        yield _by_position(bias.expand(1, -1, length, -1))
+    if keys is not None:
+        yield _by_position(query @ keys)
+    if queries is not None:
+        yield _by_position(key @ queries).mT
 
 
-def _span_by_span(
-    layout: Layout, projected: Tensor, scale: float, mask: DropoutMask, window: int | None
-) -> Tensor:
-    """Unlike a mask over whole rows, this computes nothing between two spans, or for padding."""
-    lengths, bias = layout.span_lengths.tolist(), None
-    if window is not None:
-        columns = torch.arange(max(lengths))
-        is_far = (columns - columns[:, None]).abs() > window
-        bias = projected.new_zeros(is_far.shape).masked_fill_(is_far, -torch.inf)
-    outputs = []
-    for number, tokens in enumerate(projected.split(lengths)):
-        query, key, value = (part.transpose(0, 1)[None] for part in tokens.unbind(1))
-        output = value  # The output of padding means nothing.
-        if not layout.is_padding[number]:
-            (row, start), length = divmod(layout.bounds[number], layout.length), lengths[number]
-            span = slice(start, start + length)
-            kept = None if mask.kept is None else mask.kept[row, :, span, span]
-            span_bias = None if bias is None else bias[:length, :length]
-            output = _attend_on_cpu(query, key, value, span_bias, scale, mask._replace(kept=kept))
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).flatten(1)
+def _by_position(by_distance: Tensor) -> Tensor:
+    """From [..., n, 2n] to [..., n, n], where entry (i, j) is row i's for the distance j - i.
+
+    Reading the entries as rows that are one shorter shifts each row by one more than the last.
+    """
+    length = by_distance.shape[-2]
+    return by_distance.flatten(-2)[..., length:].unflatten(-1, (length, -1))[..., :length]

@@ -1,20 +1,21 @@
 """Compiles a function once for any number of tokens, with torch.compile."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 # A function needs a graph for training and one for evaluation, and sometimes a few more.
 MAX_GRAPHS = 32
+# The kernels are tuned for this many tokens.
+USUAL_TOKENS_ON_CPU, USUAL_TOKENS_ON_GPU = 2048, 32768
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def configure_compiler() -> None:
+def configure_compiler(bitwise: bool) -> None:
     """Keep compilation from changing what is learned."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
@@ -24,21 +25,36 @@ def configure_compiler() -> None:
     dynamo.fail_on_recompile_limit_hit = True
     # The compiler's random numbers can differ between a forward pass and its recomputation.
     inductor.fallback_random = True
+    # torch 2.11 cannot choose this without a token count. It is what it would choose for ours.
+    inductor.triton.mix_order_reduction_split_size = 32
+    inductor.deterministic = bitwise  # Otherwise it times several ways to sum, and takes the best.
 
 
 def compile_for_tokens(function: Function) -> Function:
-    """The first dimension of each tensor argument must count tokens. All other sizes are fixed."""
+    """The first dimension of each tensor argument must count tokens. All other sizes are fixed.
+
+    The compiler is not told that count. So it never compiles again for another one, and a worker's
+    kernels do not depend on which micro-batch it saw first.
+    """
     # torch counts graphs by code object. With a copy, each network has a separate count.
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
     compiled = torch.compile(copy, fullgraph=True, dynamic=False)
 
     def call(*arguments: Any) -> Any:
-        for argument in tree_leaves(arguments):
-            if isinstance(argument, Tensor):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        for tensor in _tensors(arguments):
+            usual = USUAL_TOKENS_ON_CPU if tensor.is_cpu else USUAL_TOKENS_ON_GPU
+            torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=usual, shape_id="n")
         return compiled(*arguments)
 
     return call  # type: ignore[return-value]
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(value)
 
 
 def compile_transformers_layers(network: torch.nn.Module) -> None:

@@ -32,8 +32,8 @@ class DropoutMask(NamedTuple):
 
 
 def rate_of(module: Any) -> float:
-    """Return a dropout module's current rate. transformers uses `Identity` for a rate of zero."""
-    return float(getattr(module, "p", 0.0)) if module.training else 0.0
+    """Return a dropout module's current rate. It is zero for `Identity` and for None."""
+    return float(module.p) if isinstance(module, torch.nn.Dropout) and module.training else 0.0
 
 
 def draw_mask(shape: Sequence[int], rate: float, device: torch.device) -> DropoutMask:

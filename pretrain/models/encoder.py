@@ -2,7 +2,7 @@
 
 `attach_encoder` replaces the `forward` of a transformers base model with it, so it runs whenever
 that model, or a head on top of it, is called. It uses the modules' parameters as they are, so
-checkpoints and exports are those of the transformers model.
+checkpoints and exports are those of the transformers model. The layers skip the padding.
 
 transformers' forward pass still runs for anything that this one cannot reproduce: other arguments,
 such as `output_hidden_states`, and layers that have been replaced, patched or given hooks.
@@ -11,7 +11,7 @@ such as `output_hidden_states`, and layers that have been replaced, patched or g
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,22 +19,36 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from pretrain.errors import SettingError
-from pretrain.models.architectures.base import Layers, Rotation, is_customized, is_library_code
-from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.attention import Attention, UnpaddedAttention
+from pretrain.models.architectures.base import Layers, Tokens, is_customized, is_library_code
+from pretrain.models.architectures.registry import architecture_of, reserved_positions
+from pretrain.models.attention import (
+    Attention,
+    RelativePositions,
+    choose_gpu_kernels,
+    has_flash_attention,
+)
 from pretrain.models.compiling import (
     compile_for_tokens,
     compile_transformers_layers,
     configure_compiler,
 )
-from pretrain.models.dropout import Dropout, DropoutMask, draw_mask, rate_of
+from pretrain.models.dropout import Dropout
 from pretrain.models.head import VocabularyHead, at_least_float32
-from pretrain.models.layout import Layout, packed_layout, padded_layout, repeat_last_row
+from pretrain.models.layer import (
+    Layer,
+    Rotation,
+    after_attention,
+    before_attention,
+    between_attentions,
+)
+from pretrain.models.layout import Layout, packed_layout, padded_layout
 from pretrain.models.linear import Linear
 
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "document_ids")
+_FURTHER_OUTPUTS = ("output_hidden_states", "output_attentions")
 
 
 @dataclass(frozen=True)
@@ -42,21 +56,24 @@ class EncoderOptions:
     compile: bool = False
     activation_checkpointing: bool = False
     vocabulary_chunk_size: int | None = None
+    bitwise: bool = False
 
 
 def attach_encoder(network: Any, options: EncoderOptions) -> None:
+    choose_gpu_kernels()
     if options.activation_checkpointing:
         _enable_activation_checkpointing(network)
     if options.compile:
-        configure_compiler()
-        compile_transformers_layers(network)
+        configure_compiler(options.bitwise)
+        if not options.bitwise:  # Their kernels depend on the shapes that a worker sees first.
+            compile_transformers_layers(network)
     base: Any = getattr(network, "base_model", None)
     if layers := _fast_layers(base):
         base.forward = Encoder(base, layers, options)
         # The embeddings and the heads are called as modules, so they get our dropout and matrix
         # multiplication by class. A new module in its place would lose a user's hooks and names.
         faster = {torch.nn.Dropout: Dropout, torch.nn.Linear: Linear}
-        for module in set(network.modules()) - set(layers.stack(base).modules()):
+        for module in set(network.modules()) - set(base.get_submodule(layers.stack).modules()):
             module.__class__ = faster.get(type(module), type(module))
 
 
@@ -64,14 +81,16 @@ def _fast_layers(base: Any) -> Layers | None:
     if not type(base).__module__.startswith("transformers."):
         return None
     has_custom_forward = "forward" in vars(base) and encoder_of(base) is None
-    return None if has_custom_forward else architecture_of(base.config).layers
+    layers = None if has_custom_forward else architecture_of(base.config).layers
+    return layers if layers and layers.suits(base) else None
 
 
 def _has_plain_attention(network: Any) -> bool:
-    """Whether the config has the default attention, which is bidirectional and uses `sdpa`."""
+    """Whether the config has the default attention, which is bidirectional."""
     config = network.config
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "is_causal", False)
-    return config._attn_implementation == "sdpa" and not is_causal
+    default = "sdpa" if network._supports_sdpa else "eager"
+    return config._attn_implementation == default and not is_causal
 
 
 def _enable_activation_checkpointing(network: Any) -> None:
@@ -97,7 +116,8 @@ def hidden_states(network: Any, inputs: dict[str, Tensor]) -> Tensor:
     """The last hidden states of a transformers model, as [rows, length, width].
 
     If `inputs` has `document_ids`, each document of a row gets the states that it would get alone.
-    Those ids then also mark the padding. Inputs that are meant for a head are ignored.
+    Those ids then also mark the padding. The states of padding mean nothing. Inputs that are meant
+    for a head are ignored.
     """
     wanted = {name: inputs[name] for name in INPUT_NAMES if name in inputs}
     return hidden_states_at(network, wanted, None).view(*inputs["input_ids"].shape, -1)
@@ -109,43 +129,19 @@ def mean_pooled_states(network: Any, inputs: dict[str, Tensor]) -> Tensor:
     return (at_least_float32(hidden_states(network, inputs)) * mask).sum(1) / mask.sum(1)
 
 
-def states_of_real_tokens(
-    base: Any, input_ids: Tensor, attention_mask: Tensor, extra_rows: int = 0
-) -> Tensor:
-    """A base model's last hidden states, as [rows, length, width]. Those of padding mean nothing.
-
-    On a CPU the layers skip the padding. Where they cannot, the model is also given `extra_rows`
-    copies of the last row, so that it sees few distinct shapes.
-    """
-    encoder, layout = _direct_encoder(base), padded_layout(attention_mask)
-    if encoder and layout and can_skip_padding(layout):
-        return encoder.encode_unpadded(input_ids, layout).view(*input_ids.shape, -1)
-    ids, mask = (repeat_last_row(rows, extra_rows) for rows in (input_ids, attention_mask))
-    hidden: Tensor = base(input_ids=ids, attention_mask=mask).last_hidden_state
-    return hidden[: len(input_ids)]
-
-
-def can_skip_padding(layout: Layout) -> bool:
-    return layout.device.type == "cpu" and layout.pads_only_at_the_end
-
-
 def hidden_states_at(network: Any, inputs: dict[str, Tensor], positions: Tensor | None) -> Tensor:
     """The last hidden states at some positions of the flattened batch, or at all of them."""
     base = network.base_model
-    if encoder := _direct_encoder(base):
-        return encoder.encode(**inputs, positions=positions)
+    # Without calling the model, the encoder would skip any hooks that a user has given it.
+    encoder = None if is_customized(base) else encoder_of(base)
+    if encoder and (hidden := encoder.encode(inputs, positions)) is not None:
+        return hidden
     if "document_ids" in inputs:
         others = {name: tensor for name, tensor in inputs.items() if name != "document_ids"}
         hidden = run_documents_as_rows(base, others, packed_layout(inputs["document_ids"]))
     else:
         hidden = base(**inputs).last_hidden_state.flatten(0, 1)
     return hidden if positions is None else hidden.index_select(0, positions)
-
-
-def _direct_encoder(base: Any) -> Encoder | None:
-    """The model's encoder, if running it without calling the model skips none of a user's code."""
-    encoder = encoder_of(base)
-    return encoder if encoder and encoder.can_run_layers() and not is_customized(base) else None
 
 
 def run_documents_as_rows(base: Any, inputs: dict[str, Tensor], layout: Layout) -> Tensor:
@@ -179,31 +175,28 @@ class Encoder:
         self.base, self.layers = base, layers
         self.vocabulary_head = VocabularyHead(options.vocabulary_chunk_size, options.compile)
         with torch.device("meta"):
-            self._usual_types = self._module_types(type(base)(copy.deepcopy(base.config)))
-        kind = type(layers)
-        parts: list[Any] = [kind.before_attention, _between_attentions, kind.after_attention]
+            usual = type(base)(copy.deepcopy(base.config))
+        self._usual_types = list(map(type, usual.get_submodule(layers.stack).modules()))
+        parts: list[Any] = [before_attention, between_attentions, after_attention]
         self._parts = [compile_for_tokens(part) for part in parts] if options.compile else parts
-
-    def _module_types(self, base: Any) -> list[type]:
-        return [type(module) for module in self.layers.stack(base).modules()]
 
     def can_run_layers(self) -> bool:
         """Whether the layers are as transformers builds them. The embeddings and the pooler need
         no check, since they are called as usual."""
-        modules = list(self.layers.stack(self.base).modules())
-        skipped = [*modules, getattr(self.base, "encoder", modules[0])]
+        modules = list(self.base.get_submodule(self.layers.stack).modules())
+        holder = self.layers.stack.rpartition(".")[0]
         return (
-            [type(module) for module in modules] == self._usual_types
+            list(map(type, modules)) == self._usual_types
             and _has_plain_attention(self.base)
             and is_library_code(type(self.base).forward)
-            and not any(map(is_customized, skipped))
+            and not any(map(is_customized, modules))
+            and not (holder and is_customized(self.base.get_submodule(holder)))
         )
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Takes and returns what the transformers model's `forward` does."""
-        inputs = dict(zip(("input_ids", "attention_mask"), arguments, strict=False)) | {
-            name: value for name, value in options.items() if value is not None
-        }
+        inputs = dict(zip(("input_ids", "attention_mask"), arguments, strict=False)) | options
+        inputs = {name: value for name, value in inputs.items() if value is not None}
         if "document_ids" in inputs:
             raise SettingError(
                 "data.layout",
@@ -211,110 +204,122 @@ class Encoder:
                 "them. Run the model with pretrain.api.hidden_states(model, inputs).",
             )
         config, mask = self.base.config, inputs.get("attention_mask")
-        if not (
+        is_usual_call = (
             len(arguments) <= 2
             and inputs.pop("return_dict", config.return_dict)
-            and inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}
+            and not any(inputs.pop(name, getattr(config, name)) for name in _FURTHER_OUTPUTS)
+            and inputs.keys() <= set(INPUT_NAMES)
             and "input_ids" in inputs
             and (mask is None or getattr(mask, "shape", None) == inputs["input_ids"].shape)
-            and not (config.output_hidden_states or config.output_attentions)
-            and self.can_run_layers()
-        ):
+        )
+        if not is_usual_call or (hidden := self.encode(inputs)) is None:
             return type(self.base).forward(self.base, *arguments, **options)
-        hidden = self.encode(**inputs).unflatten(0, inputs["input_ids"].shape)
-        return self.layers.output(self.base, hidden)
+        hidden = hidden.unflatten(0, inputs["input_ids"].shape)
+        pooler = getattr(self.base, "pooler", None)
+        return BaseModelOutputWithPoolingAndCrossAttentions(
+            last_hidden_state=hidden, pooler_output=None if pooler is None else pooler(hidden)
+        )
 
     def encode(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        positions: Tensor | None = None,
-        document_ids: Tensor | None = None,
-    ) -> Tensor:
-        """The last hidden states of the flattened batch, or only those at `positions`."""
-        row_count, length = input_ids.shape
-        layout = position_ids = None
-        if document_ids is not None:
-            layout, config = packed_layout(document_ids), self.base.config
-            follows_padding = architecture_of(config).positions_follow_padding_id
-            padding_id = config.pad_token_id if follows_padding else None
-            position_ids = layout.position_ids(input_ids, padding_id)
-        elif attention_mask is not None:
-            layout = padded_layout(attention_mask)
-        attention = Attention(row_count, length, layout, attention_mask)
-        hidden, rotations = self.layers.embed(self.base, input_ids, token_type_ids, position_ids)
-        return self._run_all_layers(hidden, rotations, attention, positions)
+        self, inputs: Mapping[str, Tensor], positions: Tensor | None = None
+    ) -> Tensor | None:
+        """The last hidden states of the flattened batch, or only those at `positions`.
 
-    def encode_unpadded(self, input_ids: Tensor, layout: Layout) -> Tensor:
-        """Like `encode`, except that the layers skip the padding, whose states mean nothing."""
-        if not layout.has_padding:
-            return self.encode(input_ids)
-        attention = UnpaddedAttention(layout)
-        hidden, rotations = self.layers.embed(self.base, input_ids, None, None)
-        tokens = attention.tokens
-        rotations = [pair and (pair[0][tokens], pair[1][tokens]) for pair in rotations]
-        hidden = self._run_all_layers(hidden.index_select(0, tokens), rotations, attention, None)
-        return hidden.new_zeros(input_ids.numel(), hidden.shape[1]).index_copy_(0, tokens, hidden)
-
-    def _run_all_layers(
-        self,
-        hidden: Tensor,
-        rotations: Sequence[Rotation],
-        attention: Attention,
-        positions: Tensor | None,
-    ) -> Tensor:
-        stack = list(zip(self.layers.stack(self.base), rotations, strict=True))
-        recomputes = any(layer.gradient_checkpointing and layer.training for layer, _ in stack)
-        if recomputes and torch.is_grad_enabled():
+        It is None if only transformers' forward pass can compute them.
+        """
+        base, tokens = self.base, _tokens(inputs, self.base.config)
+        if not (tokens.layout.has_whole_sequences and self.can_run_layers()):
+            return None
+        embedded = self.layers.embed(base, tokens).flatten(0, 1)
+        modules = base.get_submodule(self.layers.stack)
+        layers, dtype = list(map(self.layers.roles, modules)), _matmul_dtype(embedded)
+        uses_flash = not self.layers.relative_positions and has_flash_attention(
+            embedded.device, dtype, layers[0].head_size
+        )
+        attention = Attention(tokens.layout, embedded.shape[1], uses_flash)
+        stack = list(
+            zip(
+                layers,
+                self._rotations(layers, embedded, attention),
+                self._relative_positions(attention, dtype) or [None] * len(layers),
+                strict=True,
+            )
+        )
+        # The residual stream is in bf16 too, which halves the bytes that the norms and the sums
+        # move. In fp16 it could overflow.
+        hidden = attention.arrange(embedded.to(dtype) if dtype == torch.bfloat16 else embedded)
+        places = attention.find(positions)
+        wanted = None if positions is None else places
+        recomputes = any(getattr(m, "gradient_checkpointing", False) for m in modules)
+        if recomputes and base.training and torch.is_grad_enabled():
             for entry in stack:
-                wanted = positions if entry is stack[-1] else None
-                hidden = checkpoint(
-                    self._run, [entry], hidden, attention, wanted, use_reentrant=False
-                )
+                arguments = [entry], hidden, attention, wanted if entry is stack[-1] else None
+                hidden = checkpoint(self._run, *arguments, use_reentrant=False)
         else:
-            hidden = self._run(stack, hidden, attention, positions)
-        return self.layers.finish(self.base, hidden)
+            hidden = self._run(stack, hidden, attention, wanted)
+        hidden, norm = hidden.to(embedded.dtype), self.layers.final_norm
+        hidden = base.get_submodule(norm)(hidden) if norm else hidden
+        return hidden if places is wanted else hidden.index_select(0, places)
+
+    def _rotations(
+        self, layers: Sequence[Layer], embedded: Tensor, attention: Attention
+    ) -> list[Rotation | None]:
+        rotations = {}
+        if rotary := getattr(self.base, "rotary_emb", None):
+            positions = torch.arange(attention.longest, device=embedded.device)[None]
+            for kind in {layer.rotation_kind for layer in layers}:
+                rotations[kind] = Rotation.at(attention.columns, rotary(embedded, positions, *kind))
+        return [rotations.get(layer.rotation_kind) for layer in layers]
+
+    def _relative_positions(
+        self, attention: Attention, dtype: torch.dtype
+    ) -> list[RelativePositions]:
+        if not self.layers.relative_positions:
+            return []
+        reach, device = attention.longest, attention.layout.device
+        by_layer = self.layers.relative_positions(
+            self.base, torch.arange(-reach, reach, device=device)
+        )
+        return [
+            RelativePositions(*(None if table is None else table.to(dtype) for table in tables))
+            for tables in by_layer
+        ]
 
     def _run(
         self,
-        stack: Sequence[tuple[Any, Rotation]],
+        stack: Sequence[tuple[Layer, Rotation | None, RelativePositions | None]],
         hidden: Tensor,
         attention: Attention,
-        positions: Tensor | None,
+        wanted: Tensor | None,
     ) -> Tensor:
-        layers, (before, between, after) = self.layers, self._parts
-        (layer, rotation), *others = stack
+        before, between, after = self._parts
+        (layer, rotation, relative), *others = stack
         # Without a rotation this is one matrix multiplication, which compiling cannot speed up.
-        before = before if rotation else type(layers).before_attention
-        projected = before(layers, layer, hidden, rotation)
-        for following, rotation in others:
-            attended = attention(projected, *layers.attention_settings(layer))
-            masks = self._draw_masks(layer, hidden)
-            hidden, projected = between(layers, layer, hidden, attended, masks, following, rotation)
+        heads = (before if rotation else before_attention)(layer, hidden, rotation)
+        attended = attention(heads, layer.scale, layer.attention_rate, layer.window, relative)
+        for following, rotation, relative in others:
+            masks = layer.draw_masks(hidden)
+            hidden, heads = between(layer, hidden, attended, masks, following, rotation)
             layer = following
-        attended = attention(projected, *layers.attention_settings(layer))
-        if positions is not None:  # After the last attention, no token depends on another.
-            hidden, attended = (rows.index_select(0, positions) for rows in (hidden, attended))
-        output: Tensor = after(layers, layer, hidden, attended, self._draw_masks(layer, hidden))
+            attended = attention(heads, layer.scale, layer.attention_rate, layer.window, relative)
+        if wanted is not None:  # After the last attention, no token depends on another.
+            hidden, attended = (rows.index_select(0, wanted) for rows in (hidden, attended))
+        output: Tensor = after(layer, hidden, attended, layer.draw_masks(hidden))
         return output
 
-    def _draw_masks(self, layer: Any, hidden: Tensor) -> list[DropoutMask]:
-        return [
-            draw_mask((len(hidden), width), rate_of(module), hidden.device)
-            for module, width in self.layers.dropouts(layer)
-        ]
+
+def _tokens(inputs: Mapping[str, Tensor], config: Any) -> Tokens:
+    ids, types, mask = inputs["input_ids"], *map(inputs.get, ("token_type_ids", "attention_mask"))
+    if "document_ids" in inputs:
+        layout, reserved = packed_layout(inputs["document_ids"]), reserved_positions(config)
+        positions = layout.position_ids(ids, reserved - 1 if reserved else None)
+        return Tokens(ids, types, positions, None, layout)
+    if mask is None:
+        return Tokens(ids, types, None, None, Layout(np.ones(ids.shape, bool), ids.device, False))
+    return Tokens(ids, types, None, mask, padded_layout(mask))
 
 
-def _between_attentions(
-    layers: Layers,
-    layer: Any,
-    hidden: Tensor,
-    attended: Tensor,
-    masks: Sequence[DropoutMask],
-    following: Any,
-    rotation: Rotation,
-) -> tuple[Tensor, Tensor]:
-    """This is one function so that the compiler can fuse a layer's end with the next's start."""
-    hidden = layers.after_attention(layer, hidden, attended, masks)
-    return hidden, layers.before_attention(following, hidden, rotation)
+def _matmul_dtype(values: Tensor) -> torch.dtype:
+    kind = values.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else values.dtype

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from pretrain.models.architectures.base import is_customized
 from pretrain.models.architectures.registry import architecture_of
 from pretrain.models.compiling import compile_for_tokens
-from pretrain.models.linear import Linear, bias_of, is_plain_float32, multiply, multiply_backward
+from pretrain.models.linear import Linear, is_plain_float32, multiply, multiply_backward
 
 # A GPU multiplies matrices at full speed only if their sizes are aligned, and 30,522 is not.
 VOCABULARY_MULTIPLE = 64
@@ -55,7 +55,10 @@ class VocabularyHead:
         self, model: Any, hidden: Tensor, targets: Tensor, tokens: slice, on_logits: OnLogits | None
     ) -> tuple[Tensor, Tensor | None]:
         architecture, targets = architecture_of(model.config), targets[tokens]
-        head_features, decoder = architecture.head_features, model.get_output_embeddings()
+        head_features, output_parameters = (
+            architecture.head_features,
+            architecture.output_parameters,
+        )
         values: list[Tensor] = []
 
         def report(logits: Tensor) -> None:
@@ -69,13 +72,11 @@ class VocabularyHead:
             report(logits)
         elif is_plain_float32(hidden) and not self.compiles:
             features = head_features(model, hidden)
-            loss = CpuCrossEntropy.apply(
-                features, decoder.weight, bias_of(decoder), targets, report
-            )
+            loss = CpuCrossEntropy.apply(features, *output_parameters(model), targets, report)
         else:
             # Views are copied, or the compiled graph would depend on their base tensors' shapes.
             inputs = (hidden.clone(), targets.clone())
-            loss, logits = self._padded_loss(model, head_features, decoder, *inputs)
+            loss, logits = self._padded_loss(model, head_features, output_parameters, *inputs)
             report(logits)
         return loss, next(iter(values), None)
 
@@ -90,11 +91,11 @@ def _has_usual_head(model: Any) -> bool:
 def _padded_loss(
     model: Any,
     head_features: Callable[[Any, Tensor], Tensor],
-    decoder: Any,
+    output_parameters: Callable[[Any], tuple[Tensor, Tensor | None]],
     hidden: Tensor,
     targets: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    logits = padded_logits(head_features(model, hidden), decoder)
+    logits = padded_logits(head_features(model, hidden), *output_parameters(model))
     return cross_entropy(logits, targets), logits.detach()
 
 
@@ -107,7 +108,7 @@ class CpuCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        bias: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         on_logits: Callable[[Tensor], None],
     ) -> Tensor:
@@ -130,15 +131,17 @@ class CpuCrossEntropy(torch.autograd.Function):
         # The factors are applied to the small matrices, which saves a pass over the large one.
         factors = gradients[0] * (targets >= 0)[:, None]
         hidden_grad, weight_grad = multiply_backward(logits_grad, hidden * factors, weight)
-        return hidden_grad * factors, weight_grad, factors[:, 0] @ logits_grad, None, None
+        bias_grad = None if bias is None else factors[:, 0] @ logits_grad
+        return hidden_grad * factors, weight_grad, bias_grad, None, None
 
 
-def padded_logits(hidden: Tensor, decoder: Any) -> Tensor:
+def padded_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Pad the logits with columns of minus infinity, which get no probability and no gradient."""
-    weight, extra = decoder.weight, -len(decoder.weight) % VOCABULARY_MULTIPLE
-    if not extra:
-        return F.linear(hidden, weight, decoder.bias)
-    bias = F.pad(bias_of(decoder), (0, extra), value=-math.inf)
+    if not (extra := -len(weight) % VOCABULARY_MULTIPLE):
+        return F.linear(hidden, weight, bias)
+    bias = F.pad(
+        weight.new_zeros(len(weight)) if bias is None else bias, (0, extra), value=-math.inf
+    )
     return F.linear(hidden, F.pad(weight, (0, 0, 0, extra)), bias)
 
 

@@ -1,7 +1,7 @@
 """Where a batch's real tokens, its padding and the documents of its packed rows lie.
 
-The choice of attention kernel depends on that. transformers reads the mask to find out, which makes
-the host wait for the GPU. Here it is worked out on the host, before the batch is uploaded.
+transformers reads the mask to find that out, which makes the host wait for the GPU. Here it is
+worked out on the host, before the batch is uploaded.
 
 The layout then travels as an attribute of the uploaded mask or `document_ids`, because the tensors
 are all that reaches a model which is called as `model(**batch.inputs)`.
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ATTRIBUTE = "batch_layout"
+SIGNIFICANT_BITS = 5
 
 
 class Layout:
@@ -33,14 +34,15 @@ class Layout:
         self.span_lengths = np.diff(self.bounds)
         self.is_padding = marks[begins] == 0
 
-    @property
-    def has_padding(self) -> bool:
-        return bool(self.is_padding.any())
+    def sequences(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The start and the length of each span that is not padding."""
+        return self.bounds[:-1][~self.is_padding], self.span_lengths[~self.is_padding]
 
-    @cached_property
-    def pads_only_at_the_end(self) -> bool:
-        """Whether each row's real tokens come before all of its padding."""
-        return not (self.bounds[1:][self.is_padding] % self.length).any()
+    @property
+    def has_whole_sequences(self) -> bool:
+        """This is false if the mask leaves a gap within a row, or hides every token."""
+        rows = self.sequences()[0] // self.length
+        return len(rows) > 0 and (self.is_packed or bool(np.diff(rows).all()))
 
     @cached_property
     def span_starts(self) -> Tensor:
@@ -58,6 +60,12 @@ class Layout:
         before_span = (counts - is_counted).gather(1, self.span_starts)
         return (counts - before_span) * is_counted + padding_id
 
+    def share_in_span(self, flags: Tensor) -> Tensor:
+        """For each token, the share of its span's tokens whose flag is set."""
+        spans = self.upload(np.repeat(np.arange(len(self.span_lengths)), self.span_lengths))
+        counts = spans.new_zeros(len(self.span_lengths)).index_add(0, spans, flags.flatten().long())
+        return (counts / self.upload(self.span_lengths))[spans].view_as(flags)
+
     def upload(self, values: NDArray[np.generic]) -> Tensor:
         return to_device(torch.from_numpy(values), self.device)
 
@@ -68,11 +76,15 @@ def packed_layout(document_ids: Tensor) -> Layout:
     return known or Layout(document_ids.cpu().numpy(), document_ids.device, is_packed=True)
 
 
-def padded_layout(attention_mask: Tensor) -> Layout | None:
-    """It is None if the mask was made or changed on a GPU. Attention can do without it."""
-    if attention_mask.is_cpu:
-        return Layout(attention_mask.bool().numpy(), attention_mask.device, is_packed=False)
-    return _attached_layout(attention_mask)
+def padded_layout(attention_mask: Tensor) -> Layout:
+    """If the mask was made or changed on a GPU, the host has to wait for it."""
+    known = _attached_layout(attention_mask)
+    return known or Layout(attention_mask.bool().cpu().numpy(), attention_mask.device, False)
+
+
+def round_count(count: int) -> int:
+    """Add up to 1/16 to a number of tokens, since each new shape costs a plan or a kernel."""
+    return count + -count % (1 << max(0, count.bit_length() - SIGNIFICANT_BITS))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -92,17 +104,6 @@ def inputs_to_device(inputs: Mapping[str, Tensor], device: torch.device) -> dict
             elif name.endswith("attention_mask"):
                 _attach(Layout(tensor.bool().numpy(), device, is_packed=False), moved[name])
     return moved
-
-
-def repeat_last_row(rows: Tensor, count: int) -> Tensor:
-    """Append copies of the last row. If `rows` has a layout, so has the result."""
-    if not count:
-        return rows
-    longer = torch.cat([rows, rows[-1:].expand(count, -1)])
-    if layout := _attached_layout(rows):
-        marks = np.pad(layout.marks, [(0, count), (0, 0)], mode="edge")
-        _attach(Layout(marks, layout.device, layout.is_packed), longer)
-    return longer
 
 
 def _attach(layout: Layout, tensor: Tensor) -> None:

@@ -1,6 +1,5 @@
 """What the objectives that predict masked tokens have in common: their loss, metric and samples."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.config.values import final_value
-from pretrain.models.encoder import INPUT_NAMES, encoder_of, hidden_states_at, vocabulary_head_of
+from pretrain.models.encoder import INPUT_NAMES, hidden_states_at, vocabulary_head_of
 from pretrain.models.flops import training_flops
 from pretrain.models.head import OnLogits
+from pretrain.models.layout import round_count
 from pretrain.objectives.base import Batch, Objective, Outcome, ratio, real_tokens, token_names
 from pretrain.objectives.masking import IGNORED_LABEL, check_words_fit
 
@@ -81,30 +81,19 @@ def encoder_inputs(batch: Batch) -> dict[str, Tensor]:
     return {name: batch.inputs[name] for name in INPUT_NAMES if name in batch.inputs}
 
 
-def padded_count(model: Any, batch: Batch, mask_prob: float) -> int:
-    """The number of tokens to give the vocabulary head, so that its shape follows the batch's.
-
-    It is the number of masked tokens that full rows would have. A whole word that is longer than
-    a row's quota can exceed that number, and then the next multiple of it is used. The documents
-    of packed rows round their quotas separately and exceed it more often. It then grows in eighths.
-    """
-    count, (row_count, length) = len(batch.extras["masked_ids"]), batch.inputs["input_ids"].shape
-    full_count = row_count * max(1, round(mask_prob * (length - 2)))
-    step = math.ceil(full_count / 8) if "document_ids" in batch.inputs else full_count
-    padded = full_count + step * math.ceil(max(0, count - full_count) / step)
-    return padded if encoder_of(model) else count
+def padded_count(batch: Batch) -> int:
+    """The number of tokens to give the vocabulary head. The compiler treats 0 and 1 apart."""
+    return round_count(max(2, len(batch.extras["masked_ids"])))
 
 
 def pad_tokens(values: Tensor, count: int, filler: int = 0) -> Tensor:
     return F.pad(values, [0, 0] * (values.ndim - 1) + [0, count - len(values)], value=filler)
 
 
-def masked_pass(
-    model: Any, batch: Batch, token_count: int, on_logits: OnLogits | None = None
-) -> MaskedPass:
-    """The masked tokens are padded to `token_count`, and `on_logits` gets the padding too."""
+def masked_pass(model: Any, batch: Batch, on_logits: OnLogits | None = None) -> MaskedPass:
+    """The masked tokens are padded to `padded_count`, and `on_logits` gets the padding too."""
     row_count, length = batch.inputs["input_ids"].shape
-    masked_count = len(batch.extras["masked_ids"])
+    masked_count, token_count = len(batch.extras["masked_ids"]), padded_count(batch)
     positions = pad_tokens(batch.extras["masked_positions"], token_count)
     targets = pad_tokens(batch.extras["masked_ids"], token_count, IGNORED_LABEL)
     row_starts = torch.arange(0, row_count * length, length, device=positions.device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import InputError
-from pretrain.models.encoder import states_of_real_tokens
+from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.sentence_folder import modules_folder
 from pretrain.models.weights import read_weights
@@ -91,9 +91,8 @@ class SentenceHead(nn.Module):
     def embed(self, network: Any, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:
         """The embeddings that the export gives."""
         inputs = tokenize([self.model.prompt_of(role) + text for text in texts])
-        input_ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        hidden = at_least_float32(states_of_real_tokens(network.base_model, input_ids, mask))
-        pooled = self._pool(hidden, self._pooled_tokens(mask, role))
+        hidden = at_least_float32(hidden_states(network, inputs))
+        pooled = self._pool(hidden, self._pooled_tokens(inputs["attention_mask"], role))
         return self._through(list(self.layers), pooled)
 
     def _pooled_tokens(self, mask: Tensor, role: str) -> Tensor:

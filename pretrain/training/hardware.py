@@ -23,7 +23,6 @@ from pretrain.distributed import slurm
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError, SettingError
 from pretrain.models import linear
-from pretrain.models.attention import choose_gpu_kernels
 from pretrain.models.compiling import is_too_many_graphs
 from pretrain.resources import cpu_quota, keep_freed_memory, usable_core_count
 
@@ -178,7 +177,6 @@ def _claim_gpu(execution: ExecutionConfig, group: Group) -> torch.device:
             distinct_count,
         )
     torch.backends.cuda.matmul.allow_tf32 = execution.tf32
-    choose_gpu_kernels()
     if execution.bitwise:
         use_deterministic_kernels()
     return device

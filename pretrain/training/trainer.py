@@ -281,7 +281,10 @@ class Trainer:
 def attach_encoders(objective: Objective, execution: ExecutionConfig) -> None:
     """Make the objective's networks use the forward pass in `models/encoder.py`."""
     options = EncoderOptions(
-        execution.compile, execution.activation_checkpointing, execution.vocabulary_chunk_size
+        execution.compile,
+        execution.activation_checkpointing,
+        execution.vocabulary_chunk_size,
+        execution.bitwise,
     )
     for network in objective.networks().values():
         attach_encoder(network, options)

@@ -22,7 +22,7 @@ from support.workspace import CONTRASTIVE, DROPOUT, ELECTRA, MODERNBERT, VOCABUL
 CUSTOM_OBJECTIVES = {
     "Tagger": False,
     "HasFrozenLayer": False,
-    "MasksInPlace": False,
+    "MasksInPlace": True,  # Its mask has gaps.
     "PenalizesGradient": False,
     "HasHookOnHead": False,
     "HasNoKeyBias": False,

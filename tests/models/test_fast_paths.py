@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.models import attention, head, linear
+from pretrain.models import head, linear
 from pretrain.models.dropout import dropout
-from pretrain.models.layout import packed_layout, padded_layout
 from pretrain.training.hardware import gpu_peak_flops
 from pretrain.training.plan import plan_run
 from support.transformers_steps import assert_step_is_that_of_transformers, gradient_of, trainer_for
-from support.workspace import DROPOUT, ELECTRA, MODERNBERT, SEGMENTS, assert_refused
+from support.workspace import DROPOUT, ELECTRA, MODERNBERT, SEGMENTS
 
 FP64 = "execution.precision=fp64"
 CHUNKS = "execution.vocabulary_chunk_size=3"
@@ -71,31 +70,6 @@ def test_our_attention_in_bf16(shared_workspace, model):
     assert_step_is_that_of_transformers(trainer_for(shared_workspace, *model, *settings), 5e-2)
 
 
-@pytest.mark.parametrize("rows", ["padded", "packed", "packed, span by span", "unpadded"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_attention_drops_probabilities_as_torch_would_with_the_same_mask(monkeypatch, dtype, rows):
-    monkeypatch.setattr(attention, "CPU_CALL_COST", 10**9 if rows == "packed" else 0)
-    projected = torch.randn(2 * 9, 3, 2, 4, dtype=dtype, requires_grad=True)
-    query, key, value = projected.view(2, 9, 3, 2, 4).permute(2, 0, 3, 1, 4)
-    mask = torch.arange(9) < torch.tensor([[9], [4]])
-    ids = mask * (1 + (torch.arange(9) > 2) * rows.startswith("packed"))
-    is_visible = (ids[:, :, None] == ids[:, None])[:, None]
-    torch.manual_seed(1)
-    factors = dropout(torch.ones(2, 2, 9, 9, dtype=dtype), 0.25)
-    weights = (query @ key.mT / 2).masked_fill(~is_visible, -math.inf).softmax(-1)
-    expected = (weights * factors @ value).transpose(1, 2)[mask].flatten(1)
-    torch.manual_seed(1)
-    if rows == "unpadded":
-        attend = attention.UnpaddedAttention(padded_layout(mask))
-        actual = attend(projected[mask.flatten()], 0.5, 0.25)
-    else:
-        layout = padded_layout(mask) if rows == "padded" else packed_layout(ids)
-        actual = attention.Attention(2, 9, layout, mask)(projected, 0.5, 0.25)[mask.flatten()]
-    torch.testing.assert_close(actual, expected)
-    gradients = [torch.autograd.grad(o.square().sum(), projected) for o in (actual, expected)]
-    torch.testing.assert_close(*gradients)
-
-
 @pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 0.999, 1.0])
 def test_dropout_has_its_rate_keeps_the_mean_and_draws_a_new_mask(rate):
     torch.manual_seed(0)
@@ -132,7 +106,7 @@ def test_cross_entropy_of_a_target_whose_probability_underflows():
     decoder.weight.data = torch.eye(3)
     losses = (
         head.CpuCrossEntropy.apply(logits, decoder.weight, decoder.bias, targets, lambda _: None),
-        head.cross_entropy(head.padded_logits(logits, decoder), targets),
+        head.cross_entropy(head.padded_logits(logits, *decoder.parameters()), targets),
         F.cross_entropy(decoder(logits), targets, reduction="sum"),
     )
     *ours, expected = (
@@ -211,11 +185,6 @@ def test_the_peak_of_a_gpu_follows_its_name_and_the_precision():
     assert peak("NVIDIA H100 PCIe", precision="bf16") < peak("NVIDIA H100 80GB", precision="bf16")
     assert peak("NVIDIA A100-SXM4-40GB", tf32=True) == 8 * peak("NVIDIA A100-SXM4-40GB")
     assert peak("Some other card") is None
-
-
-def test_compile_is_refused_in_bitwise_mode(workspace):
-    result = workspace.run("train", "execution={compile: true, bitwise: true}")
-    assert_refused(result, "execution.compile", "bitwise")
 
 
 def test_freed_memory_is_used_again_without_page_faults():

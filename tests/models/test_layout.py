@@ -9,7 +9,7 @@ from transformers import AutoModelForTokenClassification
 
 from pretrain.api import Batch
 from pretrain.models import encoder
-from pretrain.models.layout import packed_layout, padded_layout, repeat_last_row
+from pretrain.models.layout import packed_layout, padded_layout
 from support.model_types import tiny_model
 
 META = torch.device("meta")
@@ -20,21 +20,18 @@ def uploaded(**inputs):
 
 
 @pytest.mark.parametrize(
-    ("mask", "has_padding", "is_at_the_end"),
+    ("mask", "lengths", "are_whole"),
     [
-        ([[1, 1, 1], [1, 1, 1]], False, True),
-        ([[1, 0, 0], [1, 1, 1]], True, True),
-        ([[1, 1, 1], [0, 0, 0]], True, True),
-        ([[1, 1, 1], [0, 1, 1]], True, False),
-        ([[1, 0, 1], [1, 1, 0]], True, False),
+        ([[1, 1, 1], [1, 1, 1]], [3, 3], True),
+        ([[1, 0, 0], [0, 1, 1]], [1, 2], True),
+        ([[1, 1, 1], [0, 0, 0]], [3], True),
+        ([[1, 0, 1], [1, 1, 0]], [1, 1, 2], False),
+        ([[0, 0, 0]], [], False),
     ],
 )
-def test_an_uploaded_mask_knows_its_padding(mask, has_padding, is_at_the_end):
-    on_device = uploaded(anchor_attention_mask=mask)["anchor_attention_mask"]
-    for extra in (0, 2):
-        layout = padded_layout(repeat_last_row(on_device, extra))
-        assert (layout.has_padding, layout.pads_only_at_the_end) == (has_padding, is_at_the_end)
-        assert layout.row_count == 2 + extra
+def test_an_uploaded_mask_knows_its_sequences(mask, lengths, are_whole):
+    layout = padded_layout(uploaded(anchor_attention_mask=mask)["anchor_attention_mask"])
+    assert (layout.sequences()[1].tolist(), layout.has_whole_sequences) == (lengths, are_whole)
 
 
 def test_a_document_never_spans_two_rows():
@@ -43,11 +40,11 @@ def test_a_document_never_spans_two_rows():
     assert layout.is_padding.tolist() == [False, False, False, True]
 
 
-def test_a_mask_that_changes_on_the_device_has_no_layout():
+def test_a_mask_that_changes_on_the_device_is_read_from_it():
     mask = uploaded(attention_mask=[[1, 1, 1]])["attention_mask"]
-    assert padded_layout(1 - mask) is None
     mask[:, 1] = 0
-    assert padded_layout(mask) is None
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        padded_layout(mask)
 
 
 def test_a_model_that_is_called_with_keywords_needs_no_mask_for_full_rows(monkeypatch):
@@ -59,7 +56,7 @@ def test_a_model_that_is_called_with_keywords_needs_no_mask_for_full_rows(monkey
         "scaled_dot_product_attention",
         lambda query, key, value, mask, *_, **__: masks.append(mask) or value,
     )
-    for mask in ([[1, 1, 1]], [[1, 1, 0]]):
+    for mask in ([[1, 1, 1]] * 2, [[1, 1, 0], [1, 1, 1]]):
         masks.clear()
-        model(**uploaded(input_ids=[[5, 6, 7]], attention_mask=mask))
+        model(**uploaded(input_ids=[[5, 6, 7]] * 2, attention_mask=mask))
         assert {bias is None for bias in masks} == {all(mask[0])}

@@ -75,7 +75,7 @@ def test_a_packed_row_gets_transformers_loss_from_logits_at_masked_positions_onl
     inputs = {"input_ids": torch.nn.functional.pad(TEXT, (0, 3)), "document_ids": document_ids}
     batch = Batch(inputs, {}, {"masked_positions": positions, "masked_ids": targets})
     with LogitCounter() as counter:
-        loss = masked_pass(model, batch, 3).loss
+        loss = masked_pass(model, batch).loss
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
     assert counter.counts == [3]
 

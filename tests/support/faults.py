@@ -57,8 +57,8 @@ def _shrink(tensor, limit):
 
 def pieces_attend_to_each_other(patch, group):
     @_around(patch, Attention, "__init__")
-    def _(initialize, self, row_count, length, layout, attention_mask):
-        initialize(self, row_count, length, None, attention_mask)
+    def _(initialize, self, layout, *others):
+        initialize(self, Layout(layout.marks != 0, layout.device, is_packed=False), *others)
 
 
 def positions_do_not_restart(patch, group):

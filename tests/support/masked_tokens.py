@@ -11,4 +11,4 @@ def masked_token_losses(objective, batch):
     def losses(logits, tokens):
         return F.cross_entropy(logits, targets[tokens], reduction="none")
 
-    return masked_pass(objective.predictor, batch, len(targets), losses).token_values
+    return masked_pass(objective.predictor, batch, losses).token_values

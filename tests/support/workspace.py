@@ -52,7 +52,13 @@ data:
 optimizer: {{name: sgd, lr: 0.1}}
 schedule: {{name: constant, warmup_steps: 0}}
 train: {{steps: 2, batch_size: 11}}
-execution: {{micro_batch_size: 3, threads: 1, log_every: 1, device: cpu, keep_best: null}}
+execution:
+  micro_batch_size: 3
+  precision: fp32
+  threads: 1
+  log_every: 1
+  device: cpu
+  keep_best: null
 """
 
 

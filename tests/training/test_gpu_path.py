@@ -2,15 +2,13 @@
 rehearsed. This file may import only what that script's host has."""
 
 import json
-import math
+import re
 import time
 import warnings
 
 import pytest
 import torch
 
-from pretrain.models import attention
-from pretrain.models.layout import inputs_to_device, packed_layout, padded_layout
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from support.reference import relative_error
 from support.transformers_steps import assert_step_is_that_of_transformers, trainer_for
@@ -21,6 +19,7 @@ from support.workspace import (
     MODERNBERT,
     OBJECTIVES,
     SEGMENTS,
+    made_up_lines,
     read_metrics,
     read_weights,
 )
@@ -46,11 +45,6 @@ STOCK_STEPS = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def usual_settings_afterwards():
     """A run on a GPU sets these for its whole process."""
@@ -65,6 +59,13 @@ def on(device):
 
 def settings_of(workspace, model):
     return [workspace.data("documents.txt"), *MODELS[model]]
+
+
+def long_lines(workspace, layout):
+    parts = made_up_lines(2000, seed=5)
+    lines = (" ".join(parts[start : start + 1 + start % 17]) for start in range(0, 2000, 5))
+    path = workspace.write("long.txt", "\n".join(lines) + "\n")
+    return f"data={{train: {path}, layout: {layout}, document: line, max_length: 256}}"
 
 
 @pytest.mark.parametrize("case", STOCK_STEPS)
@@ -102,81 +103,39 @@ def test_a_resumed_run_ends_on_the_bits_of_an_unbroken_one(workspace, device, op
     assert state["bits_depend_on"]["execution.precision"] == expected
 
 
-def plain_variable_length_attention(
-    query, key, value, starts, _starts, longest, _longest, *, scale, window_size
-):
-    """What torch documents for `varlen_attn`, which needs a GPU."""
-    assert starts.dtype == torch.int32
-    assert (starts[0], starts[-1], starts.diff().max() <= longest) == (0, len(query), True)
-    outputs = []
-    for parts in zip(*(x.split(starts.diff().tolist()) for x in (query, key, value)), strict=True):
-        queries, keys, values = (part.transpose(0, 1) for part in parts)
-        offsets = torch.arange(len(parts[0])) - torch.arange(len(parts[0]))[:, None]
-        left, right = (math.inf if reach < 0 else reach for reach in window_size)
-        scores = (queries @ keys.mT * scale).masked_fill(
-            (offsets < -left) | (offsets > right), -1e9
-        )
-        outputs.append((scores.softmax(dim=-1) @ values).transpose(0, 1))
-    return torch.cat(outputs)
+@pytest.mark.gpu
+@pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.parametrize("model", ["bert", "electra", "modernbert"])
+@pytest.mark.parametrize("layout", ["lines", "packed"])
+def test_long_sequences_of_any_lengths_get_flash_attention(workspace, layout, model, bitwise):
+    """cuDNN would plan again for each batch, and its backward pass is not deterministic."""
+    settings = [on("cuda"), BF16, long_lines(workspace, layout), *DROPOUT, *MODELS[model]]
+    trainer = trainer_for(workspace, *settings, f"execution.bitwise={bitwise}")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.compute_step(1)
+    names = {event.name for event in profile.events() if re.match("aten::.*attention", event.name)}
+    assert names == {"aten::_flash_attention_forward", "aten::_flash_attention_backward"}
+    first = trainer.update.gradients.flat.clone()
+    trainer.compute_step(1)
+    assert torch.equal(trainer.update.gradients.flat, first) or not bitwise
 
 
-@pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("lengths", [[32, 5, 17, 32], [32] * 4], ids=["padded", "full"])
-def test_attention_over_real_tokens_is_masked_attention(device, monkeypatch, lengths, window):
-    from torch.nn.attention import varlen
-
-    calls, kernel = [], varlen.varlen_attn if device == "cuda" else plain_variable_length_attention
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or kernel(*a, **k))
-    if device == "cpu":
-        monkeypatch.setattr(attention, "has_variable_length_kernel", lambda _: True)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    real = torch.arange(32) < torch.tensor(lengths)[:, None]
-    mask = inputs_to_device({"attention_mask": real}, torch.device(device))["attention_mask"]
-    projected = torch.randn(4 * 32, 3, 2, 16, dtype=dtype).to(device).requires_grad_()
-    actual = attention.Attention(4, 32, padded_layout(mask), mask)(projected, 0.3, 0.0, window)[
-        mask.flatten()
-    ]
-    assert len(calls) == (window is not None or min(lengths) < 32)
-
-    query, key, value = projected.double().view(4, 32, 3, 2, 16).permute(2, 0, 3, 1, 4)
-    is_near = (torch.arange(32) - torch.arange(32)[:, None]).abs() <= (window or 32)
-    scores = (query @ key.mT * 0.3).masked_fill(~(is_near.to(device) & mask[:, None, None]), -1e9)
-    expected = (scores.softmax(dim=-1) @ value).transpose(1, 2)[mask].flatten(1)
-    results = [
-        {"output": x.detach(), "gradient": torch.autograd.grad(x.square().sum(), projected)[0]}
-        for x in (actual, expected)
-    ]
-    assert relative_error(*results) < {"cuda": 2e-2, "cpu": 1e-5}[device]
-
-
-@pytest.mark.parametrize("window", [None, 3])
-def test_attention_over_packed_pieces_is_attention_in_each_piece(device, monkeypatch, window):
-    from torch.nn.attention import varlen
-
-    calls, kernel = [], varlen.varlen_attn if device == "cuda" else plain_variable_length_attention
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or kernel(*a, **k))
-    if device == "cpu":
-        monkeypatch.setattr(attention, "has_variable_length_kernel", lambda _: True)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    lengths = torch.tensor([16, 9, 3, 4, 5, 8, 3])  # Three rows of 16. The last ends in padding.
-    document_ids = torch.tensor([1, 1, 2, 3, 1, 2, 0]).repeat_interleave(lengths).view(3, 16)
-    projected = torch.randn(48, 3, 2, 16, dtype=dtype).to(device).requires_grad_()
-    layout = packed_layout(document_ids.to(device))
-    actual = attention.Attention(3, 16, layout, None)(projected, 0.3, 0.0, window)
-    assert len(calls) == 1
-
-    outputs = []
-    for piece in projected.double().split(lengths.tolist()):
-        query, key, value = piece.permute(1, 2, 0, 3)
-        places = torch.arange(len(piece), device=device)
-        is_far = (places - places[:, None]).abs() > (window or 16)
-        weights = (query @ key.mT * 0.3).masked_fill(is_far, -1e9).softmax(dim=-1)
-        outputs.append((weights @ value).transpose(0, 1).flatten(1))
-    results = [
-        {"output": x.detach(), "gradient": torch.autograd.grad(x.square().sum(), projected)[0]}
-        for x in (actual, torch.cat(outputs))
-    ]
-    assert relative_error(*results) < {"cuda": 2e-2, "cpu": 1e-5}[device]
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["bert", "modernbert"])
+def test_compiled_kernels_of_full_size_give_the_uncompiled_gradient(workspace, model):
+    """Only at such a size does the compiler fuse a norm's two kinds of sums."""
+    wide = "model.config={hidden_size: 768, num_attention_heads: 12, initializer_range: 0.02}"
+    settings = [on("cuda"), long_lines(workspace, "packed"), *MODELS[model], wide]
+    settings += ["train.batch_size=36", "execution.micro_batch_size=36"]
+    gradients = []
+    for overrides in ([], [COMPILE], [COMPILE, BF16]):
+        trainer = trainer_for(workspace, *settings, *overrides)
+        assert trainer.compute_step(1).token_count > 8192
+        gradients.append({n: p.grad.clone() for n, p in trainer.objective.named_parameters()})
+    for compiled, tolerance in zip(gradients[1:], (1e-4, 5e-2), strict=True):
+        for name, expected in gradients[0].items():
+            if "key.bias" not in name:  # Its gradient is zero, up to rounding.
+                assert (compiled[name] - expected).norm() < tolerance * expected.norm(), name
 
 
 def test_a_dry_run_reports_times_memory_and_a_size(workspace, device):

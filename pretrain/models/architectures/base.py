@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pretrain.models.dropout import DropoutMask
+from pretrain.models.attention import RelativePositions
+from pretrain.models.layer import Layer
+from pretrain.models.layout import Layout
 
 PAD_BOS_EOS = (("pad_token_id", "pad_id"), ("bos_token_id", "cls_id"), ("eos_token_id", "sep_id"))
 SPECIAL_IDS = (
     *PAD_BOS_EOS,
     *(("cls_token_id", "cls_id"), ("sep_token_id", "sep_id"), ("mask_token_id", "mask_id")),
 )
-Rotation = tuple[Tensor, Tensor] | None  # The cosines and sines of rotary position embeddings.
+PLAIN_DROPOUT_NAMES = {
+    "hidden_dropout_prob": ("dropout",),
+    "attention_probs_dropout_prob": ("attention_dropout",),
+}
 
 # If the package `kernels` is installed, it wraps some of transformers' forward passes.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "pretrain.")
@@ -65,6 +70,11 @@ class _EncoderOutput(tuple[Tensor, ...]):
         return self[0] if name == "last_hidden_state" else None
 
 
+def decoder_parameters(model: Any) -> tuple[Tensor, Tensor | None]:
+    decoder = model.get_output_embeddings()
+    return decoder.weight, decoder.bias
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The defaults run transformers' forward pass, and suit a config that is like BERT's."""
@@ -94,55 +104,40 @@ class Architecture:
     # and the names of those that it would misread.
     transformers4_fields: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda fields: {}
     misread_fields: Callable[[Mapping[str, Any]], list[str]] = lambda fields: []
-    # The last two enable the fast paths. Without them, transformers' forward pass runs.
+    # The last three enable the fast paths. Without them, transformers' forward pass runs.
     layers: Layers | None = None
     head_features: Callable[[Any, Tensor], Tensor] | None = None  # The head up to its last layer.
+    output_parameters: Callable[[Any], tuple[Tensor, Tensor | None]] = decoder_parameters
 
 
-class AttentionSettings(NamedTuple):
-    scale: float
-    dropout_rate: float
-    window: int | None = None
+class Tokens(NamedTuple):
+    """What the embeddings get. Each tensor is [rows, length]."""
+
+    ids: Tensor
+    types: Tensor | None
+    positions: Tensor | None  # Only packed rows have them.
+    mask: Tensor | None
+    layout: Layout
 
 
-class Layers(Protocol):
-    """The forward pass of one family of models, on the parameters of transformers' modules.
+def _embed(base: Any, tokens: Tokens) -> Any:
+    return base.embeddings(input_ids=tokens.ids, position_ids=tokens.positions)
 
-    A layer is split into the parts before and after attention. Those parts treat each token
-    separately, so they take [tokens, features] and need no rows or attention masks. One compiled
-    graph therefore serves every layer and every micro-batch shape.
+
+@dataclass(frozen=True)
+class Layers:
+    """Where a base model keeps the parts that models/encoder.py computes with.
+
+    If the model has a `rotary_emb`, the queries and keys are rotated.
     """
 
-    def before_attention(self, layer: Any, hidden: Tensor, rotation: Rotation) -> Tensor:
-        """Compute the layer's queries, keys and values, as [tokens, 3, heads, head size]."""
-
-    def after_attention(
-        self, layer: Any, hidden: Tensor, attended: Tensor, masks: Sequence[DropoutMask]
-    ) -> Tensor:
-        """Compute the layer's output from its input and the result of its attention."""
-
-    def stack(self, base: Any) -> Any:
-        """The list of layers."""
-
-    def embed(
-        self,
-        base: Any,
-        input_ids: Tensor,
-        token_type_ids: Tensor | None,
-        position_ids: Tensor | None,
-    ) -> tuple[Tensor, list[Rotation]]:
-        """The first layer's input, and each layer's rotation. Packed rows have `position_ids`."""
-
-    def attention_settings(self, layer: Any) -> AttentionSettings: ...
-
-    def dropouts(self, layer: Any) -> list[tuple[Any, int]]:
-        """The dropout modules after attention, each with the width of its input."""
-
-    def finish(self, base: Any, hidden: Tensor) -> Tensor:
-        """Compute the model's last hidden states from the last layer's output."""
-
-    def output(self, base: Any, hidden: Tensor) -> Any:
-        """Wrap the last hidden states, [rows, length, width], as transformers returns them."""
+    stack: str  # The name of the list of layers.
+    roles: Callable[[Any], Layer]
+    embed: Callable[[Any, Tokens], Tensor] = _embed
+    final_norm: str | None = None
+    # Given the base model and some distances, this returns each layer's tables.
+    relative_positions: Callable[[Any, Tensor], Sequence[RelativePositions]] | None = None
+    suits: Callable[[Any], bool] = lambda base: True  # If not, transformers' forward pass runs.
 
 
 def is_customized(module: Any) -> bool:

@@ -1,4 +1,5 @@
-"""How model types differ from the defaults of `Architecture`. A type that does not has no row.
+"""How model types differ from the defaults of `Architecture`. A type that does not has no row,
+and neither has a type with a module of its own.
 
 The functions repair transformers models that would fail in some runs. Each is a type's `prepare`.
 """
@@ -12,7 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.models.architectures.base import SPECIAL_IDS, Architecture, Requirement
+from pretrain.models.architectures.base import (
+    PLAIN_DROPOUT_NAMES,
+    SPECIAL_IDS,
+    Architecture,
+    Requirement,
+)
 from pretrain.models.architectures.bert import BERT, ELECTRA, ROBERTA
 
 
@@ -59,10 +65,6 @@ def _unmask_distant_padding(attention: Any, arguments: Any, options: dict[str, A
 # transformers computes these types' rotations, norms or softmax in float32, whatever their dtype.
 _PARTLY_FLOAT32 = Architecture(float64_tolerance=1e-6)
 _LIKE_ROBERTA = Architecture(positions_follow_padding_id=True)
-_PLAIN_DROPOUT_NAMES = {
-    "hidden_dropout_prob": ("dropout",),
-    "attention_probs_dropout_prob": ("attention_dropout",),
-}
 _BART = Architecture(
     special_ids=(
         *SPECIAL_IDS,
@@ -74,7 +76,7 @@ _BART = Architecture(
         "num_attention_heads": ("encoder_attention_heads", "decoder_attention_heads"),
         "intermediate_size": ("encoder_ffn_dim", "decoder_ffn_dim"),
         "initializer_range": ("init_std",),
-        **_PLAIN_DROPOUT_NAMES,
+        **PLAIN_DROPOUT_NAMES,
     },
     can_add_positions=False,
     has_decoder=True,
@@ -85,7 +87,7 @@ _XLM = Architecture(
     field_names={
         "intermediate_size": (),  # It is always 4 times the width.
         "initializer_range": ("init_std",),
-        **_PLAIN_DROPOUT_NAMES,
+        **PLAIN_DROPOUT_NAMES,
     },
     requirements=(
         Requirement("causal", False, "a token then sees only the tokens before it"),
@@ -116,32 +118,9 @@ TABLE = {
         undeclared_fields={"embedding_size": int, "talking_head": bool},
         prepare=_attend_without_autocast,
     ),
-    "deberta-v2": Architecture(
-        undeclared_fields={
-            **dict.fromkeys(("embedding_size", "attention_head_size", "position_buckets"), int),
-            "conv_kernel_size": int,
-            "conv_groups": int,
-            "conv_act": str,
-            "norm_rel_ebd": str,
-            "share_att_key": bool,
-        },
-        note="DeBERTa-v3 has this type too.",
-    ),
-    "distilbert": Architecture(
-        field_names={"intermediate_size": ("hidden_dim",), **_PLAIN_DROPOUT_NAMES}
-    ),
     "electra": ELECTRA,
     "ernie": BERT,
-    "esm": replace(
-        _PARTLY_FLOAT32,
-        positions_follow_padding_id=True,
-        requirements=(Requirement("is_folding_model", False, "ESMFold predicts no tokens"),),
-        # transformers would save a new model's norms under other names than a resumed one's.
-        prepare=lambda network: vars(network).setdefault("_weight_conversions", []),
-        note="ESM-1b and ESM-2 have this type.",
-    ),
     "esmc": _PARTLY_FLOAT32,
-    "eurobert": _PARTLY_FLOAT32,
     "flaubert": _XLM,
     "gte": _PARTLY_FLOAT32,
     "ibert": replace(
@@ -177,7 +156,6 @@ TABLE = {
             Requirement("trigram_input", False, "a row's last token then reads the padding"),
         ),
     ),
-    "mpnet": Architecture(positions_follow_padding_id=True, fixed_padding_id=1),
     "mvp": _BART,
     "neomme": replace(
         _PARTLY_FLOAT32,

@@ -17,7 +17,7 @@ from pretrain.data.examples.prompts import row_format
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import InputError, SettingError
-from pretrain.models.encoder import states_of_real_tokens
+from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, CoupledObjective, Outcome, ratio, real_tokens
@@ -179,11 +179,8 @@ class Contrastive(CoupledObjective):
 
     def encode(self, batch: Batch, view: str) -> Tensor:
         input_ids, mask = batch.inputs[f"{view}_input_ids"], batch.inputs[f"{view}_attention_mask"]
-        # The number of hard negatives varies, so their rows are padded to one of a few counts.
-        anchor_count = len(batch.inputs.get("anchor_input_ids", input_ids))
-        extra = -(len(mask) - anchor_count) % math.ceil(anchor_count / 4)
-        hidden = at_least_float32(states_of_real_tokens(self.encoder, input_ids, mask, extra))
-        embeddings: Tensor = self.head(hidden, mask, view)
+        hidden = hidden_states(self.encoder, {"input_ids": input_ids, "attention_mask": mask})
+        embeddings: Tensor = self.head(at_least_float32(hidden), mask, view)
         return embeddings
 
     def embed_texts(self, texts: Sequence[str], role: str, tokenize: Tokenize) -> Tensor:

@@ -14,8 +14,8 @@ from pretrain.errors import SettingError
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, ratio
-from pretrain.objectives.masked import MaskedObjective, masked_pass, padded_count
-from pretrain.objectives.masking import choose_positions, mask_prob_of, masked_batch
+from pretrain.objectives.masked import MaskedObjective, masked_pass
+from pretrain.objectives.masking import choose_positions, masked_batch
 from pretrain.objectives.mlm.options import MlmOptions
 
 
@@ -56,8 +56,7 @@ class MaskedLanguageModel(MaskedObjective):
         return batch
 
     def forward(self, batch: Batch) -> Outcome:
-        token_count = padded_count(self.model, batch, mask_prob_of(batch, self.options))
-        masked = masked_pass(self.model, batch, token_count)
+        masked = masked_pass(self.model, batch)
         outcome = Outcome({"mlm": masked.loss}, masked.outputs)
         if self.task:
             pooled = self.model.base_model.pooler(masked.hidden)

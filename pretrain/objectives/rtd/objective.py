@@ -29,7 +29,7 @@ from pretrain.objectives.masked import (
     pad_tokens,
     padded_count,
 )
-from pretrain.objectives.masking import choose_positions, mask_prob_of, masked_batch, position_keys
+from pretrain.objectives.masking import choose_positions, masked_batch, position_keys
 from pretrain.objectives.rtd.discriminator import (
     HISTOGRAM_SIZE,
     build_discriminator,
@@ -134,13 +134,13 @@ class ReplacedTokenDetection(MaskedObjective):
 
     def forward(self, batch: Batch) -> Outcome:
         inputs, positions = encoder_inputs(batch), batch.extras["masked_positions"]
-        token_count = padded_count(self.generator, batch, mask_prob_of(batch, self.options))
+        token_count = padded_count(batch)
         masked_ids, keys = (
             pad_tokens(batch.extras[name], token_count) for name in ("masked_ids", "sample_keys")
         )
         noise = gumbel_noise(keys, self.generator.config.vocab_size)
         sample = partial(self._sample, masked_ids, noise)
-        masked = masked_pass(self.generator, batch, token_count, sample)
+        masked = masked_pass(self.generator, batch, sample)
         assert masked.token_values is not None
 
         original_ids = _fill_in(inputs["input_ids"], positions, batch.extras["masked_ids"])
