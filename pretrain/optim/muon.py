@@ -25,6 +25,8 @@ from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
 ADAMW_STEP_SIZE = 0.2  # The usual root mean square of AdamW's step, at a learning rate of 1.
 ITERATIONS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+GRAM_ITERATIONS = 3  # With more in a row on one Gram matrix, its rounding errors would show.
+BATCH_ENTRIES = 1 << 24  # The iteration holds about six tensors of this size.
 
 
 def build(options: MuonConfig, module: torch.nn.Module) -> torch.optim.Optimizer:
@@ -70,10 +72,9 @@ class Muon(FusedAdamW):
         # This is the first group, and nothing changes until the exchange has succeeded. So if a
         # worker is lost in it, the others still hold exactly the state of the step before.
         directions = self._exchange_directions(parameters, group["momentum"])
-        for matrix in parameters:
-            if not self.state[matrix]:
-                self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
-        momenta = [self.state[matrix]["momentum_buffer"] for matrix in parameters]
+        momenta = [self._momentum_of(matrix) for matrix in parameters]
+        for matrix, buffer in zip(parameters, momenta, strict=True):
+            self.state[matrix]["momentum_buffer"] = buffer
         gradients = [matrix.grad for matrix in parameters if matrix.grad is not None]
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
@@ -86,25 +87,37 @@ class Muon(FusedAdamW):
             first = matrices[0]
             self._buffer = SumBuffer(sum(sizes), first.dtype, first.device, self._workers)
         parts = self._buffer.tensor.zero_().split(sizes)
-        directions = [part.view_as(matrix) for part, matrix in zip(parts, matrices, strict=True)]
-        for matrix, direction in zip(matrices, directions, strict=True):
-            if matrix in self._owned:
-                # Adding to zero turns -0.0 into 0.0, as the sum over several workers would.
-                direction += self._direction(matrix, momentum)
+        directions = {m: part.view_as(m) for m, part in zip(matrices, parts, strict=True)}
+        for batch in batches([matrix for matrix in matrices if matrix in self._owned]):
+            # Adding to zero turns -0.0 into 0.0, as the sum over several workers would.
+            torch._foreach_add_([directions[m] for m in batch], self._directions(batch, momentum))
         self._buffer.sum_in_place("muon directions")
         if not self._buffer.tensor.is_cpu:
             # When NCCL is aborted, Horovod can report a partial sum as done. This call then fails.
             self._workers.sum_in_place({"muon outcome": torch.zeros(1)})
-        return directions
+        return list(directions.values())
 
-    def _direction(self, matrix: Tensor, momentum: float) -> Tensor:
-        assert matrix.grad is not None
-        previous = self.state.get(matrix, {}).get("momentum_buffer")
-        if previous is None:
-            previous = torch.zeros_like(matrix)
+    def _directions(self, batch: list[Tensor], momentum: float) -> tuple[Tensor, ...]:
+        gradients = torch.stack([matrix.grad for matrix in batch if matrix.grad is not None])
+        previous = torch.stack([self._momentum_of(matrix) for matrix in batch])
         # Nesterov's (1 - b) g + b m, where the new momentum m is (1 - b) g + b * previous.
-        look_ahead = matrix.grad.lerp(previous, momentum**2)
-        return orthogonalize(look_ahead).mul_(ADAMW_STEP_SIZE * math.sqrt(max(matrix.shape)))
+        orthogonal = orthogonalize(gradients.lerp_(previous, momentum**2))
+        return orthogonal.mul_(ADAMW_STEP_SIZE * math.sqrt(max(batch[0].shape))).unbind()
+
+    def _momentum_of(self, matrix: Tensor) -> Tensor:
+        state: dict[str, Tensor] = self.state.get(matrix, {})
+        return state["momentum_buffer"] if state else torch.zeros_like(matrix)
+
+
+def batches(matrices: list[Tensor]) -> Iterator[list[Tensor]]:
+    """On a GPU, matrices of one shape share their kernels. A CPU's cache is better with one."""
+    for shape in dict.fromkeys(matrix.shape for matrix in matrices):
+        alike = [matrix for matrix in matrices if matrix.shape == shape]
+        # A product may round differently for each batch size, and so for each worker count.
+        # Bitwise mode, which asks a GPU for deterministic algorithms, therefore does not batch.
+        is_single = alike[0].is_cpu or torch.are_deterministic_algorithms_enabled()
+        size = 1 if is_single else math.ceil(BATCH_ENTRIES / shape.numel())
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def assign_owners(costs: list[int], worker_count: int) -> list[int]:
@@ -116,28 +129,51 @@ def assign_owners(costs: list[int], worker_count: int) -> list[int]:
     return owners
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """The Newton-Schulz iteration, which moves a matrix's singular values close to 1.
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """The Newton-Schulz iteration, which moves each stacked matrix's singular values close to 1.
 
     It magnifies small singular values, and their rounding errors, up to 485 times. In bf16 or TF32
     a step would therefore depend visibly on the order of the gradient's sum, and so on the worker
-    count. It takes one matrix, since a batched product may round differently for each batch size.
+    count.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    # In float64, tiny squares do not underflow.
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float64)
+    wide: Tensor = matrices / norms.to(matrices.dtype).clamp_min(torch.finfo(matrices.dtype).tiny)
+    with _full_precision(matrices.device):
+        for count in _rounds(*wide.shape[1:]):
+            wide = _iterate(wide, count)
+    return wide
+
+
+def _iterate(wide: Tensor, count: int) -> Tensor:
+    """Take `count` iterations X = (a + P) X, where P = b S + c S S and S = X X'.
+
+    They turn the small Gram matrix S into (a + P) S (a + P), so X itself is multiplied only once,
+    by the product of their factors. That product is kept as a ** count + `rest`.
     """
     a, b, c = COEFFICIENTS
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    norm = torch.linalg.vector_norm(matrix, dtype=torch.float64)  # Tiny squares do not underflow.
-    wide = (matrix.T if is_tall else matrix).div(norm.clamp_min(torch.finfo(matrix.dtype).tiny))
-    with _full_precision(matrix.device):
-        for _ in range(ITERATIONS):
-            gram = wide @ wide.T
-            polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-            wide = torch.addmm(wide, polynomial, wide, beta=a)
-    return wide.T if is_tall else wide
+    gram = torch.bmm(wide, wide.mT)
+    rest = polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    for done in range(1, count):
+        half = torch.baddbmm(gram, polynomial, gram, beta=a)
+        gram = torch.baddbmm(half, half, polynomial.mT, beta=a)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        rest = torch.baddbmm(rest, polynomial, rest, beta=a).add_(polynomial, alpha=a**done)
+    # With `out`, a transposed matrix keeps its layout, which saves a slow copy.
+    return torch.baddbmm(wide, rest, wide, beta=a**count, out=torch.empty_like(wide))
+
+
+def _rounds(short: int, long: int) -> list[int]:
+    """The iterations in a row on each Gram matrix. A nearly square matrix gains nothing by them."""
+    most = GRAM_ITERATIONS if 2 * long > 3 * short else 1
+    return [min(most, left) for left in range(ITERATIONS, 0, -most)]
 
 
 def orthogonalization_flops(matrix: Tensor) -> int:
     short, long = sorted(matrix.shape)
-    return ITERATIONS * 2 * short * short * (2 * long + short)
+    return sum(2 * short**2 * (2 * long + (4 * n - 3) * short) for n in _rounds(short, long))
 
 
 @contextmanager

@@ -1,11 +1,16 @@
 """Muon and StableAdamW against their formulas, written out in NumPy."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import BertConfig, BertModel
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
-from pretrain.optim.muon import orthogonalize
+from pretrain.config.optimizers import MuonConfig
+from pretrain.optim.muon import orthogonalization_flops, orthogonalize
 from pretrain.optim.registry import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
@@ -116,13 +121,50 @@ def test_stable_adamw_follows_its_formula(shared_workspace):
     assert max(excesses) > 2
 
 
-@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-def test_the_iteration_is_accurate_at_any_scale_and_under_autocast(size):
-    matrix = torch.randn(48, 32, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("shape", [(48, 32), (32, 32), (32, 128), (128, 32)])
+def test_the_iteration_is_accurate_at_any_scale_and_under_autocast(shape):
+    matrices = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with torch.autocast("cpu", torch.bfloat16):
-        actual = orthogonalize(matrix * size).numpy()
-    exact = -plain_muon(np.zeros((48, 32)), matrix.double().numpy(), {}, 1, 0) / (0.2 * 48**0.5)
-    assert np.linalg.norm(actual - exact) < 1e-5 * np.linalg.norm(exact)
+        results = orthogonalize(matrices * torch.tensor([1e-30, 1, 1e30]).view(3, 1, 1))
+    for matrix, actual in zip(matrices.double().numpy(), results.numpy(), strict=True):
+        exact = -plain_muon(np.zeros(shape), matrix, {}, 1, 0) / (0.2 * max(shape) ** 0.5)
+        assert np.linalg.norm(actual - exact) < 1e-5 * np.linalg.norm(exact)
+
+
+def test_a_feed_forward_matrix_takes_two_thirds_of_the_plain_iterations_flops():
+    matrix = torch.ones(128, 32)
+    with FlopCounterMode(display=False) as counter:
+        orthogonalize(matrix[None])
+    plain = 5 * 2 * (2 * 32 * 32 * 128 + 32**3)
+    assert counter.get_total_flops() == orthogonalization_flops(matrix) == plain * 2 // 3
+
+
+def operators_of_a_base_size_step():
+    with torch.device("meta"):
+        model = BertModel(BertConfig(), add_pooling_layer=False)
+    model.requires_grad_(False)
+    for layer in model.encoder.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.requires_grad_().grad = torch.empty_like(layer.weight)
+    optimizer = build_optimizer(MuonConfig(name="muon"), model)
+    with patch("torch.autocast"):  # It does not know the meta device.
+        optimizer.step()
+        with OperatorLog() as log:
+            optimizer.step()
+    return log
+
+
+def test_off_the_cpu_matrices_of_one_shape_share_their_kernels():
+    assert len(operators_of_a_base_size_step().names) < 200
+
+
+def test_deterministic_kernels_take_one_matrix_at_a_time():
+    """Otherwise the worker count would set the batch size, which a GPU's rounding depends on."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert operators_of_a_base_size_step().counts["linalg_vector_norm"] == 12 * 6
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_zero_gradient_only_decays_a_matrix(shared_workspace):

@@ -249,8 +249,8 @@ def muon_iterates_four_times(patch, group):
 
 
 def muon_without_nesterov(patch, group):
-    _around(patch, muon.Muon, "_direction")(
-        lambda direction, self, matrix, momentum: direction(self, matrix, math.sqrt(momentum))
+    _around(patch, muon.Muon, "_directions")(
+        lambda directions, self, batch, momentum: directions(self, batch, math.sqrt(momentum))
     )
 
 
