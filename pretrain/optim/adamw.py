@@ -26,8 +26,7 @@ class FusedAdamW(torch.optim.Optimizer):
     """Unlike torch's AdamW, this one can leave out the bias correction."""
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
-        # With `fused`, torch loads the step counts onto the parameters' device.
-        super().__init__(params, {**defaults, "fused": True})
+        super().__init__(params, {"fused": True, **defaults})
 
     def required_slots(self, group: dict[str, Any]) -> tuple[str, ...]:
         """What a stored state must have for each parameter of `group` that has taken a step."""
@@ -76,7 +75,9 @@ class FusedAdamW(torch.optim.Optimizer):
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[parameter]
         if not state:  # The keys are those of torch's AdamW.
-            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            # torch loads a stored step count onto this device too.
+            device = parameter.device if self.defaults["fused"] else "cpu"
+            state["step"] = torch.zeros((), dtype=torch.float32, device=device)
             state["exp_avg"] = torch.zeros_like(parameter)
             state["exp_avg_sq"] = torch.zeros_like(parameter)
         return state

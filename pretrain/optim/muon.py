@@ -9,7 +9,7 @@ worker count. Only the orthogonalization, which is nearly all of the cost, is di
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from pretrain.optim.adamw import ADAM_SLOTS, FusedAdamW
 from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
 
 ADAMW_STEP_SIZE = 0.2  # The usual root mean square of AdamW's step, at a learning rate of 1.
+MOMENTUM = "momentum_buffer"
 ITERATIONS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 GRAM_ITERATIONS = 3  # With more in a row on one Gram matrix, its rounding errors would show.
@@ -57,13 +58,15 @@ class Muon(FusedAdamW):
     def divide_work(self, workers: Group) -> None:
         """From now on, all of these workers must take every step together."""
         matrices = self.param_groups[0]["params"]
-        owners = assign_owners([orthogonalization_flops(m) for m in matrices], workers.size)
+        shapes = (sorted(matrix.shape) for matrix in matrices)
+        costs = [short**2 * (2 * short + long) for short, long in shapes]  # About FLOPs / 10.
+        owners = assign_owners(costs, workers.size)
         self._workers = workers
         self._owned = {m for m, rank in zip(matrices, owners, strict=True) if rank == workers.rank}
         self._buffer: SumBuffer | None = None
 
     def required_slots(self, group: dict[str, Any]) -> tuple[str, ...]:
-        return ("momentum_buffer",) if group["is_hidden"] else ADAM_SLOTS
+        return (MOMENTUM,) if group["is_hidden"] else ADAM_SLOTS
 
     def _step_group(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         if not group["is_hidden"]:
@@ -72,9 +75,7 @@ class Muon(FusedAdamW):
         # This is the first group, and nothing changes until the exchange has succeeded. So if a
         # worker is lost in it, the others still hold exactly the state of the step before.
         directions = self._exchange_directions(parameters, group["momentum"])
-        momenta = [self._momentum_of(matrix) for matrix in parameters]
-        for matrix, buffer in zip(parameters, momenta, strict=True):
-            self.state[matrix]["momentum_buffer"] = buffer
+        momenta = [self.state[m].setdefault(MOMENTUM, self._momentum_of(m)) for m in parameters]
         gradients = [matrix.grad for matrix in parameters if matrix.grad is not None]
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
@@ -106,7 +107,7 @@ class Muon(FusedAdamW):
 
     def _momentum_of(self, matrix: Tensor) -> Tensor:
         state: dict[str, Tensor] = self.state.get(matrix, {})
-        return state["momentum_buffer"] if state else torch.zeros_like(matrix)
+        return state[MOMENTUM] if state else torch.zeros_like(matrix)
 
 
 def batches(matrices: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -136,14 +137,19 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     a step would therefore depend visibly on the order of the gradient's sum, and so on the worker
     count.
     """
-    if matrices.shape[1] > matrices.shape[2]:
+    _, rows, columns = matrices.shape
+    if rows > columns:
         return orthogonalize(matrices.mT).mT
+    in_a_row = GRAM_ITERATIONS if columns > 1.5 * rows else 1  # A squarer one would save nothing.
     # In float64, tiny squares do not underflow.
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float64)
     wide: Tensor = matrices / norms.to(matrices.dtype).clamp_min(torch.finfo(matrices.dtype).tiny)
-    with _full_precision(matrices.device):
-        for count in _rounds(*wide.shape[1:]):
-            wide = _iterate(wide, count)
+    with torch.autocast(wide.device.type, enabled=False), ExitStack() as stack:
+        if wide.is_cuda and torch.backends.cuda.matmul.allow_tf32:
+            torch.backends.cuda.matmul.allow_tf32 = False
+            stack.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", True)
+        for left in range(ITERATIONS, 0, -in_a_row):
+            wide = _iterate(wide, min(left, in_a_row))
     return wide
 
 
@@ -163,27 +169,3 @@ def _iterate(wide: Tensor, count: int) -> Tensor:
         rest = torch.baddbmm(rest, polynomial, rest, beta=a).add_(polynomial, alpha=a**done)
     # With `out`, a transposed matrix keeps its layout, which saves a slow copy.
     return torch.baddbmm(wide, rest, wide, beta=a**count, out=torch.empty_like(wide))
-
-
-def _rounds(short: int, long: int) -> list[int]:
-    """The iterations in a row on each Gram matrix. A nearly square matrix gains nothing by them."""
-    most = GRAM_ITERATIONS if 2 * long > 3 * short else 1
-    return [min(most, left) for left in range(ITERATIONS, 0, -most)]
-
-
-def orthogonalization_flops(matrix: Tensor) -> int:
-    short, long = sorted(matrix.shape)
-    return sum(2 * short**2 * (2 * long + (4 * n - 3) * short) for n in _rounds(short, long))
-
-
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
-    if uses_tf32:
-        torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if uses_tf32:
-            torch.backends.cuda.matmul.allow_tf32 = True

@@ -11,26 +11,20 @@ import torch
 from torch import Tensor
 
 from pretrain.config.optimizers import StableAdamWConfig
-from pretrain.optim.adamw import ADAM_SLOTS
+from pretrain.optim.adamw import ADAM_SLOTS, FusedAdamW
 from pretrain.optim.parameter_groups import weight_decay_groups
 
 
 def build(options: StableAdamWConfig, module: torch.nn.Module) -> torch.optim.Optimizer:
     groups = weight_decay_groups(module, options.weight_decay)
-    return StableAdamW(groups, options.model_dump(include={"lr", "betas", "eps"}))
+    # The fused kernel cannot clip, so only AdamW's state is used.
+    return StableAdamW(
+        groups, options.model_dump(include={"lr", "betas", "eps"}) | {"fused": False}
+    )
 
 
-class StableAdamW(torch.optim.Optimizer):
+class StableAdamW(FusedAdamW):
     """The step counts stay on the host and the clipping on the device, so neither waits."""
-
-    def required_slots(self, group: dict[str, Any]) -> tuple[str, ...]:
-        return ADAM_SLOTS
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            if parameters := [p for p in group["params"] if p.grad is not None]:
-                self._step_group(parameters, group)
 
     def _step_group(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         (beta1, beta2), eps = group["betas"], group["eps"]
@@ -53,14 +47,6 @@ class StableAdamW(torch.optim.Optimizer):
         torch._foreach_add_(directions, parameters, alpha=group["weight_decay"])
         torch._foreach_div_(directions, excesses.to(parameters[0].dtype).unbind())
         torch._foreach_sub_(parameters, directions, alpha=group["lr"])
-
-    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[parameter]
-        if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            state["exp_avg"] = torch.zeros_like(parameter)
-            state["exp_avg_sq"] = torch.zeros_like(parameter)
-        return state
 
 
 def _excesses(gradients: list[Tensor], expected_sizes: tuple[Tensor, ...]) -> Tensor:

@@ -10,7 +10,7 @@ from transformers import BertConfig, BertModel
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from pretrain.config.optimizers import MuonConfig
-from pretrain.optim.muon import orthogonalization_flops, orthogonalize
+from pretrain.optim.muon import orthogonalize
 from pretrain.optim.registry import build_optimizer, optimizer_tensors, restore_optimizer
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
@@ -132,11 +132,10 @@ def test_the_iteration_is_accurate_at_any_scale_and_under_autocast(shape):
 
 
 def test_a_feed_forward_matrix_takes_two_thirds_of_the_plain_iterations_flops():
-    matrix = torch.ones(128, 32)
     with FlopCounterMode(display=False) as counter:
-        orthogonalize(matrix[None])
+        orthogonalize(torch.ones(1, 128, 32))
     plain = 5 * 2 * (2 * 32 * 32 * 128 + 32**3)
-    assert counter.get_total_flops() == orthogonalization_flops(matrix) == plain * 2 // 3
+    assert counter.get_total_flops() == plain * 2 // 3
 
 
 def operators_of_a_base_size_step():
