@@ -110,11 +110,10 @@ def open_or_build(
         damage = error if folder.is_dir() else None
 
     def is_intact() -> bool:
-        try:
+        with suppress(DamagedDataError):
             open_checked(folder)
-        except DamagedDataError:
-            return False
-        return True
+            return True
+        return False
 
     def write(scratch: Path) -> None:
         if damage:

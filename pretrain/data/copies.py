@@ -167,10 +167,8 @@ def _without(shard: Shard, lines: Indices, tokenizer: Tokenizer) -> Shard:
 def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: Path) -> None:
     """The lines that are left of a document stay one document."""
     documents = _documents_of_lines(shard)
-    bounds, kept = (
-        shard.lines_between(0, len(documents)),
-        np.delete(np.arange(len(documents)), lines),
-    )
+    bounds = shard.lines_between(0, len(documents))
+    kept = np.delete(np.arange(len(documents)), lines)
     places = shard.places.read(0, len(documents)) if shard.places else np.zeros_like(documents)
     counts = Counter({name: n for name, n in shard.counts.items() if name not in _RECOUNTED})
     with ExitStack() as stack:

@@ -304,7 +304,7 @@ def _report_copies(
                 f"{old[n] - new[n]:,} of {old[n]:,}" for n in ("lines", "documents")
             )
             message = "%s: removed copies of training text: %s lines, and %s whole documents."
-            log.info(message, key, lines, documents)
+            log.info(message, key, lines, documents, extra={"workers_repeat_it": True})
 
 
 def _check_has_text(corpus: CorpusFiles, shards: list[Shard]) -> None:

@@ -16,6 +16,7 @@ import pytest
 
 from pretrain.data.sampler.order import DataOrder, MixComponent, streams_of
 from pretrain.data.store import cache, writer
+from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.training.inputs import load_inputs
 from support.corpora import saved_as
 from support.launching import run_process
@@ -349,3 +350,15 @@ def test_a_pair_with_a_text_that_has_no_token_can_be_skipped(workspace):
         "prepare", *CONTRASTIVE, f"data={{train: {path}, bad_records: skip}}"
     ).stdout
     assert "2 documents, 4 lines, 4 tokens; bad records skipped: 1" in printed
+
+
+def test_a_held_out_fraction_encodes_each_document_once(workspace, monkeypatch):
+    encoded, encode = [], Tokenizer.encode_batch
+    monkeypatch.setattr(
+        Tokenizer, "encode_batch", lambda self, texts: encoded.extend(texts) or encode(self, texts)
+    )
+    documents = [f"ba be {' bi' * n} bo" for n in range(40)]
+    corpus = workspace.write("many.txt", "\n\n".join(documents))
+    result = workspace.run("prepare", f"data.train={corpus}", "data.eval=0.3")
+    assert "Tokenizing the held-out part of" in result.stdout
+    assert [encoded.count(document) for document in documents] == [1] * 40

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, RobertaTokenizer
 
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.readers.formats import as_input_file
-from pretrain.data.tokenizer import training
+from pretrain.data.tokenizer import pruning, training
 from pretrain.data.tokenizer.sample import Sample
 from pretrain.training.inputs import load_inputs
 from support.vocabularies import byte_level, save_model, wordpiece
@@ -354,3 +354,9 @@ def test_a_trainer_gets_a_bounded_and_even_amount_of_text_without_spaces(
     trained_on(workspace, "".join(f"{n:03d} {words}\n" for n in range(1000)), algorithm)
     assert len(seen) == pytest.approx(expected, abs=1)
     assert sum(int(text[:3]) < 500 for text in seen) == pytest.approx(expected / 2, abs=1)
+
+
+def test_counting_rare_tokens_encodes_a_common_word_only_until_it_is_frequent():
+    passages = ["a b", "a c a", "b a", "a b d", "a\tb a"]
+    encoded = list(pruning._without_common_words(passages, min_count=2))
+    assert encoded == ["a b", "a c a", "b", "d", "a\tb a"]

@@ -39,7 +39,8 @@ def shards_of(
     def write(folder: Path, scratch: Path) -> None:
         file = by_folder[folder]
         if len(missing) <= FILES_NAMED:
-            log.info("Tokenizing %s (%.1f MB).", file.path, file.path.stat().st_size / 1e6)
+            part = "the held-out part of " if file.hold_out and file.hold_out.is_held_out else ""
+            log.info("Tokenizing %s%s (%.1f MB).", part, file.path, file.path.stat().st_size / 1e6)
         write_shard(scratch, file, tokenizer, separates_lines, progress.update)
         if folder_of(file) != folder:
             raise InputError(f"{file.path} changed while it was read. Retry once it is complete.")

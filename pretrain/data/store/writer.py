@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain, pairwise
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any
@@ -111,16 +111,9 @@ def _encode_batches(
     def encode(batch: list[Fragment]) -> tuple[list[Fragment], list[Any]]:
         return batch, tokenizer.encode_batch(list(map(attrgetter("text"), batch)))
 
-    head = list(islice(batches, 2))
-    if len(head) < 2:
-        yield from map(encode, head)
-        return
     with ThreadPoolExecutor(2) as threads:
-        running = threads.submit(encode, head[0])
-        for batch in chain(head[1:], batches):
-            previous, running = running, threads.submit(encode, batch)
-            yield previous.result()
-        yield running.result()
+        started = (threads.submit(encode, batch) for batch in batches)
+        yield from (each.result() for each, _ in pairwise(chain(started, [None])) if each)
 
 
 def _without_empty_pairs(

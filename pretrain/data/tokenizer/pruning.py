@@ -6,7 +6,7 @@ frequent one. Here a token counts once for each different line that uses it.
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import tokenizers
@@ -14,13 +14,15 @@ import tokenizers
 from pretrain.data.tokenizer.base import SPECIAL_TOKENS
 from pretrain.data.tokenizer.sample import distinct_passages
 
+LONGEST_COUNTED_WORD = 20  # Longer ones seldom repeat, and would only take memory.
+
 
 def without_rare_tokens(
     tokenizer: tokenizers.Tokenizer, texts: Iterable[str], min_count: int, vocab_size: int
 ) -> tokenizers.Tokenizer:
     """Keep single symbols, frequent tokens and their parts, and of those the first `vocab_size`."""
     counts: Counter[int] = Counter()
-    passages = distinct_passages(texts)
+    passages = _without_common_words(distinct_passages(texts), min_count)
     while batch := list(islice(passages, 1000)):
         for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
             counts.update(set(encoding.ids))
@@ -46,3 +48,12 @@ def without_rare_tokens(
     if "merges" in model:
         model["merges"] = [[a, b] for a, b in model["merges"] if {a, b, a + b} <= new_ids.keys()]
     return tokenizers.Tokenizer.from_str(json.dumps(settings))
+
+
+def _without_common_words(passages: Iterable[str], min_count: int) -> Iterator[str]:
+    """Once a word was in `min_count` passages, its tokens are frequent, and need no more counts."""
+    counts: Counter[str] = Counter()
+    for passage in passages:
+        words = [word for word in passage.split(" ") if counts.get(word, 0) < min_count]
+        counts.update({word for word in words if len(word) <= LONGEST_COUNTED_WORD})
+        yield " ".join(words) if passage.isprintable() else passage  # Other spaces may join up.

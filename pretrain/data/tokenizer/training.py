@@ -119,52 +119,48 @@ def _train_wordpiece(texts: Iterable[str], options: _Options) -> Any:
     """Run the library's trainer with its two kinds of randomness removed.
 
     It numbers the `##x` tokens in hash order, and breaks ties between merges by those numbers. It
-    also breaks ties between rare characters in hash order. So a first pass finds those tokens, and
-    the second is given them, and the alphabet, in a fixed order.
+    also breaks ties between rare characters in hash order. So it is given those tokens, and the
+    alphabet, in a fixed order.
     """
     strips = options.strip_accents
     bert = normalizers.BertNormalizer(lowercase=options.lowercase, strip_accents=strips)
     # Stripping accents already makes their composed and decomposed forms equal.
     steps = [*options.turkish_steps(), bert, *[normalizers.NFC()] * (not strips)]
-    normalizer = normalizers.Sequence(steps)
-
-    def train(**settings: Any) -> dict[str, int]:
-        tokenizer = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
-        tokenizer.normalizer = normalizer
-        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        tokenizer.train_from_iterator(
-            _with_short_words(texts), trainers.WordPieceTrainer(show_progress=False, **settings)
-        )
-        return tokenizer.get_vocab(with_added_tokens=False)
-
-    tokens = train(vocab_size=0)
-    if not tokens:
+    normalizer, splitter = normalizers.Sequence(steps), pre_tokenizers.BertPreTokenizer()
+    frequency, inside_words = Counter[str](), set[str]()
+    spaced = Counter(part for text in _with_short_words(texts) for part in text.split(" "))
+    while spaced:  # Emptying it frees the memory for the trainer.
+        part, count = spaced.popitem()
+        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(part)):
+            inside_words.update(word[1:])
+            for character in word:
+                frequency[character] += count
+    if not frequency:
         raise no_text_error()
-    frequency: Counter[str] = Counter()
-    for text in _with_short_words(texts):
-        frequency.update(normalizer.normalize_str(text))
     alphabet: list[str] = []
     inner_tokens: list[str] = []
     room = options.vocab_size - len(SPECIAL_TOKENS)
-    for character in sorted(frequency.keys() & tokens.keys(), key=lambda c: (-frequency[c], c)):
-        inner = [f"##{character}"] if f"##{character}" in tokens else []
+    for character in sorted(frequency, key=lambda c: (-frequency[c], c)):
+        inner = [f"##{character}"] if character in inside_words else []
         if len(alphabet) + len(inner_tokens) + 1 + len(inner) > room:
             break
         alphabet.append(character)
         inner_tokens += inner
-    entries = train(
+    trainer = trainers.WordPieceTrainer(
         vocab_size=options.size_before_pruning,
         min_frequency=options.min_count,
         special_tokens=[*SPECIAL_TOKENS, *sorted(inner_tokens)],
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
+        show_progress=False,
     )
-    tokenizer = tokenizers.Tokenizer(models.WordPiece(entries, unk_token="[UNK]"))
+    trained = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    trained.normalizer, trained.pre_tokenizer = normalizer, splitter
+    trained.train_from_iterator(_with_short_words(texts), trainer)
+    tokenizer = tokenizers.Tokenizer(trained.model)  # In `trained`, the `##x` tokens are special.
     tokenizer.normalizer, tokenizer.decoder = normalizer, decoders.WordPiece()
     short_words = pre_tokenizers.Split(Regex(f".{{{LONGEST_WORDPIECE_WORD}}}"), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.BertPreTokenizer(), short_words]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([splitter, short_words])
     return tokenizer
 
 
