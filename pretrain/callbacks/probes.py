@@ -87,22 +87,20 @@ class TextEncoder:
         distinct = sorted(set(texts), key=lambda text: (-len(text), text))  # This saves padding.
         batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
         round_size, parts = BATCHES_PER_ROUND * group.size, []
-        for first in range(0, len(batches), round_size):
-            self.between_batches()
-            numbers = range(len(batches))[first : first + round_size][group.rank :: group.size]
-            local = {n: self._embed_batch(batches[n], role, max_length) for n in numbers}
-            gathered, _ = gather_views({role: local}, group, "probe", like=torch.empty(0))
-            if group.rank == 0:
-                parts.append(gathered[role].numpy())
+        tokenize = partial(self._tokenize, max_length=max_length)
+        embed, kind = self.objective.embed_texts, "text" if role == PLAIN else role
+        with evaluating(self.objective, self.hardware, uncompiled=self.execution.compile):
+            for first in range(0, len(batches), round_size):
+                self.between_batches()
+                numbers = range(len(batches))[first : first + round_size][group.rank :: group.size]
+                local = {n: embed(batches[n], kind, tokenize) for n in numbers}
+                gathered, _ = gather_views({role: local}, group, "probe", like=torch.empty(0))
+                if group.rank == 0:
+                    parts.append(gathered[role].numpy())
         if group.rank:
             return np.empty(0, np.float32)
         rows = {text: row for row, text in enumerate(distinct)}
         return np.concatenate(parts)[[rows[text] for text in texts]]
-
-    def _embed_batch(self, texts: Sequence[str], role: str, max_length: int) -> Tensor:
-        tokenize = partial(self._tokenize, max_length=max_length)
-        with evaluating(self.objective, self.hardware, uncompiled=self.execution.compile):
-            return self.objective.embed_texts(texts, "text" if role == PLAIN else role, tokenize)
 
     def _tokenize(self, texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
         vocabulary = self.tokenizer.vocabulary
@@ -161,7 +159,7 @@ def score_embeddings(
     if not all(np.isfinite(rows).all() for rows in embeddings.values()):
         return dict.fromkeys(probe.config.metrics, math.nan)
     # The limit covers only libraries that are loaded, and scikit-learn loads SciPy's BLAS.
-    import sklearn.linear_model  # noqa: F401
+    import scipy.linalg  # noqa: F401
 
     # The thread count would change the rounding, and a worker's cores depend on the worker count.
     with threadpool_limits(1, user_api="blas"):

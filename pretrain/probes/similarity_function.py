@@ -17,10 +17,9 @@ class SimilarityFunction:
     name: str = "cosine"
 
     def prepared(self, embeddings: NDArray[np.float32]) -> Rows:
-        from sklearn.preprocessing import normalize
-
         rows = embeddings.astype(np.float64)
-        return np.asarray(normalize(rows)) if self.name == "cosine" else rows
+        norms = np.linalg.norm(rows, axis=1, keepdims=True)
+        return rows / np.where(norms, norms, 1) if self.name == "cosine" else rows
 
     def of_each_pair(self, left: Rows, right: Rows) -> Rows:
         if norm := _NORM_OF_DISTANCE.get(self.name):
