@@ -54,13 +54,6 @@ def summarize(checks: Iterable[Check], replicas_identical: bool) -> dict[str, An
     }
 
 
-def with_checks(summary: dict[str, Any], checks: Iterable[Check]) -> dict[str, Any]:
-    """Add checks of quantities that the summary does not have yet."""
-    added = summarize(checks, replicas_identical=True)
-    passed = summary["passed"] and added["passed"]
-    return summary | {"passed": passed, "checks": summary["checks"] + added["checks"]}
-
-
 def join_summaries(summaries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """One summary for the steps of all stages."""
     stored = (check for summary in summaries for check in summary["checks"])

@@ -8,9 +8,9 @@ build up, and one tolerance serves any number of steps.
 import dataclasses
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -36,10 +36,9 @@ from pretrain.verify.observation import (
     weights_after,
 )
 from pretrain.verify.reference_run import ReferenceRun
-from pretrain.verify.report import join_summaries, summarize, with_checks
+from pretrain.verify.report import Check, join_summaries, summarize
 from pretrain.verify.tolerances import StepChecker, usual_factors
 from pretrain.verify.trials import (
-    ApplyTrial,
     apply_trial,
     check_average,
     check_optimizer,
@@ -132,8 +131,8 @@ def _against_reference(trainer: Trainer, last_step: int, notes: list[str]) -> di
         return expected
 
     trial = reference.apply_trial if reference else None
-    summary = _compare_steps(trainer, last_step, expected_step, trial, False, Rounding())
-    summary = with_checks(summary, check_average(trainer))
+    trials = chain(check_optimizer(trainer, trial, exact=False), check_average(trainer))
+    summary = _compare_steps(trainer, last_step, expected_step, trials, False, Rounding())
     notes += notes_on_optimizer(config, not reference or reference.has_own_optimizer)
     if config.train.loss_normalization == "local" and not summary["passed"]:
         notes.append(_local_note(summary))
@@ -179,11 +178,9 @@ def _against_one_worker(trainer: Trainer, last_step: int, rounding: float) -> di
         return expected, lambda update: weights_after(single.objective, update, single.apply_update)
 
     torch.set_num_threads(trainer.hardware.threads)
-    is_bitwise = trainer.plan.config.execution.bitwise
-    trial = partial(apply_trial, single) if single else None
-    return _compare_steps(
-        trainer, last_step, expected_step, trial, is_bitwise, Rounding(0, rounding)
-    )
+    exact = trainer.plan.config.execution.bitwise
+    trials = check_optimizer(trainer, partial(apply_trial, single) if single else None, exact)
+    return _compare_steps(trainer, last_step, expected_step, trials, exact, Rounding(0, rounding))
 
 
 def _single_plan(trainer: Trainer) -> Plan:
@@ -199,7 +196,7 @@ def _compare_steps(
     trainer: Trainer,
     last_step: int,
     expected_step: Callable[[Tensors], Expected | None],
-    expected_trial: ApplyTrial | None,
+    trials: Iterator[Check],  # They are taken after the last step.
     exact: bool,
     rounding: Rounding,
 ) -> dict[str, Any]:
@@ -225,7 +222,7 @@ def _compare_steps(
         digests = group.gather_values("weights", weights_digest(trainer.objective))
         unequal_buffers.update(buffers_that_differ(trainer.objective, group))
         replicas_identical &= len(set(digests)) == 1 and not unequal_buffers
-    checks.extend(check_optimizer(trainer, expected_trial, exact))
+    checks.extend(trials)
     summary = summarize(checks, replicas_identical) | {
         "rounding": rounding.gradient,
         "has_gradient": has_gradient,

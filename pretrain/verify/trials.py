@@ -130,13 +130,10 @@ def check_schedule(trainer: Trainer, config: Config) -> Check:
         trainer.apply_update()
         for rate in {group["lr"] for group in trainer.optimizer.param_groups}:
             error = abs(rate - expected(step)) / (config.optimizer.lr or 1)
-            detail = f"{rate:.6g} where {expected(step):.6g} is right"
+            is_right = error <= RATE_TOLERANCE
+            detail = None if is_right else f"{rate:.6g} where {expected(step):.6g} is right"
             shown = error if math.isfinite(error) else None
-            checks.append(
-                Check(
-                    "lr", step, shown, RATE_TOLERANCE, None if error <= RATE_TOLERANCE else detail
-                )
-            )
+            checks.append(Check("lr", step, shown, RATE_TOLERANCE, detail))
     return max(checks, key=lambda check: check.severity)
 
 
@@ -155,14 +152,12 @@ def notes_on_optimizer(config: Config, has_reference: bool) -> Iterator[str]:
         yield "The weight decay is too small to show, so the weights row proves nothing about it."
 
 
-def check_average(trainer: Trainer) -> list[Check]:
+def check_average(trainer: Trainer) -> Iterator[Check]:
     """Every worker checks its average, and gets the checks of all."""
-    options = trainer.plan.config.optimizer.averaging
-    if options is None:
-        return []
-    local = [asdict(check) for check in _average_trials(trainer, options)]
-    by_rank = trainer.group.gather_values("average checks", local)
-    return [Check(**check) for checks in by_rank for check in checks]
+    if options := trainer.plan.config.optimizer.averaging:
+        local = [asdict(check) for check in _average_trials(trainer, options)]
+        for checks in trainer.group.gather_values("average checks", local):
+            yield from (Check(**check) for check in checks)
 
 
 def _average_trials(trainer: Trainer, options: AveragingConfig) -> Iterator[Check]:
