@@ -12,7 +12,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 _USUAL = gc.get_threshold()
-_RARELY = (100_000, *_USUAL[1:])
+_RARELY = (2_000_000, *_USUAL[1:])
 
 
 def usable_core_count(cgroup_root: Path = CGROUP_ROOT) -> int:
@@ -43,8 +43,9 @@ def collect_rarely() -> None:
 
 
 def collect_as_usual() -> None:
-    """Call this before the first step, because garbage may hold large tensors from then on."""
+    """Call this before a model is built, because garbage may hold large tensors from then on."""
     if gc.get_threshold() == _RARELY:
+        gc.freeze()  # No collection needs to look at what the imports have made.
         gc.set_threshold(*_USUAL)
 
 

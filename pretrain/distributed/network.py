@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ def new_server(address: str, port: int = 0) -> Any:
         server = make_server((address, port))
         server.daemon_threads = True
         server.handle_error = lambda *_: None  # A worker may die in the middle of a request.
+        server.serve_forever = partial(server.serve_forever, 0.05)  # A stop waits for this poll.
         return server, server.server_address[1]
 
     http_server.find_port = bind

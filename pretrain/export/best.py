@@ -157,17 +157,10 @@ def pin_exports(output_dir: Path, run_state: State) -> None:
     for folder in [output_dir / BEST_FOLDER, *sorted(history.glob("[!.]*"))]:
         if not (record := _intact_record(folder)):
             continue
-        twins = (
-            p
-            for p in store.pinned()
-            if (p.step, p.state.best_by) == (record.step, record.criterion)
-        )
-        if not any(map(_is_intact, twins)):
-            rows = (
-                sample_rows(log_file, record.step)
-                if (log_file := output_dir / METRICS_FILE).exists()
-                else []
-            )
+        same_step = (each for each in store.pinned() if each.step == record.step)
+        if not any(_is_intact(p) for p in same_step if p.state.best_by == record.criterion):
+            log_file = output_dir / METRICS_FILE
+            rows = sample_rows(log_file, record.step) if log_file.exists() else []
             changes = {
                 "step": record.step,
                 "tokens": int(rows[-1]["tokens"]) if rows else 0,
@@ -177,9 +170,8 @@ def pin_exports(output_dir: Path, run_state: State) -> None:
                 "average": None,
                 "exports_average": False,
             }
-            pinned = store.write(
-                run_state.model_copy(update=changes), partial(_copy_as_model, folder)
-            )
+            state = run_state.model_copy(update=changes)
+            pinned = store.write(state, partial(_copy_as_model, folder))
             if folder.name == "dropped":
                 store.drop(pinned)
         if folder.parent == history:
@@ -189,9 +181,8 @@ def pin_exports(output_dir: Path, run_state: State) -> None:
 
 
 def _copy_as_model(export: Path, checkpoint: Path) -> None:
-    _copy_plain_files(
-        export, checkpoint / MODEL_FOLDER, [RECORD_FILE, "README.md", "training-curves.png"]
-    )
+    left_out = [RECORD_FILE, "README.md", "training-curves.png"]
+    _copy_plain_files(export, checkpoint / MODEL_FOLDER, left_out)
 
 
 def _copy_plain_files(folder: Path, target: Path, left_out: list[str]) -> None:

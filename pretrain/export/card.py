@@ -3,7 +3,9 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,7 +16,7 @@ from pretrain.config.keys import shareable
 from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
 from pretrain.errors import InputError, first_line
 from pretrain.files import value_digest, write_atomically
-from pretrain.models.export import transformers4_note
+from pretrain.models.architectures.registry import ARCHITECTURES
 from pretrain.models.sentence_folder import MODULES_FILE
 from pretrain.monitoring.curves import draw_curves
 from pretrain.monitoring.metrics import Row, headline_metrics, metric_names, sample_rows
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 CURVES_FILE = "training-curves.png"
 FEWEST_STEPS_DRAWN = 20  # A shorter run is a trial, which should not have to wait for a picture.
 PROBE_PREFIXES = (METRIC_PREFIX, STEP_0_PREFIX, CHANCE_PREFIX)
+_NEWER_ACTIVATIONS = ("hardswish", "sqrtsoftplus")
 _MOST_PANELS = 12
 _MOST_EVALUATIONS_LISTED = 11
 _CHECKSUM_LINE = "<!-- Rewritten at each export until you edit it. {} -->\n"
@@ -42,6 +45,24 @@ def write_model_card(folder: Path, weights: Weights) -> None:
     code = loading_code(folder, '"path/to/this/folder"')
     text = _render(weights, model_class_in(folder), code, note, list(sections))
     write_atomically(path, text + _CHECKSUM_LINE.format(value_digest(text)))
+
+
+def transformers4_note(fields: Mapping[str, Any]) -> str | None:
+    """A note for the model card, if version 4 would misread the config.json that holds `fields`."""
+    names = []
+    with suppress(KeyError, TypeError, ZeroDivisionError):  # Any model type or file may come here.
+        names += ARCHITECTURES[fields["model_type"]].misread_fields(fields)
+    names += [n for n, value in fields.items() if value in _NEWER_ACTIVATIONS]
+    if fields.get("is_causal"):
+        names.append("is_causal")
+    if "rope_parameters" not in fields and "relative" in str(fields.get("position_embedding_type")):
+        names.append("position_embedding_type")  # Only version 4 has relative positions in BERT.
+    if not names:
+        return None
+    return (
+        "Load this model with transformers 5 or later. Version 4 does not read its "
+        f"`{'` and `'.join(names)}` in the same way, and would give other outputs or fail."
+    )
 
 
 def loading_code(folder: Path, quoted_path: str) -> list[str]:

@@ -48,14 +48,13 @@ def _copy_model(weights: Weights, folder: Path) -> None:
     for name in weights.files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(weights.model_folder / name, folder / name)
-    config = weights.config
     model_type = read_fields(weights.model_folder, "CHECKPOINT").get("model_type")
-    if str(model_type) not in ARCHITECTURES or config.model.trust_code_from:
+    if str(model_type) not in ARCHITECTURES or weights.config.model.trust_code_from:
         return  # A custom objective or custom code built the model, so its limits are unknown.
     # The tokenizer is written anew, since an earlier release or someone else may have saved it.
-    Tokenizer(weights.model_folder)  # If it is damaged, the error names the checkpoint.
+    stored = Tokenizer(weights.model_folder)
     model_config = read_config(weights.model_folder, "CHECKPOINT")
-    tokenizer = tokenizer_for_export(Tokenizer(folder), model_config, config.data.segments)
+    tokenizer = tokenizer_for_export(stored, model_config, weights.config.data.segments)
     for name in weights.files:
         if Path(name).name == SETTINGS_FILE:
             tokenizer.save_pretrained((folder / name).parent)

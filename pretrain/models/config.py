@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForMaskedLM, PreTrainedConfig
-from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pretrain.config import registry
@@ -439,6 +438,8 @@ def _merged_rotation(current: dict[str, Any], given: dict[str, Any], key: str) -
 
 def _expected_value(name: str, value: Any) -> str | None:
     """What an invalid value should be. transformers checks these limits late or not at all."""
+    from transformers.activations import ACT2FN  # This is slow to import, and exports need none.
+
     is_number = type(value) in (int, float)
     if name in _SIZES and not (type(value) is int and 0 < value <= _SIZES[name]):
         return f"a whole number above 0 and at most {_SIZES[name]:,}"

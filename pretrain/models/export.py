@@ -1,17 +1,13 @@
 """What an export holds for one network, so that transformers 4.57 and 5 give the same outputs."""
 
 import hashlib
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pretrain.models.architectures.registry import ARCHITECTURES, architecture_of, output_bias_names
+from pretrain.models.architectures.registry import architecture_of, output_bias_names
 from pretrain.models.weights import record_of
-
-_NEWER_ACTIVATIONS = ("hardswish", "sqrtsoftplus")
 
 
 def export_tensors(network: Any, trained: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -44,24 +40,6 @@ def _with_shared_bias(config: Any, tensors: dict[str, Tensor]) -> dict[str, Tens
 def add_transformers4_fields(config: Any) -> None:
     """Repeat the settings that version 4 reads under other names. Version 5 ignores those."""
     config.update(architecture_of(config).transformers4_fields(config.to_dict()))
-
-
-def transformers4_note(fields: Mapping[str, Any]) -> str | None:
-    """A note for the model card, if version 4 would misread the config.json that holds `fields`."""
-    names = []
-    with suppress(KeyError, TypeError, ZeroDivisionError):  # Any model type or file may come here.
-        names += ARCHITECTURES[fields["model_type"]].misread_fields(fields)
-    names += [n for n, value in fields.items() if value in _NEWER_ACTIVATIONS]
-    if fields.get("is_causal"):
-        names.append("is_causal")
-    if "rope_parameters" not in fields and "relative" in str(fields.get("position_embedding_type")):
-        names.append("position_embedding_type")  # Only version 4 has relative positions in BERT.
-    if not names:
-        return None
-    return (
-        "Load this model with transformers 5 or later. Version 4 does not read its "
-        f"`{'` and `'.join(names)}` in the same way, and would give other outputs or fail."
-    )
 
 
 def weights_digest(module: torch.nn.Module) -> str:

@@ -31,6 +31,7 @@ from pretrain.models.source import ModelSource, open_source
 from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
+from pretrain.resources import collect_as_usual
 
 EXAMPLES_MEASURED = 4096
 
@@ -136,6 +137,7 @@ class RunInputs:
         )
 
     def build_objective(self) -> Objective:
+        collect_as_usual()
         torch.manual_seed(torch_seed(self.config.seed, "weights"))
         objective = self.objective_class(self.options, self.source, self.tokenizer.vocabulary)
         objective.use_tokenizer(self.tokenizer)

@@ -23,7 +23,6 @@ from pretrain.objectives.base import Batch, CoupledObjective, Objective, Outcome
 from pretrain.optim.averaging import WeightAverage
 from pretrain.optim.registry import build_optimizer, grow_state, restore_optimizer
 from pretrain.randomness import torch_seed
-from pretrain.resources import collect_as_usual
 from pretrain.training.batches import MicroBatch, StepBatches, prefetch_process_count
 from pretrain.training.evaluation import gather_extras
 from pretrain.training.hardware import GpuTimer, GpuTiming, claim_hardware, overlaps_allreduce
@@ -81,7 +80,6 @@ class Trainer:
         if prefetch:
             self.batches.prefetch(prefetch_process_count(config.execution, device))
         attach_encoders(self.objective, config.execution)
-        collect_as_usual()
         self.optimizer = build_optimizer(config.optimizer, self.objective, group)
         self.average = WeightAverage(config.optimizer.averaging, self.objective, plan.step_count)
         # The real tokens and the FLOPs of the current step, on this worker and on all workers.

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from pretrain.models.export import transformers4_note
+from pretrain.export.card import transformers4_note
 from support import transformers_outputs
 from support.published import fields_in, publish, starting_from
 from support.workspace import CONTRASTIVE, ELECTRA, MODERNBERT
