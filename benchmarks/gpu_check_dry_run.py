@@ -26,7 +26,7 @@ def dry_run(*settings: str) -> Any:
 
 if __name__ == "__main__":
     # Each worker gets more examples than fit on any GPU, so that memory limits the suggestion.
-    share = 16 * load_config(sys.argv[1], sys.argv[2:]).execution.micro_batch_size
+    share = 16 * load_config(sys.argv[1], sys.argv[2:]).micro_batch_size
     batch = f"train.batch_size={share * WORKER_COUNT}"
     size = dry_run(batch)["suggested_micro_batch_size"]
     dry_run(batch, f"execution.micro_batch_size={size}")

@@ -84,7 +84,7 @@ def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
         str(folder),
         plan.step_count,
         batch_size,
-        config.execution.micro_batch_size,
+        config.micro_batch_size,
         config.execution.precision,
         config.execution.device,
         config.optimizer.lr,

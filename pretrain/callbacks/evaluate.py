@@ -60,7 +60,7 @@ class Samples(Callback):
             for row in rows
         )
         hardware.seed_dropout(torch_seed(self.config.seed, "samples"))
-        with evaluating(objective, hardware, uncompiled=self.config.execution.compile):
+        with evaluating(objective, hardware):
             lines = list(objective.samples(batches, self.plan.inputs.tokenizer.transformers))
         if lines:
             shown = (printable(line).replace("\n", "\\n") for line in lines)

@@ -16,7 +16,7 @@ from pretrain.data.summary import counted, describe_data, describe_examples, des
 from pretrain.export.card import loading_code
 from pretrain.monitoring.metrics import format_baselines, is_baseline
 from pretrain.optim.schedules import warmup_length
-from pretrain.training.hardware import describe_arithmetic, precision_warning
+from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.plan import Plan
 from pretrain.training.stop import HOSTS_CHANGED
 from pretrain.training.trainer import Trainer
@@ -95,7 +95,7 @@ def describe_run(trainer: Trainer) -> None:
         plan.epochs_after(plan.step_count),
         counted(trainer.group.size, "workers"),
         hardware.device.type,
-        hardware.precision,
+        hardware.precision + ", compiled" * hardware.compiles,
         counted(hardware.threads, "threads"),
     )
     if (frozen_steps := config.train.embeddings_only_steps) >= plan.step_count:
@@ -106,8 +106,6 @@ def describe_run(trainer: Trainer) -> None:
         log.info(stage_table(stage_summaries(plan)))
     for stage in plan.timeline.stages[len(spans) :]:
         log.warning("The run ends before the phase that starts at step %d.", stage.first_step)
-    if warning := precision_warning(config.execution, hardware):
-        log.warning(warning)
     longest = plan.step(max((steps for _, steps in spans), key=len)[-1])
     _warn_of_idle_workers(longest.batch_size, longest.sampler.micro_batch_size, trainer.group.size)
     arithmetic = describe_arithmetic(config.execution, hardware)

@@ -26,7 +26,6 @@ from pretrain.config.probes import (
     metric_at_size,
     score_name,
 )
-from pretrain.config.schema import ExecutionConfig
 from pretrain.data.examples.base import padded_length
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.distributed.group import Group
@@ -58,7 +57,7 @@ class Probes(Callback):
         encoder = TextEncoder(
             trainer.objective,
             self.plan.inputs.tokenizer,
-            self.plan.step(self.step).stage.config.execution,
+            self.plan.step(self.step).stage.config.micro_batch_size,
             trainer.hardware,
             trainer.group,
             self.run.stop.interrupt_evaluation,
@@ -76,20 +75,23 @@ class TextEncoder:
 
     objective: Objective
     tokenizer: Tokenizer
-    execution: ExecutionConfig
+    micro_batch_size: int
     hardware: Hardware
     group: Group
     between_batches: Callable[[], None] = lambda: None
 
     def embed(self, texts: Sequence[str], role: str, max_length: int) -> NDArray[np.float32]:
         """Returns a row for each text on worker 0, and no rows on the other workers."""
-        group, size = self.group, self.execution.micro_batch_size
-        distinct = sorted(set(texts), key=lambda text: (-len(text), text))  # This saves padding.
-        batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+        group, distinct = self.group, sorted(set(texts), key=lambda text: (-len(text), text))
+        batches, start = [], 0
+        while start < len(distinct):  # Short texts fill a micro-batch of about as many tokens.
+            length = min(max_length, len(distinct[start]) // 2 + 2)
+            batches.append(distinct[start : start + self.micro_batch_size * max_length // length])
+            start += len(batches[-1])
         round_size, parts = BATCHES_PER_ROUND * group.size, []
         tokenize = partial(self._tokenize, max_length=max_length)
         embed, kind = self.objective.embed_texts, "text" if role == PLAIN else role
-        with evaluating(self.objective, self.hardware, uncompiled=self.execution.compile):
+        with evaluating(self.objective, self.hardware):
             for first in range(0, len(batches), round_size):
                 self.between_batches()
                 numbers = range(len(batches))[first : first + round_size][group.rank :: group.size]

@@ -39,6 +39,7 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "train": {"tokens": None, "embeddings_only_steps": 0, "early_stopping": None},
     "execution": {
         **dict.fromkeys(["prefetch_processes", "overlap_allreduce", "keep_best", "keep_best_mode"]),
+        "micro_batch_tokens": None,
         "log_norms_by_layer": False,
         "spike_threshold": 6.0,
         "trackers": [],

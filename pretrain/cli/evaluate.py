@@ -65,7 +65,7 @@ def _evaluate(config: Config, is_named: bool, group: Group) -> None:
     model = load_model(config, is_named, group)
     model.announce()
     inputs, hardware = model.inputs, claim_hardware(config.execution, group)
-    with explaining_out_of_memory(config.execution):
+    with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
         for network in () if inputs.source.accepts_differences else objective.networks().values():
             require_trained(network, "model.init_from")
@@ -122,10 +122,12 @@ def _score(config: Config, is_named: bool, group: Group) -> None:
     probes, model = _load_probes(config, is_named, group)
     model.announce()
     inputs, hardware = model.inputs, claim_hardware(config.execution, group)
-    with explaining_out_of_memory(config.execution):
+    with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
         attach_encoders(objective, config.execution)
-        encoder = TextEncoder(objective, inputs.tokenizer, config.execution, hardware, group)
+        encoder = TextEncoder(
+            objective, inputs.tokenizer, inputs.config.micro_batch_size, hardware, group
+        )
         # The model is scored as it is, although training might change its similarity function.
         stored = read_sentence_model(inputs.source) or SentenceModel()
         metrics = score_probes(probes, encoder, SimilarityFunction(stored.similarity_function))

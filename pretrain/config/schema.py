@@ -16,7 +16,9 @@ from pydantic import (
     Discriminator,
     Field,
     GetPydanticSchema,
+    PlainValidator,
     Tag,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -47,6 +49,7 @@ from pretrain.config.values import (
     Ratio,
     Section,
     Text,
+    final_value,
 )
 from pretrain.errors import SettingError
 from pretrain.objectives.options import CUSTOM, CustomOptions, ObjectiveOptions, kind_name
@@ -228,6 +231,12 @@ def _auto_or_count(value: object) -> object:
     raise ValueError(f"expected 'auto' or a number of threads, got '{value}'.")
 
 
+def _or_auto(kind: Any) -> PlainValidator:
+    """A wrong value gets the message of `kind` alone, and not one for each side of the union."""
+    adapter = TypeAdapter(kind)
+    return PlainValidator(lambda x: x if x == "auto" else adapter.validate_python(x))
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value or []
 
@@ -235,12 +244,17 @@ def _as_list(value: object) -> object:
 class ExecutionConfig(Section):
     """These keys set how the run is executed. You can change them when you resume a run."""
 
-    micro_batch_size: FreeAndPerPhase[Count] = 16
-    """The examples in one forward pass. It need not divide the batch size. Changing it changes the
-    dropout masks. With `train.loss_normalization: local`, a resume cannot change it."""
+    micro_batch_size: FreeAndPerPhase[Annotated[Literal["auto"] | Count, _or_auto(Count)]] = "auto"
+    """The examples in one forward pass. It need not divide the batch size. `auto` cuts the batch
+    into 1, 2, 4 or more equal parts of at most `micro_batch_tokens`. Changing it changes the
+    dropout masks. With `train.loss_normalization: local`, `auto` is 16, and a resume cannot change
+    it."""
+    micro_batch_tokens: Count | None = None
+    """The most tokens in an `auto` micro-batch, if each example had `data.max_length`. The
+    [default](speed.md#defaults) follows the model's size and the kind of device."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
-    """`auto` is `bf16` on a GPU that supports it, and `fp32` elsewhere. `bf16` and `fp16` compute
-    in that type and keep the weights in fp32. `fp64` is for checking results."""
+    """`auto` is `bf16` on a GPU or CPU that multiplies it natively, and `fp32` elsewhere. `bf16`
+    and `fp16` compute in that type and keep the weights in fp32. `fp64` is for checking results."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` uses the host's GPUs if it has any."""
     threads: Annotated[Literal["auto"] | int, BeforeValidator(_auto_or_count)] = "auto"
@@ -250,8 +264,9 @@ class ExecutionConfig(Section):
     """Sum gradients as integers, so that every worker count gives bit-identical weights."""
     tf32: bool = False
     """On a GPU, run fp32 matrix multiplications in TF32, which has a 10-bit mantissa."""
-    compile: bool = False
-    """Compile the layers with `torch.compile`. This is meant for GPUs."""
+    compile: Annotated[Literal["auto"] | bool, _or_auto(bool)] = "auto"
+    """Compile the layers with `torch.compile`. `auto` does if the run is
+    [long enough](speed.md#defaults) to repay it."""
     activation_checkpointing: bool = False
     """Save memory by recomputing each layer in the backward pass."""
     vocabulary_chunk_size: Count | None = None
@@ -423,6 +438,15 @@ class Config(Section):
             raise SettingError(
                 "train", "the run has no length. Set train.steps or train.epochs, or train.tokens."
             )
+
+    @property
+    def micro_batch_size(self) -> int:
+        """A power of two of micro-batches is shared evenly by the usual numbers of workers."""
+        if (size := self.execution.micro_batch_size) != "auto":
+            return size
+        most = max(1, (self.execution.micro_batch_tokens or 1) // self.data.max_length)
+        batch_size = int(final_value(self.train.batch_size))
+        return math.ceil(batch_size / (1 << (math.ceil(batch_size / most) - 1).bit_length()))
 
     def value_of(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)

@@ -248,7 +248,7 @@ def _attend(
     weights = (scores if bias is None else scores.add_(bias)).softmax(dim=-1)
     mask = draw_mask(weights.shape, rate, weights.device)
     if mask.kept is None:
-        return weights @ value
+        return torch.matmul(weights, value)
     return ((weights * mask.kept) @ value).mul_(mask.scale)  # The output is the smaller tensor.
 
 

@@ -241,7 +241,7 @@ class Encoder:
             zip(
                 layers,
                 self._rotations(layers, embedded, attention),
-                self._relative_positions(attention, dtype) or [None] * len(layers),
+                self._relative_positions(attention, dtype, len(layers)),
                 strict=True,
             )
         )
@@ -259,7 +259,7 @@ class Encoder:
             hidden = self._run(stack, hidden, attention, wanted)
         hidden, norm = hidden.to(embedded.dtype), self.layers.final_norm
         hidden = base.get_submodule(norm)(hidden) if norm else hidden
-        return hidden if places is wanted else hidden.index_select(0, places)
+        return hidden if places is None or places is wanted else hidden.index_select(0, places)
 
     def _rotations(
         self, layers: Sequence[Layer], embedded: Tensor, attention: Attention
@@ -272,10 +272,10 @@ class Encoder:
         return [rotations.get(layer.rotation_kind) for layer in layers]
 
     def _relative_positions(
-        self, attention: Attention, dtype: torch.dtype
-    ) -> list[RelativePositions]:
+        self, attention: Attention, dtype: torch.dtype, layer_count: int
+    ) -> list[RelativePositions | None]:
         if not self.layers.relative_positions:
-            return []
+            return [None] * layer_count
         reach, device = attention.longest, attention.layout.device
         by_layer = self.layers.relative_positions(
             self.base, torch.arange(-reach, reach, device=device)

@@ -40,9 +40,10 @@ _TITLES = {
 def dry_run(config: Config, group: Group, as_json: bool = False) -> None:
     # Steps in which all weights train take the most time and memory, so those are measured.
     config = config.with_values({"train.embeddings_only_steps": 0})
+    plan = plan_run(config)
     with (
-        explaining_out_of_memory(config.execution),
-        closing(Trainer(plan_run(config), group, prefetch=False)) as trainer,
+        explaining_out_of_memory(plan.config.execution),
+        closing(Trainer(plan, group, prefetch=False)) as trainer,
     ):
         best_criterion(trainer)  # These refuse a metric that the run would not have.
         stopping_criterion(trainer)

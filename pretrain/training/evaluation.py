@@ -25,11 +25,9 @@ ROUNDS_BETWEEN_CALLS = 4  # The micro-batches that a worker evaluates between tw
 
 
 @contextmanager
-def evaluating(
-    objective: Objective, hardware: Hardware, uncompiled: bool = False
-) -> Iterator[None]:
-    """`uncompiled` keeps unusual shapes from using up the compiler's graphs of a compiled model."""
-    stance = torch.compiler.set_stance("force_eager") if uncompiled else nullcontext()
+def evaluating(objective: Objective, hardware: Hardware) -> Iterator[None]:
+    """An evaluation is too short to repay compiling graphs for it."""
+    stance = torch.compiler.set_stance("force_eager") if hardware.compiles else nullcontext()
     was_training = objective.training
     objective.eval()
     try:
@@ -121,7 +119,7 @@ def _rounds(
     config: Config, objective: Objective, sets: Mapping[str, ExampleSet], worker_count: int
 ) -> Iterator[list[_Task]]:
     """The micro-batches of all sets, in rounds. A round has whole pools, and a few per worker."""
-    size, count = config.execution.micro_batch_size, 0
+    size, count = config.micro_batch_size, 0
     tasks: list[_Task] = []
     for name, examples in sets.items():
         draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
@@ -197,7 +195,7 @@ def _pools(config: Config, objective: Objective, draws: Draws) -> Iterator[Draws
         # A pool has as many negatives as a training batch. Neighbours go into different pools.
         count = math.ceil(len(draws) / final_value(config.train.batch_size))
         return (draws[first::count] for first in range(count))
-    size = config.execution.micro_batch_size
+    size = config.micro_batch_size
     return (draws[start : start + size] for start in range(0, len(draws), size))
 
 

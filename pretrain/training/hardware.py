@@ -25,6 +25,7 @@ from pretrain.errors import PretrainError, SettingError
 from pretrain.models import linear
 from pretrain.models.compiling import is_too_many_graphs
 from pretrain.resources import cpu_quota, keep_freed_memory, usable_core_count
+from pretrain.training.defaults import has_gpus
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Hardware:
     device: torch.device
     precision: str
     threads: int
+    compiles: bool = False
 
     def autocast(self) -> AbstractContextManager[object]:
         dtype = _AUTOCAST_TYPES.get(self.precision)
@@ -66,14 +68,13 @@ class Hardware:
 
 def uses_gpus(execution: ExecutionConfig, local_worker_count: int) -> bool:
     """If there are more workers than GPUs, the workers share them."""
-    gpu_count = 0 if execution.device == "cpu" else torch.cuda.device_count()
-    if execution.device == "cuda" and not gpu_count:
+    if execution.device == "cuda" and not has_gpus(execution):
         raise SettingError(
             "execution.device",
             f"this host has no GPU for its {local_worker_count} worker(s). Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, or set it to cpu.",
         )
-    return gpu_count > 0
+    return has_gpus(execution)
 
 
 def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
@@ -89,8 +90,8 @@ def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
     torch.set_num_threads(threads)
     precision: str = execution.precision
     if precision == "auto":
-        precision = "bf16" if has_bf16(device) else "fp32"
-    return Hardware(device, precision, threads)
+        precision = "bf16" if all(group.gather_values("bf16", has_bf16(device))) else "fp32"
+    return Hardware(device, precision, threads, execution.compile is True)
 
 
 def _cores_for_this_worker(group: Group) -> int:
@@ -110,7 +111,10 @@ def _cores_for_this_worker(group: Group) -> int:
 
 
 def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Whether the device multiplies bf16 natively. Other CPUs emulate it, more slowly than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
 
 
 def gpu_peak_flops(name: str, precision: str = "bf16", tf32: bool = False) -> float | None:
@@ -139,18 +143,6 @@ def peak_flops(execution: ExecutionConfig, hardware: Hardware) -> float | None:
         return measure_cpu_peak_flops(hardware.threads) if hardware.precision == "fp32" else None
     # This is the bf16 peak in any precision, so that the metric shows how much of the GPU is used.
     return gpu_peak_flops(torch.cuda.get_device_name(hardware.device))
-
-
-def precision_warning(execution: ExecutionConfig, hardware: Hardware) -> str | None:
-    if hardware.precision != "fp32" or not has_bf16(hardware.device):
-        return None
-    name = torch.cuda.get_device_name(hardware.device)
-    present, best = gpu_peak_flops(name, "fp32", execution.tf32), gpu_peak_flops(name)
-    factor = f"{best / present:.0f} times as fast" if present and best else "much faster"
-    return (
-        f"This run computes in fp32, and the {name} multiplies matrices {factor} in bf16. Set "
-        "execution.precision=auto."
-    )
 
 
 def _claim_gpu(execution: ExecutionConfig, group: Group) -> torch.device:
@@ -210,6 +202,7 @@ def describe_arithmetic(execution: ExecutionConfig, hardware: Hardware) -> dict[
     return {
         "execution.micro_batch_size": str(execution.micro_batch_size),
         "execution.precision": hardware.precision,
+        "execution.compile": str(execution.compile).lower(),
         "execution.tf32": str(execution.tf32).lower(),
         "execution.vocabulary_chunk_size": str(execution.vocabulary_chunk_size or "null"),
         "execution.threads": str(hardware.threads),
@@ -242,9 +235,10 @@ def explaining_out_of_memory(execution: ExecutionConfig) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         size = execution.micro_batch_size
-        remedy = (
-            f"Lower execution.micro_batch_size from {size}; the batch of a step stays the same."
+        setting = (
+            f"tokens from {execution.micro_batch_tokens}" if size == "auto" else f"size from {size}"
         )
+        remedy = f"Lower execution.micro_batch_{setting}; the batch of a step stays the same."
         if size == 1:
             remedy = (
                 "execution.micro_batch_size is 1, so set execution.activation_checkpointing, or "
@@ -291,10 +285,9 @@ def idle_warning(timings: list[GpuTiming], execution: ExecutionConfig) -> str | 
             "A custom objective also needs prefetches_batches = True."
         )
     if device - launch < min(MIN_QUEUE_SECONDS, MIN_QUEUE_SHARE * device):
-        can_compile = not (execution.compile or execution.bitwise)
         return (
             "The GPU waits for the host, because it runs kernels faster than they are launched. "
-            f"Raise execution.micro_batch_size from {execution.micro_batch_size}"
-            f"{', or set execution.compile=true' * can_compile}. --dry-run suggests a size."
+            f"Raise execution.micro_batch_size from {execution.micro_batch_size}. --dry-run "
+            "suggests a size."
         )
     return None

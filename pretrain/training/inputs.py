@@ -32,6 +32,7 @@ from pretrain.objectives.base import Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
 from pretrain.resources import collect_as_usual
+from pretrain.training.defaults import with_micro_batch_tokens
 
 EXAMPLES_MEASURED = 4096
 
@@ -162,8 +163,10 @@ def load_inputs(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if checkpoint:
-        return _stored_inputs(config, checkpoint, weights or checkpoint.weights())
-    return _new_inputs(config)
+        inputs = _stored_inputs(config, checkpoint, weights or checkpoint.weights())
+    else:
+        inputs = _new_inputs(config)
+    return replace(inputs, config=with_micro_batch_tokens(inputs.config, inputs.source.config))
 
 
 def _new_inputs(config: Config) -> RunInputs:

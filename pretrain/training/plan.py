@@ -21,6 +21,7 @@ from pretrain.objectives.registry import find_objective
 from pretrain.optim.schedules import continuing_rate, default_warmup, rate_factor, warmup_length
 from pretrain.probes.base import Probe
 from pretrain.probes.registry import check_probes_fit, read_probes
+from pretrain.training.defaults import repays_compiling
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
 from pretrain.training.stage import MOST_STEPS, StepPlan
 from pretrain.training.timeline import Timeline
@@ -182,7 +183,12 @@ def plan_with(
         kept = checkpoint and warmup_length(checkpoint.config.schedule)
         warmup = default_warmup(total_steps) if kept is None else kept
         schedule = schedule.with_values({"warmup_steps": warmup})
-    planned = timeline.config.with_values({"schedule": schedule})
+    planned = timeline.with_micro_batch_sizes().with_values({"schedule": schedule})
+    if config.execution.compile == "auto":
+        tokens = float(timeline.amount_after(timeline.step_count, "tokens"))
+        choice = {"execution.compile": repays_compiling(config, inputs.source.config, tokens)}
+        planned = planned.with_values(choice)
+        inputs = replace(inputs, config=inputs.config.with_values(choice))
     return Plan(planned, inputs, timeline, checkpoint, probes, restarts)
 
 

@@ -76,8 +76,8 @@ def _train_with_these_workers(source: ConfigSource, group: Group, launch: _Launc
         source = inherit(source, checkpoint)
         config = source.validate()
         config.require_length()
-        stack.enter_context(explaining_out_of_memory(config.execution))
         plan = plan_run(config, checkpoint, launch.accepts_changed_data)
+        stack.enter_context(explaining_out_of_memory(plan.config.execution))
         group.gather_values("data ready", None)  # Preparing data is the only part without a limit.
         stop = StopControl(config, group, launch.request, launch.started_at)
         timeout = config.execution.hang_timeout_seconds

@@ -78,7 +78,7 @@ class Timeline:
             stage.period.order,
             stage.first_row + stage.rows_until(number),
             stage.batch_sizes.count(number),
-            stage.config.execution.micro_batch_size,
+            stage.config.micro_batch_size,
             # Under `local` normalization, the loss depends on which rows share a micro-batch.
             sorts_by_length=stage.config.train.loss_normalization == "global",
             examples=stage.period.examples,
@@ -105,6 +105,15 @@ class Timeline:
         pairs = pairwise(self.stages)
         steps = {new.first_step for old, new in pairs if task_of(old.config) != task_of(new.config)}
         return steps | {self.config.train.embeddings_only_steps + 1}
+
+    def with_micro_batch_sizes(self) -> Config:
+        """`config`, with the size that `auto` gives at the start and in the phases."""
+        phases, key = list(self.config.phases), "execution.micro_batch_size"
+        for number, phase in enumerate(phases):
+            config = self.stage_at(self._start_of(phase)).config
+            if config.value_of(key) == "auto" and (phase.changes("data") or phase.changes("train")):
+                phases[number] = phase.with_values({key: config.micro_batch_size})
+        return self.config.with_values({key: self.config.micro_batch_size, "phases": phases})
 
     def schedule_in_steps(self, total_steps: int) -> ScheduleConfig:
         schedule, changes = self.config.schedule, dict[str, int | None](total_steps=total_steps)

@@ -279,7 +279,7 @@ class Trainer:
 def attach_encoders(objective: Objective, execution: ExecutionConfig) -> None:
     """Make the objective's networks use the forward pass in `models/encoder.py`."""
     options = EncoderOptions(
-        execution.compile,
+        execution.compile is True,
         execution.activation_checkpointing,
         execution.vocabulary_chunk_size,
         execution.bitwise,

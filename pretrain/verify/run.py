@@ -61,7 +61,7 @@ def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
     plan = plan_run(config)
     notes: list[str] = []
     references, one_workers, schedules = [], [], []
-    with explaining_out_of_memory(config.execution):
+    with explaining_out_of_memory(plan.config.execution):
         for steps in _steps_to_compare(plan, step_count):
             where = f", from step {steps[0]}" * (len(plan.timeline.stages) > 1 or steps[0] > 1)
             log.info("%d workers: comparing with the reference%s.", group.size, where)

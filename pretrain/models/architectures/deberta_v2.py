@@ -62,7 +62,7 @@ def _tables(
             return None
         module = getattr(attention, name if attention.share_att_key else f"pos_{name}")
         projected = linear(embeddings.index_select(0, rows), module.weight, module.bias)
-        by_head = projected.unflatten(1, (-1, attention.attention_head_size)).transpose(0, 1)
+        by_head = projected.view(len(rows), -1, attention.attention_head_size).transpose(0, 1)
         return by_head * _scale(attention)
 
     return RelativePositions(
