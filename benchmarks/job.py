@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
 
 
@@ -58,14 +59,17 @@ def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
     from pretrain.config.loader import load_config
     from pretrain.data.sampler.order import training_draws
     from pretrain.optim.schedules import warmup_length
+    from pretrain.training.hardware import has_bf16
     from pretrain.training.plan import plan_run
 
-    plan = plan_run(load_config(config_name, [*overrides, f"output_dir={folder}"]))
+    given = load_config(config_name, [*overrides, f"output_dir={folder}"])
+    plan = plan_run(given)
     config, objective = plan.config, plan.inputs.build_objective()
     batch_size = config.train.batch_size
     assert isinstance(batch_size, int), "The other trainers have no ramps."
     # An older revision may lack some keys, so those that have their default are left out.
     settings = config.model_dump(mode="json", exclude_defaults=True)
+    settings["execution"] = given.execution.model_dump(mode="json", exclude_defaults=True)
     for section in ("objective", "optimizer"):
         settings.setdefault(section, {})["name"] = getattr(config, section).name
     (folder / "run.yaml").write_text(yaml.safe_dump(settings))
@@ -80,12 +84,15 @@ def write_job(folder: Path, config_name: str, overrides: Sequence[str]) -> Job:
         lengths.append(rows.attention_mask.sum(axis=1))
         flops.append(objective.count_training_flops(lengths[-1]))
     np.savez(folder / "rows.npz", tokens=np.concatenate(tokens), ends=np.cumsum(lengths))
+    precision: str = config.execution.precision
+    if precision == "auto":
+        precision = "bf16" if has_bf16(torch.device(config.execution.device)) else "fp32"
     job = Job(
         str(folder),
         plan.step_count,
         batch_size,
         config.micro_batch_size,
-        config.execution.precision,
+        precision,
         config.execution.device,
         config.optimizer.lr,
         warmup_length(config.schedule),
@@ -110,7 +117,7 @@ def command(contender: str, job: Job, worker_count: int) -> tuple[list[str], dic
         "GLOO_SOCKET_IFNAME": "lo",
         **({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {}),
     }
-    if variant == "malloc":
+    if name not in ("product", "baseline"):  # Our trainer sets the same for itself.
         settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     if name in ("product", "baseline") and worker_count == 1 and not horovod_is_installed():
         return [sys.executable, *worker], settings

@@ -1,7 +1,7 @@
 """Times our trainer, other trainers and a matmul-only baseline on the same work and cores.
 
-    python -m benchmarks.speed A B C --text wikitext-2/valid.txt
-    python -m benchmarks.speed A B --contenders product,product@1          1 against 2 workers
+    python -m benchmarks.speed bert modernbert distilbert deberta-v3 mpnet
+    python -m benchmarks.speed bert --contenders product,product@1         1 against 2 workers
     python -m benchmarks.speed bert-base-gpu -np 1 --steps 5               on a GPU
 
 A contender is a module in benchmarks/contenders, and `product` is our trainer. The contenders take
@@ -24,29 +24,37 @@ from benchmarks.job import Job, command, unpack_revision, write_job
 from benchmarks.turns import WARM_UP_STEPS, Runner, Turn
 from pretrain.training.hardware import gpu_peak_flops
 
-CONTENDERS = "product,product+mkl,horovod,trainer,tuned,tuned+malloc,limit,limit+onednn"
-_SMALL_BERT = [
-    "model={architecture: bert, config: {num_hidden_layers: 4, embedding_size: null}}",
-    "objective={name: mlm}",
-]
-_BASE_BERT = [*_SMALL_BERT, "model.config={num_hidden_layers: 12, hidden_size: 768}"]
-_ON_GPU = [
-    "execution={device: cuda, precision: bf16, micro_batch_size: 128}",
-    "train.batch_size=256",
-]
+CONTENDERS = "product,tuned,tuned+compile,trainer,limit"
+# A run of this length compiles by default, as a real one does. The benchmark ends it early.
+LONG_RUN = ["train.steps=1000000", "schedule.total_steps=1000000"]
 _COMMON = [
     "data={layout: blocks, segments: 1, short_sequence_prob: 0}",
     "optimizer.bias_correction=true",
     "train.batch_size=32",
     "execution={device: cpu, threads: 1, log_every: 10}",
 ]
+_DEBERTA_V3 = (
+    "relative_attention: true, position_biased_input: false, position_buckets: 256, "
+    "pos_att_type: [p2c, c2p], share_att_key: true, norm_rel_ebd: layer_norm"
+)
+
+
+def _small(architecture: str, fields: str = "") -> list[str]:
+    return [
+        f"model={{architecture: {architecture}, config: null}}",
+        f"model.config={{num_hidden_layers: 4, hidden_size: 256, {fields}}}",
+        "objective={name: mlm}",
+    ]
+
+
 # Each workload is a list of overrides of the shipped electra-small config.
 WORKLOADS = {
-    "A": _SMALL_BERT,
-    "B": [],
-    "C": [*_SMALL_BERT, "data={layout: lines, max_length: 256}", "train.batch_size=64"],
-    "electra-small": _ON_GPU,
-    "bert-base": [*_BASE_BERT, *_ON_GPU],
+    **{name: _small(name) for name in ("bert", "modernbert", "distilbert", "esm", "eurobert")},
+    "deberta-v3": _small("deberta-v2", _DEBERTA_V3),
+    # MPNet's padding id is 1, as in a tokenizer that is trained here.
+    "mpnet": [*_small("mpnet", "vocab_size: 30522"), "tokenizer={train: {vocab_size: 2000}}"],
+    "electra": [],
+    "paragraphs": [*_small("bert"), "data={layout: lines, max_length: 256}", "train.batch_size=64"],
 }
 # These are the shipped GPU recipes and their vocabulary sizes. The benchmark trains a tokenizer on
 # its text, so that nothing is downloaded.
@@ -74,7 +82,7 @@ def measure(job: Job, arguments: argparse.Namespace) -> dict[str, list[Turn]]:
             contender, _, count = contender.partition("@")
             worker_count = int(count or arguments.np)
             words, settings = command(contender, job, worker_count)
-            words += [*overrides, f"output_dir={job.folder}/run-{number}"]
+            words += [*LONG_RUN, *overrides, f"output_dir={job.folder}/run-{number}"]
             log = Path(job.folder, f"{number}-{contender}.log")
             try:
                 runner = Runner(words, worker_count, settings, log)
@@ -142,7 +150,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, *GPU_RECIPES])
-    parser.add_argument("--text", help="a paragraph a line. C's lengths depend on it")
+    parser.add_argument("--text", help="a paragraph a line. The workload 'paragraphs' needs it")
     parser.add_argument("-np", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=2, help="in a turn")
@@ -156,8 +164,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if "baseline" in arguments.contenders and not arguments.baseline:
         parser.error("the contender 'baseline' needs a git revision. Add --baseline REVISION.")
-    if "C" in arguments.workloads and not arguments.text:
-        parser.error("workload C is defined on WikiText-2's paragraphs. Name them with --text.")
+    if "paragraphs" in arguments.workloads and not arguments.text:
+        parser.error("this workload needs a file of paragraphs. Name it with --text.")
     if arguments.rounds < 2:
         parser.error("a spread needs 2 rounds or more.")
     overrides = [
@@ -172,7 +180,7 @@ def main() -> None:
             job = write_job(Path(folder), recipe, [*settings, *overrides])
             if arguments.baseline:
                 unpack_revision(arguments.baseline, job.baseline_folder)
-            print(f"Workload {workload}\n", flush=True)
+            print(f"Workload {workload}, in {job.precision}\n", flush=True)
             if turns := measure(job, arguments):
                 report(job, turns, arguments.steps)
             is_complete &= len(turns) == len(arguments.contenders.split(","))

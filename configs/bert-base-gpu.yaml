@@ -14,8 +14,6 @@ optimizer: {name: adamw, lr: 5e-4, betas: [0.9, 0.98], weight_decay: 0.01}
 schedule: {name: linear, warmup_ratio: 0.06}
 train: {steps: 125_000, batch_size: 2048}
 execution:
-  precision: auto
-  compile: true
   micro_batch_size: 64        # A step has 32 micro-batches, so up to 32 workers have work.
   log_every: 100
   eval_every: 5_000

@@ -8,4 +8,3 @@ objective: {name: contrastive, temperature: 0.05, symmetric: true}
 optimizer: {name: adamw, lr: 5e-5}
 schedule: {name: linear, warmup_ratio: 0.1}
 train: {epochs: 3, batch_size: 512}   # A larger batch costs time, but almost no memory.
-execution: {micro_batch_size: 32}

@@ -30,4 +30,4 @@ objective:
 optimizer: {name: adamw, lr: 6e-4, betas: [0.9, 0.98], eps: 1e-6, weight_decay: 0.01}
 schedule: {name: linear, warmup_steps: 10_000}
 train: {steps: 500_000, batch_size: 8192, max_grad_norm: 1.0}
-execution: {micro_batch_size: 8, log_every: 100, eval_every: 10_000, checkpoint_every: 5_000}
+execution: {log_every: 100, eval_every: 10_000, checkpoint_every: 5_000}

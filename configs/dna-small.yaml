@@ -15,4 +15,4 @@ objective: {name: mlm}
 optimizer: {name: adamw, lr: 1e-3, betas: [0.9, 0.98], weight_decay: 0.01}
 schedule: {name: wsd, warmup_ratio: 0.05}
 train: {steps: 20_000, batch_size: 128}
-execution: {micro_batch_size: 16, log_every: 100, eval_every: 2_000, checkpoint_every: 2_000}
+execution: {log_every: 100, eval_every: 2_000, checkpoint_every: 2_000}

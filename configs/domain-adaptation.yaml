@@ -9,4 +9,3 @@ objective: {name: mlm}
 optimizer: {name: adamw}      # The rate suits the model's size, and is 5e-5 for this one.
 schedule: {name: linear, warmup_ratio: 0.06}
 train: {epochs: 3, batch_size: 64}
-execution: {micro_batch_size: 8}

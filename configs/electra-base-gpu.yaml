@@ -8,6 +8,4 @@ data:
   segments: 1
   short_sequence_prob: 0
 execution:
-  precision: auto
-  compile: true
   micro_batch_size: 64        # A step has 4 micro-batches. On 8 workers, set this to 32.

@@ -16,4 +16,4 @@ objective: {name: rtd, mask_prob: 0.15, generator_width: 0.25}
 optimizer: {name: adamw, lr: 5e-4, weight_decay: 0.01, eps: 1e-6, bias_correction: false}
 schedule: {name: linear, warmup_steps: 10_000}
 train: {steps: 1_000_000, batch_size: 128, max_grad_norm: 1.0}
-execution: {micro_batch_size: 16, log_every: 100, eval_every: 10_000, checkpoint_every: 5_000}
+execution: {log_every: 100, eval_every: 10_000, checkpoint_every: 5_000}

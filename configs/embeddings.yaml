@@ -8,4 +8,3 @@ objective: {name: contrastive, temperature: 0.05}
 optimizer: {name: adamw, lr: 2e-5}
 schedule: {name: linear, warmup_ratio: 0.1}
 train: {epochs: 1, batch_size: 256}   # A larger batch costs time, but almost no memory.
-execution: {micro_batch_size: 32}

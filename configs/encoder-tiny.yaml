@@ -28,4 +28,3 @@ objective:
 optimizer: {name: muon, lr: 1e-2, momentum: 0.8, betas: [0.7, 0.98], weight_decay: 0.1}
 schedule: {name: wsd, warmup_ratio: 0.05, decay_ratio: 0.6}
 train: {steps: 1500, batch_size: 32}
-execution: {micro_batch_size: 16}

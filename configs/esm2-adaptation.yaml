@@ -10,4 +10,3 @@ objective: {name: mlm}        # ESM-2 scales its embeddings for the default mask
 optimizer: {name: adamw, lr: 1e-4, betas: [0.9, 0.98], weight_decay: 0.01}
 schedule: {name: linear, warmup_ratio: 0.06}
 train: {epochs: 3, batch_size: 64}
-execution: {micro_batch_size: 4}

@@ -45,7 +45,6 @@ phases:
     objective: {mask_prob: 0.15}
     optimizer: {lr: 1.5e-3}
 execution:
-  precision: auto
   micro_batch_size: 32
   log_every: 100
   eval_every: 4_000

@@ -4,6 +4,4 @@ extends: modernbert-base
 output_dir: runs/modernbert-base-gpu
 data: {train: corpus/*.txt}   # Your text.
 execution:
-  precision: auto
-  compile: true
   micro_batch_size: 32        # A step has 16 micro-batches, so up to 16 workers have work.

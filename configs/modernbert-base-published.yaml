@@ -43,7 +43,6 @@ phases:
   # and is the place for your best text: data: {train: best/*.txt}
   - start_tokens: 1_969_000_000_000
 execution:
-  precision: auto
   micro_batch_size: 32
   log_every: 100
   eval_every: 4_000

@@ -11,4 +11,4 @@ objective: {name: mlm, mask_prob: 0.3}
 optimizer: {name: adamw, lr: 4e-4, betas: [0.9, 0.98], weight_decay: 0.01}
 schedule: {name: wsd, warmup_steps: 3_000}   # You can extend the run until the decay begins.
 train: {steps: 100_000, batch_size: 512}
-execution: {micro_batch_size: 8, log_every: 100, eval_every: 5_000, checkpoint_every: 2_000}
+execution: {log_every: 100, eval_every: 5_000, checkpoint_every: 2_000}

@@ -1,4 +1,4 @@
-"""This tuned DDP script uses fused AdamW, and runs the vocabulary head only at masked positions.
+"""A tuned DDP script: a static graph, fused AdamW, and the head at masked positions only.
 
 As the contender `tuned+compile`, it also uses torch.compile.
 """
@@ -23,21 +23,22 @@ from benchmarks.turns import Clock
 class MaskedOnly(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.positions = model, torch.empty(0)
+        self.predictor = model.generator if isinstance(model, stock.Electra) else model
+        self.predictor.base_model.register_forward_hook(self._keep_masked)
 
-    def forward(self, input_ids: Tensor, labels: Tensor, attention_mask: Any = None) -> Any:
-        model, masked = self.model, labels != -100
-        if not isinstance(model, stock.Electra):
-            hidden = model.base_model(input_ids, attention_mask=attention_mask)[0][masked]
-            logits = (
-                model.cls(hidden) if hasattr(model, "cls") else model.decoder(model.head(hidden))
-            )
-            return F.cross_entropy(logits, labels[masked])
-        generator = model.generator
-        hidden = generator.electra(input_ids, attention_mask=attention_mask)[0][masked]
-        logits = generator.generator_lm_head(generator.generator_predictions(hidden))
-        detection_loss = model.detect(logits, input_ids, attention_mask, labels)
-        return F.cross_entropy(logits, labels[masked]) + detection_loss
+    def _keep_masked(self, module: Any, inputs: Any, output: Any) -> Any:
+        return type(output)(last_hidden_state=output[0].flatten(0, 1)[self.positions][None])
+
+    def forward(
+        self, input_ids: Tensor, labels: Tensor, positions: Tensor, attention_mask: Any = None
+    ) -> Any:
+        self.positions = positions
+        logits = self.predictor(input_ids, attention_mask=attention_mask).logits[0]
+        loss = F.cross_entropy(logits, labels.flatten()[positions])
+        if self.predictor is self.model:
+            return loss
+        return loss + self.model.detect(logits, input_ids, attention_mask, labels)
 
 
 def main(job: Job) -> None:
@@ -48,13 +49,19 @@ def main(job: Job) -> None:
         # On one worker, cutting the graph at DDP's buckets would cost time and gain nothing.
         torch._dynamo.config.optimize_ddp = dist.get_world_size() > 1
         module.compile()
-    model = DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=job.lr, eps=1e-6, fused=True)
     _, count = job.micro_batch_on(dist.get_world_size())
+    model = DistributedDataParallel(
+        module,
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+        static_graph=count == 1,  # It fails together with no_sync.
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=job.lr, eps=1e-6, fused=True)
     clock = Clock()
     for number, batch in enumerate(stock.loader(job, dist.get_rank(), dist.get_world_size()), 1):
         if batch["attention_mask"].all():  # Without a mask, attention can use a faster kernel.
             del batch["attention_mask"]
+        batch["positions"] = (batch["labels"] != -100).flatten().nonzero()[:, 0]
         inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
         with model.no_sync() if number % count else nullcontext():
             with stock.autocast(job):

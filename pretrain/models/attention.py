@@ -272,4 +272,5 @@ def _by_position(by_distance: Tensor) -> Tensor:
     Reading the entries as rows that are one shorter shifts each row by one more than the last.
     """
     length = by_distance.shape[-2]
-    return by_distance.flatten(-2)[..., length:].unflatten(-1, (length, -1))[..., :length]
+    shifted: Tensor = by_distance.flatten(-2)[..., length:].unflatten(-1, (length, -1))
+    return shifted[..., :length]
