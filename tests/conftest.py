@@ -82,4 +82,5 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    torch.set_num_threads(1)  # Idle threads spin, and would hold up the other test process.
     return request.param

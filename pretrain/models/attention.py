@@ -7,7 +7,7 @@ window, and not the rows. The order depends only on the batch, so it is the same
 """
 
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -233,44 +233,50 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Tensor | None,
+    mask: Tensor | None,
     scale: float,
     rate: float,
     relative: RelativePositions | None,
 ) -> Tensor:
-    """The first three are [rows, heads, length, size]."""
-    for term in _relative_scores(query, key, relative) if relative else ():
-        bias = term if bias is None else bias + term
+    """The first three are [rows, heads, length, size], and so is the result."""
     # torch's fused CPU kernel has no dropout, and no gradient for a bias.
-    if not (query.is_cpu and (rate or relative)):
-        return F.scaled_dot_product_attention(query, key, value, bias, rate, scale=scale)
-    scores = (query * scale) @ key.mT
-    weights = (scores if bias is None else scores.add_(bias)).softmax(dim=-1)
-    mask = draw_mask(weights.shape, rate, weights.device)
-    if mask.kept is None:
-        return torch.matmul(weights, value)
-    return ((weights * mask.kept) @ value).mul_(mask.scale)  # The output is the smaller tensor.
+    if not (relative or (rate and query.is_cpu)):
+        return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
+    # With the heads first, one multiplication by a head's table serves all rows.
+    query, key, value = (x.transpose(0, 1).contiguous() for x in (query, key, value))
+    terms = list(_relative_scores(query, key, relative)) if relative else []
+    terms += [] if mask is None else [mask.transpose(0, 1)]
+    if not query.is_cpu:
+        bias = reduce(torch.add, terms).contiguous() if terms else None
+        output = F.scaled_dot_product_attention(query, key, value, bias, rate, scale=scale)
+        return output.transpose(0, 1)
+    weights = reduce(Tensor.add_, terms, (query * scale) @ key.mT).softmax(dim=-1)
+    kept, factor = draw_mask(weights.shape, rate, weights.device)
+    output = (weights if kept is None else weights * kept) @ value
+    return output.mul_(factor).transpose(0, 1)  # The output is smaller than the weights.
 
 
 def _relative_scores(query: Tensor, key: Tensor, relative: RelativePositions) -> Iterator[Tensor]:
+    """The queries and keys are [heads, rows, length, size]."""
     length = query.shape[2]
     bias, keys, queries = (
         None if table is None else table.narrow(1, table.shape[1] // 2 - length, 2 * length).mT
         for table in relative
     )
     if bias is not None:
-        yield _by_position(bias.expand(1, -1, length, -1))
+        yield _by_position(bias.repeat(1, length, 1))
     if keys is not None:
-        yield _by_position(query @ keys)
+        yield _by_position(query.flatten(1, 2) @ keys)
     if queries is not None:
-        yield _by_position(key @ queries).mT
+        yield _by_position(key.flatten(1, 2) @ queries).mT
 
 
 def _by_position(by_distance: Tensor) -> Tensor:
-    """From [..., n, 2n] to [..., n, n], where entry (i, j) is row i's for the distance j - i.
+    """From [heads, rows * n, 2n] to [heads, rows, n, n], taking distance j - i for entry (i, j).
 
-    Reading the entries as rows that are one shorter shifts each row by one more than the last.
+    That is a view whose stride from one i to the next is one short of a row.
     """
-    length = by_distance.shape[-2]
-    shifted: Tensor = by_distance.flatten(-2)[..., length:].unflatten(-1, (length, -1))
-    return shifted[..., :length]
+    heads, count, width = by_distance.shape
+    n = width // 2
+    strides = (count * width, n * width, width - 1, 1)
+    return by_distance.as_strided((heads, count // n, n, n), strides, n)

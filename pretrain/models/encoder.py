@@ -45,7 +45,7 @@ from pretrain.models.layer import (
     between_attentions,
 )
 from pretrain.models.layout import Layout, packed_layout, padded_layout
-from pretrain.models.linear import Linear
+from pretrain.models.linear import Linear, matmul_dtype
 
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "document_ids")
 _FURTHER_OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -232,7 +232,7 @@ class Encoder:
             return None
         embedded = self.layers.embed(base, tokens).flatten(0, 1)
         modules = base.get_submodule(self.layers.stack)
-        layers, dtype = list(map(self.layers.roles, modules)), _matmul_dtype(embedded)
+        layers, dtype = list(map(self.layers.roles, modules)), matmul_dtype(embedded)
         uses_flash = not self.layers.relative_positions and has_flash_attention(
             embedded.device, dtype, layers[0].head_size
         )
@@ -317,9 +317,3 @@ def _tokens(inputs: Mapping[str, Tensor], config: Any) -> Tokens:
     if mask is None:
         return Tokens(ids, types, None, None, Layout(np.ones(ids.shape, bool), ids.device, False))
     return Tokens(ids, types, None, mask, padded_layout(mask))
-
-
-def _matmul_dtype(values: Tensor) -> torch.dtype:
-    kind = values.device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else values.dtype

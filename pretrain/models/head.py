@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from pretrain.models.architectures.base import is_customized
 from pretrain.models.architectures.registry import architecture_of
 from pretrain.models.compiling import compile_for_tokens
-from pretrain.models.linear import Linear, is_plain_float32, multiply, multiply_backward
+from pretrain.models.linear import Linear, matmul_dtype, multiply, multiply_backward
 
 # A GPU multiplies matrices at full speed only if their sizes are aligned, and 30,522 is not.
 VOCABULARY_MULTIPLE = 64
+CACHED_LOGITS = 1 << 18  # About this many fit in the cache of one CPU core.
 
 # This callback gets a chunk's logits, which it must not keep or change, and the slice of the masked
 # tokens that the chunk covers. It returns one value for each token of the chunk.
@@ -30,7 +31,6 @@ class VocabularyHead:
         pass computes them again. With `calls_modules`, the model's modules compute the logits."""
         self.chunk_size = chunk_size
         self.calls_modules = calls_modules
-        self.compiles = compiles
         self._padded_loss = compile_for_tokens(_padded_loss) if compiles else _padded_loss
 
     def summed_loss(
@@ -70,9 +70,10 @@ class VocabularyHead:
             logits = architecture.vocabulary_head(model, hidden)
             loss = cross_entropy(logits, targets)
             report(logits)
-        elif is_plain_float32(hidden) and not self.compiles:
-            features = head_features(model, hidden)
-            loss = CpuCrossEntropy.apply(features, *output_parameters(model), targets, report)
+        elif hidden.is_cpu and (dtype := matmul_dtype(hidden)) in (torch.float32, torch.bfloat16):
+            operands = head_features(model, hidden), *output_parameters(model)
+            cast = (None if operand is None else operand.to(dtype) for operand in operands)
+            loss = CpuCrossEntropy.apply(*cast, targets, report)
         else:
             # Views are copied, or the compiled graph would depend on their base tensors' shapes.
             inputs = (hidden.clone(), targets.clone())
@@ -113,14 +114,15 @@ class CpuCrossEntropy(torch.autograd.Function):
         on_logits: Callable[[Tensor], None],
     ) -> Tensor:
         on_logits(buffer := multiply(hidden, weight, bias))
-        at_targets = torch.arange(len(targets)), targets.clamp(min=0)
-        below_largest = buffer.amax(dim=1) - buffer[at_targets]
-        torch.softmax(buffer, dim=1, out=buffer)
-        # A target's probability can underflow, so the loss is computed from the largest one.
-        loss = (below_largest - buffer.amax(dim=1).log())[targets >= 0].sum()
-        buffer[at_targets] -= 1
+        losses, size = [], max(1, CACHED_LOGITS * torch.get_num_threads() // len(weight))
+        for logits, wanted in zip(buffer.split(size), targets[:, None].split(size), strict=True):
+            values, wanted = logits.float(), wanted.clamp(min=0)
+            at_target = values.sub_(values.amax(dim=1, keepdim=True)).gather(1, wanted)
+            totals = values.exp_().sum(dim=1, keepdim=True)
+            losses.append(totals.log() - at_target)
+            logits.copy_(values.scatter_add_(1, wanted, -totals).mul_(1 / totals))
         ctx.save_for_backward(buffer, hidden, weight, bias, targets)
-        return loss
+        return torch.cat(losses)[targets >= 0].sum()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -129,9 +131,11 @@ class CpuCrossEntropy(torch.autograd.Function):
             expected = F.one_hot(targets.clamp(min=0), len(weight))
             logits_grad = F.linear(hidden, weight, bias).softmax(dim=1) - expected
         # The factors are applied to the small matrices, which saves a pass over the large one.
-        factors = gradients[0] * (targets >= 0)[:, None]
-        hidden_grad, weight_grad = multiply_backward(logits_grad, hidden * factors, weight)
-        bias_grad = None if bias is None else factors[:, 0] @ logits_grad
+        is_used = (targets >= 0).to(hidden)
+        factors = gradients[0] * is_used.float()[:, None]
+        scaled = (hidden * factors).to(hidden)
+        hidden_grad, weight_grad = multiply_backward(logits_grad, scaled, weight)
+        bias_grad = None if bias is None else (is_used @ logits_grad).float() * gradients[0]
         return hidden_grad * factors, weight_grad, bias_grad, None, None
 
 

@@ -29,6 +29,12 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return product
 
 
+def matmul_dtype(values: Tensor) -> torch.dtype:
+    kind = values.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else values.dtype
+
+
 def is_plain_float32(tensor: Tensor) -> bool:
     """Return whether the tensor is being computed on a CPU in float32, outside torch.compile."""
     return (
@@ -61,6 +67,8 @@ def bias_of(layer: Any) -> Tensor:
 
 
 def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if rows.dtype != torch.float32:
+        return torch.nn.functional.linear(rows, weight, bias)
     if onednn_is_faster():
         return onednn_linear(rows, weight, bias)
     product = rows @ weight.T  # addmm would first fill the whole output with the bias.
@@ -70,7 +78,7 @@ def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def multiply_backward(gradient: Tensor, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients of `rows` and `weight`, given the gradient of their product."""
     # Gradients are enabled only for a second derivative, which oneDNN's operator does not have.
-    if torch.is_grad_enabled() or not onednn_is_faster():
+    if torch.is_grad_enabled() or rows.dtype != torch.float32 or not onednn_is_faster():
         # Unlike torch's, this gradient is not a view, so a tied embedding's can be added in place.
         return gradient @ weight, gradient.T @ rows
     # oneDNN copies a transposed first operand, so the narrower one goes first.

@@ -51,7 +51,10 @@ def repays_compiling(config: Config, model_config: Any, token_count: float) -> b
         return False
     layer_count, width = _shape(model_config)
     flops = 6 * 12 * layer_count * width**2 * token_count
-    return flops >= (GPU_FLOPS_TO_COMPILE if has_gpus(config.execution) else CPU_FLOPS_TO_COMPILE)
+    if has_gpus(config.execution):
+        return flops >= GPU_FLOPS_TO_COMPILE
+    # In fp32, compiled code would not use models/linear.py, which gains more on AMD processors.
+    return flops >= CPU_FLOPS_TO_COMPILE and config.execution.precision in ("auto", "bf16")
 
 
 def _shape(model_config: Any) -> tuple[int, int]:
