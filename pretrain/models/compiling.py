@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +10,6 @@ from torch import Tensor
 
 # A function needs a graph for training and one for evaluation, and sometimes a few more.
 MAX_GRAPHS = 32
-# The kernels are tuned for this many tokens.
-USUAL_TOKENS_ON_CPU, USUAL_TOKENS_ON_GPU = 2048, 32768
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,25 +24,27 @@ def configure_compiler(bitwise: bool) -> None:
     dynamo.fail_on_recompile_limit_hit = True
     # The compiler's random numbers can differ between a forward pass and its recomputation.
     inductor.fallback_random = True
-    # torch 2.11 cannot choose this without a token count. It is what it would choose for ours.
-    inductor.triton.mix_order_reduction_split_size = 32
     inductor.deterministic = bitwise  # Otherwise it times several ways to sum, and takes the best.
+    # torch 2.11 cannot choose this without the token count, which bitwise mode hides.
+    inductor.triton.mix_order_reduction_split_size = 32 if bitwise else None
 
 
-def compile_for_tokens(function: Function) -> Function:
+def compile_for_tokens(function: Function, bitwise: bool) -> Function:
     """The first dimension of each tensor argument must count tokens. All other sizes are fixed.
 
-    The compiler is not told that count. So it never compiles again for another one, and a worker's
-    kernels do not depend on which micro-batch it saw first.
+    The compiler tunes its kernels for the first count that it sees, which differs between workers.
+    In bitwise mode it is therefore not told the count, at the price of fusing fewer kernels.
     """
     # torch counts graphs by code object. With a copy, each network has a separate count.
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
     compiled = torch.compile(copy, fullgraph=True, dynamic=False)
 
+    marks = torch._dynamo.decorators
+    mark = partial(marks.mark_unbacked, shape_id="tokens") if bitwise else marks.maybe_mark_dynamic
+
     def call(*arguments: Any) -> Any:
         for tensor in _tensors(arguments):
-            usual = USUAL_TOKENS_ON_CPU if tensor.is_cpu else USUAL_TOKENS_ON_GPU
-            torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=usual, shape_id="n")
+            mark(tensor, 0)
         return compiled(*arguments)
 
     return call  # type: ignore[return-value]

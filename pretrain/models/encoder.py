@@ -58,6 +58,9 @@ class EncoderOptions:
     vocabulary_chunk_size: int | None = None
     bitwise: bool = False
 
+    def prepare(self, function: Any) -> Any:
+        return compile_for_tokens(function, self.bitwise) if self.compile else function
+
 
 def attach_encoder(network: Any, options: EncoderOptions) -> None:
     choose_gpu_kernels()
@@ -173,12 +176,12 @@ def run_documents_as_rows(base: Any, inputs: dict[str, Tensor], layout: Layout) 
 class Encoder:
     def __init__(self, base: Any, layers: Layers, options: EncoderOptions) -> None:
         self.base, self.layers = base, layers
-        self.vocabulary_head = VocabularyHead(options.vocabulary_chunk_size, options.compile)
+        self.vocabulary_head = VocabularyHead(options.vocabulary_chunk_size, options.prepare)
         with torch.device("meta"):
             usual = type(base)(copy.deepcopy(base.config))
         self._usual_types = list(map(type, usual.get_submodule(layers.stack).modules()))
         parts: list[Any] = [before_attention, between_attentions, after_attention]
-        self._parts = [compile_for_tokens(part) for part in parts] if options.compile else parts
+        self._parts = list(map(options.prepare, parts))
 
     def can_run_layers(self) -> bool:
         """Whether the layers are as transformers builds them. The embeddings and the pooler need

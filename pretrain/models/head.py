@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from pretrain.models.architectures.base import is_customized
 from pretrain.models.architectures.registry import architecture_of
-from pretrain.models.compiling import compile_for_tokens
 from pretrain.models.linear import Linear, matmul_dtype, multiply, multiply_backward
 
 # A GPU multiplies matrices at full speed only if their sizes are aligned, and 30,522 is not.
@@ -25,13 +24,17 @@ OnLogits = Callable[[Tensor, slice], Tensor]
 
 class VocabularyHead:
     def __init__(
-        self, chunk_size: int | None = None, compiles: bool = False, calls_modules: bool = False
+        self,
+        chunk_size: int | None = None,
+        prepare: Callable[[Any], Any] = lambda function: function,
+        calls_modules: bool = False,
     ) -> None:
         """With `chunk_size`, the logits of only that many tokens exist at a time, and the backward
-        pass computes them again. With `calls_modules`, the model's modules compute the logits."""
+        pass computes them again. `prepare` may compile a function. With `calls_modules`, the
+        model's modules compute the logits."""
         self.chunk_size = chunk_size
         self.calls_modules = calls_modules
-        self._padded_loss = compile_for_tokens(_padded_loss) if compiles else _padded_loss
+        self._padded_loss = prepare(_padded_loss)
 
     def summed_loss(
         self, model: Any, hidden: Tensor, targets: Tensor, on_logits: OnLogits | None = None
