@@ -94,6 +94,7 @@ def meta_trainer(plan: Any) -> Iterator[Trainer]:
         device=torch.device("meta"),
         precision="fp32",
         threads=1,
+        compiles=False,
         autocast=nullcontext,
         seed_dropout=lambda seed: None,
     )

@@ -1,4 +1,4 @@
-"""What a step asks of a GPU, counted without one: operators, waits, compiled graphs and shapes.
+"""What a step asks of a GPU, counted without one: operators, waits and compiled graphs.
 
     python -m benchmarks.step_counts --text wikitext-2/valid.txt
 
@@ -16,7 +16,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
 from pretrain.config.loader import load_config
@@ -26,7 +25,6 @@ from pretrain.training.plan import plan_run
 from pretrain.training.trainer import Trainer
 
 RECIPES = {"bert-base": 30522, "electra-base": 30522, "modernbert-base": 50368}
-SHAPE_STEPS = 60
 GRAPH_STEPS = 4
 
 
@@ -45,32 +43,6 @@ def operators_and_waits(plan: Any) -> dict[str, int]:
         "optimizer": len(optimizer.names) - optimizer.counts["wait"],
         "waits": waits,
     }
-
-
-class ShapeLog(TorchDispatchMode):
-    """The shapes of the encoder's input, and of the vocabulary's logits."""
-
-    def __init__(self, vocabulary_size: int) -> None:
-        super().__init__()
-        self.vocabulary_size = vocabulary_size
-        self.inputs: set[tuple[int, ...]] = set()
-        self.logits: set[tuple[int, ...]] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        if name == "embedding" and len(args[0]) == self.vocabulary_size:
-            self.inputs.add(tuple(args[1].shape))
-        if name in ("mm", "addmm", "linear") and 0 <= result.shape[-1] - self.vocabulary_size < 64:
-            self.logits.add(tuple(result.shape))
-        return result
-
-
-def distinct_shapes(plan: Any, step_count: int) -> ShapeLog:
-    trainer = Trainer(plan, SingleWorker())
-    with (log := ShapeLog(plan.inputs.source.config.vocab_size)):
-        for _ in range(step_count):
-            trainer.take_step()
-    return log
 
 
 @contextmanager
@@ -104,27 +76,27 @@ def compiled_graphs(plan: Any) -> int:
 def measure(recipe: str, text: str) -> dict[str, int]:
     def plan(*overrides: str) -> Any:
         data = f"data={{train: {text}, eval: {text}, eval_max_examples: 100, eval_copies: keep}}"
-        common = [data, "tokenizer.train.vocab_size=2000", "execution.device=cpu"]
+        common = [
+            data,
+            "tokenizer.train.vocab_size=2000",
+            "execution={device: cpu, micro_batch_size: 8, compile: false}",
+        ]
         return plan_run(load_config(recipe, [*common, *overrides]))
 
     def narrow(layer_count: int) -> list[str]:
         fields = f"hidden_size: 12, embedding_size: null, num_hidden_layers: {layer_count}"
         return [f"model.config={{{fields}}}", "train.batch_size=64"]
 
-    size = load_config(recipe).execution.micro_batch_size
+    size = 8
     vocabulary = f"model.config.vocab_size={RECIPES[recipe]}"
     one, two = (
         operators_and_waits(plan(vocabulary, f"train.batch_size={n * size}")) for n in (1, 2)
     )
-    # In fp32 a CPU computes the logits in its own way. In fp64 it takes the path of a GPU.
-    shapes = distinct_shapes(plan(*narrow(1), "execution.precision=fp64"), SHAPE_STEPS)
     return {
         "operators in a micro-batch": two["update"] - one["update"],
         "operators in the optimizer": two["optimizer"],
         "waits in a step of two micro-batches": two["waits"],
         "compiled graphs": compiled_graphs(plan(*narrow(5), "execution.compile=true")),
-        "shapes of the input": len(shapes.inputs),
-        "shapes of the logits": len(shapes.logits),
     }
 
 

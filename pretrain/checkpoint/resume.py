@@ -19,6 +19,7 @@ from pretrain.optim.schedules import first_different_rate, warmup_length
 log = logging.getLogger(__name__)
 
 RUN_LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+_CHOSEN_BY_THE_RUN = ("execution.compile", "execution.micro_batch_tokens")
 
 
 def inherit(source: ConfigSource, checkpoint: Checkpoint | None) -> ConfigSource:
@@ -37,6 +38,7 @@ def note_inherited_keys(given: ConfigSource, config: Config) -> None:
     except InputError:  # The config is complete only with the checkpoint's keys.
         return
     keys = [key for key in values if values[key] != plain.get(key) and mark_of(config, key).is_free]
+    keys = [key for key in keys if key not in _CHOSEN_BY_THE_RUN]
     if keys := list(dict.fromkeys(".".join(key.split(".")[:2]) for key in keys)):
         log.info(
             "The config does not set %s, so the run keeps what its checkpoint has. To remove a "

@@ -64,12 +64,13 @@ def _evaluate(config: Config, is_named: bool, group: Group) -> None:
 
     model = load_model(config, is_named, group)
     model.announce()
-    inputs, hardware = model.inputs, claim_hardware(config.execution, group)
+    inputs, execution = model.inputs, config.execution.with_values({"compile": False})
+    hardware = claim_hardware(execution, group)
     with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
         for network in () if inputs.source.accepts_differences else objective.networks().values():
             require_trained(network, "model.init_from")
-        attach_encoders(objective, config.execution)
+        attach_encoders(objective, execution)
         examples = inputs.parts("eval") or inputs.examples("eval")
         metrics = evaluate(inputs.config, objective, examples, hardware, group)
     if warning := warning_about(objective, metrics):
@@ -121,10 +122,11 @@ def _score(config: Config, is_named: bool, group: Group) -> None:
 
     probes, model = _load_probes(config, is_named, group)
     model.announce()
-    inputs, hardware = model.inputs, claim_hardware(config.execution, group)
+    inputs, execution = model.inputs, config.execution.with_values({"compile": False})
+    hardware = claim_hardware(execution, group)
     with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
-        attach_encoders(objective, config.execution)
+        attach_encoders(objective, execution)
         encoder = TextEncoder(
             objective, inputs.tokenizer, inputs.config.micro_batch_size, hardware, group
         )

@@ -26,8 +26,9 @@ class DropoutMask(NamedTuple):
 
     def add(self, residual: Tensor, values: Tensor) -> Tensor:
         """Return residual + dropout(values)."""
-        if self.kept is None:
-            return residual + values
+        # The compiler cannot recompute `addcmul`, and would store more for the backward pass.
+        if self.kept is None or torch.compiler.is_compiling():
+            return residual + self.apply(values)
         return torch.addcmul(residual, values, self.kept, value=self.scale)
 
 

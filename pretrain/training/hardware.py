@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import re
+import shutil
 import socket
 import statistics
 import time
@@ -83,6 +84,16 @@ def claim_hardware(execution: ExecutionConfig, group: Group) -> Hardware:
         device = _claim_gpu(execution, group)
     elif not execution.vocabulary_chunk_size:
         keep_freed_memory()  # With vocabulary chunks, this would use more memory than they save.
+    # Triton builds its launchers with the C compiler, and a CPU's kernels are C++.
+    compiler = (
+        os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
+    )
+    if execution.compile is True and not shutil.which(compiler):
+        raise SettingError(
+            "execution.compile",
+            f"a compiled run needs the compiler {compiler}, which this host lacks. Install it, or "
+            "set this key to false.",
+        )
     threads = execution.threads
     if threads == "auto":
         # The thread count changes rounding, so in bitwise mode it cannot depend on the workers.

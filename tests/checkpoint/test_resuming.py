@@ -71,7 +71,7 @@ def test_a_changed_recipe_does_not_move_a_stored_run(recipe):
     assert succeed("inspect", "run.yaml", "--step", 7) == shown
     succeed("train", "run.yaml")
     assert read_metrics(Path("out")) == unbroken
-    assert stored_config("execution.precision") == "fp32"
+    assert stored_config("execution.precision") == "auto"
     succeed("train", "run.yaml", "output_dir=new")
     assert read_metrics(Path("new"))[-1]["lr"] != unbroken[-1]["lr"]
 

@@ -10,7 +10,7 @@ f75f18c. The folders are never regenerated or edited. Each run's folder has thes
     expected-best-after-rewind.json   best/best.json, after the release had rewound out/ to step 4
 
 The models that some runs started from are not kept, because a resume does not need them. The tests
-use only the command line and the files on disk, so they hold however the code is arranged.
+use only the command line and the files on disk, except that they draw dropout as the release did.
 """
 
 import json
@@ -25,6 +25,7 @@ from safetensors.torch import load_file
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.config.keys import flatten
 from support.launching import TESTS
+from support.released_dropout import draw_as_released
 from support.workspace import assert_logs_as_stored, assert_refused, read_metrics, run_command
 
 FIXTURES = TESTS / "fixtures"
@@ -71,6 +72,13 @@ STOPPED_AT = {
     # Format 3: pinned best models of a moving average, a recipe, and data that changed at step 5.
     "runs-0.4.0/pinned": 7,
 }
+# For each run with dropout, whether it is contrastive.
+WITH_DROPOUT = {
+    "runs-0.3.0/nsp": False,
+    "runs-0.3.0/packed-muon": False,
+    "runs-0.3.0/pairs": True,
+    "runs-0.3.0/sentence-model": True,
+}
 
 
 @pytest.fixture
@@ -88,7 +96,10 @@ def succeed(*arguments):
 
 
 def assert_resumes_as_the_release_did(name, step):
-    stdout = succeed("train", "run.yaml")
+    with pytest.MonkeyPatch.context() as patch:
+        if name in WITH_DROPOUT:
+            draw_as_released(patch, is_contrastive=WITH_DROPOUT[name])
+        stdout = succeed("train", "run.yaml")
     (line,) = (line for line in stdout.splitlines() if "Resuming from" in line)
     assert f"step-{step:08d}" in line
     (expected := Path("expected")).mkdir()

@@ -94,13 +94,12 @@ def test_compiling_and_repeating_a_pass_draw_the_same_dropout(shared_workspace, 
 )
 def test_a_resumed_run_ends_on_the_bits_of_an_unbroken_one(workspace, device, optimizer):
     settings = [on(device), *ELECTRA, *DROPOUT, workspace.with_eval, f"optimizer={optimizer}"]
-    settings.append("execution={precision: auto, bitwise: true, checkpoint_every: 1}")
+    settings.append("execution={precision: bf16, bitwise: true, checkpoint_every: 1}")
     workspace.train("resumed", *settings)
     outputs = [workspace.train(name, *settings, "train.steps=4") for name in ("resumed", "whole")]
     assert relative_error(*(read_weights(out / "export") for out in outputs)) == 0
     state = json.loads((outputs[0] / "checkpoints/step-00000004/state.json").read_text())
-    expected = {"cpu": "fp32", "cuda": "bf16"}[device]
-    assert state["bits_depend_on"]["execution.precision"] == expected
+    assert state["bits_depend_on"]["execution.precision"] == "bf16"
 
 
 @pytest.mark.gpu
@@ -195,11 +194,10 @@ def test_the_host_waits_for_the_gpu_once_in_a_step(shared_workspace, model, mode
 
 
 @pytest.mark.gpu
-def test_a_run_in_fp32_with_a_slow_host_is_told_what_to_change(workspace, monkeypatch):
+def test_a_run_with_a_slow_host_is_told_what_to_change(workspace, monkeypatch):
     forward = MaskedLanguageModel.forward
     monkeypatch.setattr(MaskedLanguageModel, "forward", lambda *a: time.sleep(0.02) or forward(*a))
     result = workspace.run("train", on("cuda"), "train.steps=30")
-    assert "execution.precision=auto" in result.stderr
     assert "The GPU waits" in result.stderr
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 

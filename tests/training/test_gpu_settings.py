@@ -63,9 +63,10 @@ def one_host(rank, size, card_count, has_nccl):
     ("count", "capability", "expected"),
     [(1, (9, 0), "bf16"), (1, (7, 0), "fp32"), (0, None, "fp32")],
 )
-def test_automatic_precision_follows_the_card(cards, count, capability, expected):
+def test_automatic_precision_follows_the_card(cards, monkeypatch, count, capability, expected):
     cards(count, capability=capability)
-    assert claim(precision="auto").precision == expected
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert claim().precision == expected
 
 
 @pytest.mark.parametrize("has_nccl", [True, False])
@@ -90,24 +91,23 @@ def test_simulated_workers_do_not_count_as_sharing(cards, caplog):
     assert "share" not in caplog.text
 
 
-def test_a_gpu_run_turns_off_cudnn_attention_and_bitwise_mode_fills_no_memory(cards):
-    cards()
-    claim(bitwise=True)
+def test_a_run_turns_off_cudnn_attention(shared_workspace):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    trainer_for(shared_workspace)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_bitwise_mode_is_deterministic_and_fills_no_memory(cards):
+    cards()
+    claim(bitwise=True)
     assert torch.are_deterministic_algorithms_enabled()
     assert not torch.utils.deterministic.fill_uninitialized_memory
 
 
-def test_fp32_is_warned_of_and_rated_against_the_cards_best(cards):
+def test_fp32_is_rated_against_the_cards_best(cards):
     cards()
-    execution = ExecutionConfig()
-    warning = hardware.precision_warning(execution, claim())
-    assert "15 times as fast in bf16. Set execution.precision=auto." in warning
-    assert hardware.peak_flops(execution, claim()) == 989e12
-    assert hardware.precision_warning(execution, claim(precision="auto")) is None
-    cards(name="Tesla V100", capability=(7, 0))
-    assert hardware.precision_warning(execution, claim()) is None
+    assert hardware.peak_flops(ExecutionConfig(), claim(precision="fp32")) == 989e12
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,9 @@ def test_fp32_is_warned_of_and_rated_against_the_cards_best(cards):
     ],
 )
 def test_a_waiting_gpu_is_warned_of_with_the_key_to_change(timing, key):
-    warning = idle_warning([timing, GpuTiming(9, 9, 9), timing], ExecutionConfig())
+    warning = idle_warning(
+        [timing, GpuTiming(9, 9, 9), timing], ExecutionConfig(micro_batch_size=16)
+    )
     assert key in warning if key else warning is None
 
 
@@ -188,8 +190,6 @@ def test_flops_count_each_text_of_a_pair_alone(workspace):
 
 
 @pytest.mark.parametrize("name", ["bert-base", "electra-base", "modernbert-base"])
-def test_gpu_recipes_have_the_released_models_and_the_gpu_settings(name):
+def test_gpu_recipes_have_the_released_models(name):
     released, for_gpus = load_config(name), load_config(f"{name}-gpu")
     assert (for_gpus.model, for_gpus.tokenizer) == (released.model, released.tokenizer)
-    assert (for_gpus.execution.precision, for_gpus.execution.compile) == ("auto", True)
-    assert (released.execution.precision, released.execution.compile) == ("fp32", False)

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from benchmarks.meta_device import OperatorLog, meta_trainer
-from benchmarks.step_counts import counting_graphs, distinct_shapes
+from benchmarks.step_counts import counting_graphs
 from pretrain.callbacks.base import Run
 from pretrain.callbacks.spikes import SpikeWarning
 from pretrain.callbacks.step_metrics import NormsByLayer, Window
 from pretrain.models import compiling
+from pretrain.models.layout import round_count
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
 from pretrain.training.evaluation import evaluate
 from pretrain.training.loop import Loop
@@ -28,9 +29,8 @@ MODELS = {
     "contrastive": [*CONTRASTIVE, "objective={symmetric: true, learn_temperature: true}"],
     "own": ["objective.name=support.custom_objectives:Tagger"],
 }
-# One graph for training and one for evaluation, of each compiled function of each network. The
-# contrastive step's first pass needs a third.
-GRAPHS = {"bert": 6, "roberta": 6, "electra": 10, "modernbert": 8, "contrastive": 6, "own": 4}
+# One graph of each compiled function of each network, and a second for contrastive's first pass.
+GRAPHS = {"bert": 2, "roberta": 2, "electra": 4, "modernbert": 3, "contrastive": 4, "own": 2}
 
 
 def settings(workspace, model, *more):
@@ -149,31 +149,17 @@ def test_graphs_are_few_through_evaluations_and_a_resume(workspace, model):
 def test_reaching_the_limit_on_graphs_is_an_error(workspace, monkeypatch):
     monkeypatch.setattr(compiling, "MAX_GRAPHS", 1)
     with counting_graphs():
-        result = workspace.run("train", "execution.compile=true", workspace.with_eval)
+        result = workspace.run("train", "execution.compile=true", *CONTRASTIVE)
     monkeypatch.undo()
-    compiling.configure_compiler()
+    compiling.configure_compiler(bitwise=False)
     assert result.status == 1
     assert "execution.compile: the model keeps being compiled again" in result.stderr
 
 
-@pytest.mark.parametrize("model", ["bert", "electra", "modernbert", "own"])
-def test_each_padded_length_has_one_shape_of_logits(shared_workspace, model):
-    more = ["train.batch_size=12", "model.config.num_hidden_layers=1", "execution.precision=fp64"]
-    log = distinct_shapes(
-        plan_run(shared_workspace.config(*settings(shared_workspace, model, *more))), 12
-    )
-    assert log.inputs == {(3, 16), (3, 32), (3, 48)}
-    # 15% of 14, 30 and 46 tokens in each row. The vocabulary's 71 entries are padded.
-    assert log.logits == ({(3 * 2, 128), (3 * 4, 128), (3 * 7, 128)} if model != "own" else set())
-
-
-def test_hard_negatives_come_in_a_few_row_counts(shared_workspace, monkeypatch):
-    monkeypatch.setattr("pretrain.models.encoder.can_skip_padding", lambda _: False)  # As on a GPU.
-    more = ["train.batch_size=16", "execution.micro_batch_size=16", "data.max_length=16"]
-    config = shared_workspace.config(*settings(shared_workspace, "contrastive", *more))
-    row_counts = {rows for rows, _ in distinct_shapes(plan_run(config), 12).inputs}
-    assert len(row_counts) > 2
-    assert all(count % 4 == 0 for count in row_counts)
+def test_token_counts_are_rounded_to_a_few_sizes():
+    rounded = {count: round_count(count) for count in range(4097, 8193)}
+    assert len(set(rounded.values())) == 16
+    assert all(count <= size < count * 17 / 16 for count, size in rounded.items())
 
 
 def test_chunks_bound_the_memory_of_training_and_evaluation(workspace):
