@@ -57,9 +57,15 @@ def verify(config: Config, group: Group, step_count: int) -> dict[str, Any]:
     """The results for the first `step_count` steps of each stage. Every worker gets the same."""
     # The tolerances follow the precision, so `auto` is settled first.
     precision = claim_hardware(config.execution, group).precision
+    notes: list[str] = []
+    if config.execution.precision == "auto" and precision != "fp32":
+        # The rounding of 16 bits could hide a small fault.
+        sharper = config.with_values({"execution.precision": "fp32", "execution.compile": False})
+        if not (result := verify(sharper, group, step_count))["passed"]:
+            return result
+        notes.append("The same checks have passed in fp32, with its far smaller tolerances.")
     config = config.with_values({"execution.precision": precision})
     plan = plan_run(config)
-    notes: list[str] = []
     references, one_workers, schedules = [], [], []
     with explaining_out_of_memory(plan.config.execution):
         for steps in _steps_to_compare(plan, step_count):

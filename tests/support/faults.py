@@ -32,6 +32,12 @@ def verify_with(group, fault, config_file, overrides):
         return verify(load_config(config_file, overrides), group, step_count=2)
 
 
+def verify_on_a_cpu_with_bf16(group, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+        return verify_with(group, *arguments)
+
+
 def _around(patch, owner, name):
     """Replace `owner.name` by the decorated function, which gets the original first."""
     original = getattr(owner, name)

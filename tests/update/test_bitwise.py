@@ -68,6 +68,15 @@ def test_export_has_one_sha256_on_any_worker_count(shared_workspace, printed, va
     assert all(row["grad_norm"] for row in read_metrics(one))
 
 
+def test_compiled_layers_give_one_sha256_too(workspace):
+    """Each worker begins with a micro-batch of another size, and the compiler must not mind."""
+    settings = [*BITWISE, "execution={compile: true, precision: bf16}"]
+    alone = workspace.train("alone", *settings)
+    job = ["jobs.command", workspace.arguments("train", "three", *settings)]
+    run_jobs(3, {"train": job}, workspace.root / "jobs")
+    assert file_digests(workspace.root / "three") == file_digests(alone) != []
+
+
 def test_without_bitwise_mode_results_differ_only_by_rounding(shared_workspace, printed):
     two, three, exact = (
         shared_workspace.root / folder_name("rtd", suffix) for suffix in ("floats2", "floats3", 1)

@@ -40,6 +40,7 @@ FAULTS = {
     "rate_scaled_by_worker_count": (["weights"], ["gradient", "update"], "weights against"),
     "logged_mean_of_means": (["loss", "loss/mlm"], ["gradient", "update"], "is right"),
 }
+DEFAULTS = "execution={precision: auto, micro_batch_size: auto}"
 SENSITIVE = "model.config.initializer_range=4"
 OTHERS = {
     "sensitive": [None, SENSITIVE],
@@ -67,6 +68,9 @@ def results(shared_workspace):
     # Rows of one length, so that every worker accumulates over as many micro-batches.
     jobs["divided_again_by_accumulation"][-1] += ["data={layout: blocks, max_length: 8}"]
     jobs |= {name: job(fault, *ELECTRA, *more) for name, (fault, *more) in OTHERS.items()}
+    for fault in (None, *FAULTS, "dropout_seeded_by_rank", "replica_drifts"):
+        arguments = job(fault, *ELECTRA, DEFAULTS)[1:]
+        jobs[f"{fault} by default"] = ["faults.verify_on_a_cpu_with_bf16", *arguments]
     by_rank = run_jobs(3, jobs, shared_workspace.root / "jobs")
     assert all(ranks == ranks[:1] * 3 for ranks in by_rank.values())
     return {name: ranks[0] for name, ranks in by_rank.items()}
@@ -103,6 +107,12 @@ def test_planted_fault_is_caught_and_described(results, fault):
     assert failed(result["reference"]) >= set(must_fail)
     assert not failed(result["reference"]) & set(must_pass)
     assert words in render_table(result)
+
+
+def test_the_defaults_hide_no_fault(results):
+    by_default = {name: result for name, result in results.items() if "by default" in name}
+    passed = {name: result["precision"] for name, result in by_default.items() if result["passed"]}
+    assert (len(by_default), passed) == (len(FAULTS) + 3, {"None by default": "bf16"})
 
 
 def test_no_factor_is_claimed_where_there_is_none(results):
