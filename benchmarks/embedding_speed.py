@@ -64,6 +64,7 @@ def write_job(folder: Path, pairs: Sequence[Pair], arguments: argparse.Namespace
         "execution": {
             "device": "cpu",
             "micro_batch_size": arguments.micro_batch_size,
+            "precision": "fp32",  # As the peer's is.
             "log_every": 1,
         },
     }

@@ -1,6 +1,6 @@
 """What `execution.overlap_allreduce` gains, between two network namespaces on a slowed link.
 
-    python -m benchmarks.overlap A B --megabits 300,1000,10000      as root, with iproute2
+    python -m benchmarks.overlap bert electra --megabits 300,1000,10000      as root, with iproute2
 
 The workloads are those of `benchmarks.speed`. Both modes live in the same two workers and take
 turns, a step each. Only the ratio within a round is reported.

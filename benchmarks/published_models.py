@@ -35,6 +35,7 @@ def losses(model: str, text: str, folder: str) -> tuple[float, float]:
         f"data.train={text}",
         f"data.eval={text}",
         "data={layout: lines, max_length: 128, eval_max_examples: 32, eval_copies: keep}",
+        "execution.precision=fp32",
     ]
 
     def pretrain(command: str, *flags: str) -> bytes:

@@ -79,7 +79,7 @@ def measure(recipe: str, text: str) -> dict[str, int]:
         common = [
             data,
             "tokenizer.train.vocab_size=2000",
-            "execution={device: cpu, micro_batch_size: 8, compile: false}",
+            "execution={device: cpu, precision: fp32, micro_batch_size: 8, compile: false}",
         ]
         return plan_run(load_config(recipe, [*common, *overrides]))
 

@@ -20,6 +20,7 @@ BASE_FEATURES = 12 * 768 + 30522 / LOGITS_PER_FEATURE
 # The tokens of a micro-batch for BERT-base, and the most for any smaller model. A GPU needs enough
 # work to hide the launches, and takes about 7 GB for it. A CPU is fastest within its caches.
 GPU_TOKENS, CPU_TOKENS = (16384, 32768), (2048, 4096)
+SHORT_ROW_FACTOR = 4  # A GPU does not get it, because the longest rows must fit its memory.
 LOCAL_MICRO_BATCH_SIZE = 16
 # In a run of this many FLOPs, compiling saves several times the minute that it takes.
 GPU_FLOPS_TO_COMPILE, CPU_FLOPS_TO_COMPILE = 1e17, 5e14
@@ -29,7 +30,7 @@ def has_gpus(execution: ExecutionConfig) -> bool:
     return execution.device != "cpu" and torch.cuda.device_count() > 0
 
 
-def with_micro_batch_tokens(config: Config, model_config: Any) -> Config:
+def with_micro_batch_tokens(config: Config, model_config: Any, has_pairs: bool) -> Config:
     execution = config.execution
     if execution.micro_batch_size != "auto" or execution.micro_batch_tokens:
         return config
@@ -39,7 +40,10 @@ def with_micro_batch_tokens(config: Config, model_config: Any) -> Config:
     features = layer_count * width + getattr(model_config, "vocab_size", 0) / LOGITS_PER_FEATURE
     for_base, most = GPU_TOKENS if has_gpus(execution) else CPU_TOKENS
     tokens = min(most, 2 ** round(math.log2(for_base * BASE_FEATURES / features)))
-    if not has_gpus(execution):  # Two micro-batches cost one worker little, and occupy two.
+    if not has_gpus(execution):
+        if has_pairs or config.data.layout == "lines":  # Most are far shorter than the longest.
+            tokens *= SHORT_ROW_FACTOR
+        # Two micro-batches cost one worker little, and occupy two.
         half = math.ceil(final_value(config.train.batch_size) / 2)
         tokens = min(tokens, half * config.data.max_length)
     return config.with_values({"execution.micro_batch_tokens": max(1, tokens)})

@@ -28,7 +28,7 @@ from pretrain.models.architectures.registry import type_name
 from pretrain.models.config import check_model_fits, chosen_fields, new_config
 from pretrain.models.resize import require_model_tokenizer
 from pretrain.models.source import ModelSource, open_source
-from pretrain.objectives.base import Objective
+from pretrain.objectives.base import CoupledObjective, Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
 from pretrain.resources import collect_as_usual
@@ -166,7 +166,9 @@ def load_inputs(
         inputs = _stored_inputs(config, checkpoint, weights or checkpoint.weights())
     else:
         inputs = _new_inputs(config)
-    return replace(inputs, config=with_micro_batch_tokens(inputs.config, inputs.source.config))
+    has_pairs = issubclass(inputs.objective_class, CoupledObjective)
+    config = with_micro_batch_tokens(inputs.config, inputs.source.config, has_pairs)
+    return replace(inputs, config=config)
 
 
 def _new_inputs(config: Config) -> RunInputs:

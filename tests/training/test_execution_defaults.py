@@ -39,6 +39,8 @@ def stored_execution(folder):
         (1, [BASE, "train.batch_size=20"], 20),
         (0, [BASE], 2048 // 256),
         (0, [], 4096 // 256),
+        (0, [BASE, "data.layout=lines"], 8192 // 256),
+        (0, [BASE, "objective.name=contrastive"], 8192 // 256),
         (0, ["train.batch_size=9"], 5),
         (0, ["execution.micro_batch_tokens=100"], 1),
         (1, [BASE, "train.loss_normalization=local"], 16),
@@ -81,7 +83,7 @@ def test_a_run_compiles_if_it_is_long_enough(
 def test_a_resume_keeps_the_choices_of_the_start(workspace, monkeypatch):
     text = (workspace.root / "run.yaml").read_text()
     workspace.write("run.yaml", text[: text.index("execution:")])
-    monkeypatch.setattr(defaults, "CPU_TOKENS", (100, 100))
+    monkeypatch.setattr(defaults, "CPU_TOKENS", (25, 25))
     first = stored_execution(workspace.train("out", "execution.device=cpu"))
     assert (first["micro_batch_size"], first["compile"]) == (2, False)
     monkeypatch.setattr(defaults, "CPU_TOKENS", (4096, 4096))
