@@ -1,10 +1,14 @@
 """Counts the FLOPs of a model's matrix multiplications in the forward and backward passes."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+# Counting them takes milliseconds, in which a GPU would wait at the start of each step.
+_ENTRIES: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
 
 
 def training_flops(network: Any, lengths: NDArray[np.int64], head_ratio: float = 1.0) -> float:
@@ -35,5 +39,7 @@ def _attention_pairs(config: Any, lengths: NDArray[np.int64]) -> float:
 
 
 def _matrix_entries(module: torch.nn.Module) -> int:
-    kinds = (torch.nn.Linear, torch.nn.Conv1d)
-    return sum(m.weight.numel() for m in module.modules() if isinstance(m, kinds))
+    if module not in _ENTRIES:
+        kinds = (torch.nn.Linear, torch.nn.Conv1d)
+        _ENTRIES[module] = sum(m.weight.numel() for m in module.modules() if isinstance(m, kinds))
+    return _ENTRIES[module]
