@@ -185,7 +185,10 @@ def plan_with(
         schedule = schedule.with_values({"warmup_steps": warmup})
     planned = timeline.with_micro_batch_sizes().with_values({"schedule": schedule})
     if config.execution.compile == "auto":
-        tokens = float(timeline.amount_after(timeline.step_count, "tokens"))
+        tokens = sum(
+            stage.rows_until(steps.stop) * stage.config.data.max_length
+            for stage, steps in timeline.spans()
+        )
         choice = {"execution.compile": repays_compiling(config, inputs.source.config, tokens)}
         planned = planned.with_values(choice)
         inputs = replace(inputs, config=inputs.config.with_values(choice))

@@ -40,7 +40,8 @@ def test_a_stored_runs_export_is_corrected_once_and_the_users_files_are_kept(tmp
 def test_stored_prepared_folder_gives_the_mix_and_the_split_that_it_gave(tmp_path, monkeypatch):
     """`metrics.jsonl` is from a run on the raw text, which is not kept."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("prepared-1"), tmp_path / "copy"))
-    assert run_command("train", "run.yaml", "data.prepared=prepared").status == 0
+    settings = ["data.prepared=prepared", "execution.precision=fp32"]
+    assert run_command("train", "run.yaml", *settings).status == 0
     assert len(read_metrics(tmp_path / "copy")) == 4
     assert_logs_as_stored(tmp_path / "copy/out", tmp_path / "copy")
 

@@ -271,7 +271,8 @@ def test_a_prepared_folder_of_format_1_is_checked_and_can_be_upgraded(tmp_path, 
     assert json.loads((root / "upgraded/prepared.json").read_text())["format_version"] == 2
     stored = FIXTURES / "prepared-1/prepared/prepared.json"
     assert (root / "prepared/prepared.json").read_bytes() == stored.read_bytes()
-    assert run_command("train", "run.yaml", "data.prepared=upgraded").status == 0
+    settings = ["data.prepared=upgraded", "execution.precision=fp32"]
+    assert run_command("train", "run.yaml", *settings).status == 0
     assert_logs_as_stored(root / "out", root)
 
 

@@ -49,8 +49,7 @@ def test_workers_that_each_see_only_their_own_gpu_do_not_share_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="2"))
-    monkeypatch.setattr(hardware, "choose_gpu_kernels", lambda: None)
-    execution = ExecutionConfig(device="cuda", threads=1)
+    execution = ExecutionConfig(device="cuda", precision="bf16", threads=1)
     group = first_of(3, [[n, str(n)] for n in range(3)], has_nccl=True, shares_gpus=False)
     group.rank = group.local_rank = 2
     assert hardware.claim_hardware(execution, group).device == torch.device("cuda", 0)

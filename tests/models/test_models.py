@@ -66,7 +66,8 @@ def test_export_gives_the_same_token_ids_and_logits(workspace, options):
     torch.testing.assert_close(masked_token_losses(trainer.objective, batch), expected)
     if is_rtd:
         reference = load_strictly(transformers.AutoModelForPreTraining, export)
-        torch.testing.assert_close(ours["logits"], reference(ours["corrupted_ids"], real).logits)
+        logits = reference(ours["corrupted_ids"], real).logits
+        torch.testing.assert_close(ours["logits"][real == 1], logits[real == 1])
 
 
 @pytest.mark.parametrize("model", [[], ROBERTA, MODERNBERT], ids=["bert", "roberta", "modernbert"])

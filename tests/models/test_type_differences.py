@@ -24,6 +24,7 @@ from support.workspace import CONTRASTIVE, assert_refused, read_metrics
 
 TEXT = torch.arange(5, 18)[None]
 FAST = ("bert", "camembert", "data2vec-text", "electra", "ernie", "modernbert", "roberta")
+FAST += ("distilbert", "esm", "eurobert", "mpnet")  # The small DeBERTa has a convolution.
 
 
 def continuing(workspace, model_type, **fields):

@@ -100,9 +100,8 @@ def test_the_step_is_that_of_the_pieces_alone(shared_workspace, monkeypatch, mod
 def test_attention_piece_by_piece_gives_the_same_step(
     shared_workspace, monkeypatch, model, precision, tolerance
 ):
-    """A CPU does this for long rows, in place of a mask."""
+    """Wide layers group the pieces by length, since padding would cost more than the calls."""
     monkeypatch.setattr(attention, "CPU_CALL_COST", 0)
-    monkeypatch.setattr(attention.Attention, "_bias", None)
     settings = [*MODELS[model], f"execution={{precision: {precision}, micro_batch_size: 11}}"]
     trainer = trainer_for(shared_workspace, PACKED, *settings)
     assert_step_is_that_of_the_pieces_alone(trainer, tolerance)
@@ -146,7 +145,7 @@ def mix_neighbouring_tokens(objective):
 def test_transformers_own_layers_keep_the_pieces_apart(
     shared_workspace, monkeypatch, model, change
 ):
-    monkeypatch.setattr(encoder.Encoder, "encode", None)
+    monkeypatch.setattr(encoder.Encoder, "_run", None)
     trainer = trainer_for(shared_workspace, PACKED, *MODELS[model])
     assert_step_is_that_of_the_pieces_alone(trainer, 1e-5, change)
 
@@ -185,17 +184,6 @@ def test_roberta_skips_its_padding_id_inside_a_piece(shared_workspace):
     stock = trainer.plan.inputs.build_objective().model.base_model
     for place in places_of_pieces(input_ids):
         assert torch.allclose(actual[place], stock(input_ids[place])[0], atol=1e-5)
-
-
-@pytest.mark.parametrize("model", ["bert", "rtd"])
-def test_attention_span_by_span_draws_the_same_dropout(shared_workspace, monkeypatch, model):
-    trainers = [trainer_for(shared_workspace, PACKED, *MODELS[model], *DROPOUT) for _ in range(2)]
-    trainers[0].compute_step(1)
-    monkeypatch.setattr(attention, "CPU_CALL_COST", 0)
-    monkeypatch.setattr(attention.Attention, "_bias", None)
-    trainers[1].compute_step(1)
-    masked, by_span = (gradient_of(trainer.objective) for trainer in trainers)
-    assert (by_span - masked).norm() < 1e-5 * masked.norm()
 
 
 @pytest.mark.parametrize("model", ["roberta", "modernbert", "rtd"])

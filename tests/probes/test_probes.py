@@ -152,7 +152,8 @@ def test_probes_change_no_bit_and_three_workers_share_the_encoding_for_the_same_
     assert outputs[1:] == ("", "")
     distinct = {text for text, _ in TRAIN + TEST}
     assert sorted(text for own in texts for text in own) == sorted(distinct)
-    assert max(map(len, texts)) - min(map(len, texts)) <= 3  # That is one micro-batch.
+    characters = [sum(map(len, own)) for own in texts]
+    assert max(characters) - min(characters) <= 3 * 48 * 2  # That is one micro-batch.
 
 
 def test_a_resume_keeps_step_0_of_the_same_tasks_and_accepts_changed_ones(workspace, trained):
