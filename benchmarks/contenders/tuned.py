@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,6 +49,8 @@ def main(job: Job) -> None:
     if os.environ.get("BENCHMARK_VARIANT") == "compile":
         # On one worker, cutting the graph at DDP's buckets would cost time and gain nothing.
         torch._dynamo.config.optimize_ddp = dist.get_world_size() > 1
+        # On a CPU, torch's own random numbers are faster than the compiler's.
+        torch._inductor.config.fallback_random = job.device == "cpu"
         module.compile()
     _, count = job.micro_batch_on(dist.get_world_size())
     model = DistributedDataParallel(

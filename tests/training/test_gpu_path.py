@@ -9,7 +9,10 @@ import warnings
 import pytest
 import torch
 
+from pretrain.distributed.group import SingleWorker
 from pretrain.objectives.mlm.objective import MaskedLanguageModel
+from pretrain.verify.report import render_table
+from pretrain.verify.run import verify
 from support.reference import relative_error
 from support.transformers_steps import assert_step_is_that_of_transformers, trainer_for
 from support.workspace import (
@@ -135,6 +138,19 @@ def test_compiled_kernels_of_full_size_give_the_uncompiled_gradient(workspace, m
         for name, expected in gradients[0].items():
             if "key.bias" not in name:  # Its gradient is zero, up to rounding.
                 assert (compiled[name] - expected).norm() < tolerance * expected.norm(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_each_objective_trains_resumes_evaluates_and_verifies_by_default(workspace, model):
+    defaults = "execution={device: auto, precision: auto, micro_batch_size: auto}"
+    settings = [defaults, *DROPOUT, *settings_of(workspace, model), "data.eval_max_examples=8"]
+    workspace.train("out", *settings)
+    last = read_metrics(workspace.train("out", *settings, "train.steps=3"))[-1]
+    evaluated = json.loads(workspace.run("evaluate", *settings).stdout)
+    assert (last["step"], evaluated["eval/loss"]) == (3, pytest.approx(last["eval/loss"]))
+    result = verify(workspace.config(*settings), SingleWorker(), step_count=1)
+    assert (result["passed"], result["precision"]) == (True, "bf16"), render_table(result)
 
 
 def test_a_dry_run_reports_times_memory_and_a_size(workspace, device):
