@@ -18,12 +18,15 @@ LONG = {
     "packed": [[140, 9, 151], [1, 260, 3], [300]],
 }
 SHORT = {"full": [[60], [60]], "padded": [[60], [7], [33]], "packed": [[20, 40], [3, 9, 31]]}
+KERNELS = [
+    *((kernel, "cpu") for kernel in ("groups", "one group")),
+    *(pytest.param(k, "cuda", marks=pytest.mark.gpu) for k in ("groups", "one group", "flash")),
+]
+on_each_kernel = pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=True)
 
 
-@pytest.fixture(params=["groups", "one group", pytest.param("flash", marks=pytest.mark.gpu)])
-def kernel(request, monkeypatch, device):
-    if (request.param, device) == ("flash", "cpu"):
-        pytest.skip("FlashAttention needs a GPU")
+@pytest.fixture
+def kernel(request, monkeypatch):
     for name in ("CPU_CALL_COST", "GPU_CALL_COST"):
         monkeypatch.setattr(attention, name, 0 if request.param == "groups" else math.inf)
     return request.param
@@ -77,6 +80,7 @@ def assert_same_output_and_gradient(actual, expected, heads):
     assert relative_error(*results) < (2e-2 if heads.dtype == torch.bfloat16 else 1e-5)
 
 
+@on_each_kernel
 @pytest.mark.parametrize("window", [None, 3, 64])
 @pytest.mark.parametrize("layout", LONG)
 def test_a_token_attends_within_its_sequence_and_window(device, kernel, layout, window):
@@ -85,6 +89,7 @@ def test_a_token_attends_within_its_sequence_and_window(device, kernel, layout, 
     assert_same_output_and_gradient(actual, plain_attention(heads, LONG[layout], window), heads)
 
 
+@on_each_kernel
 @pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize("layout", SHORT)
 def test_dropout_has_its_rate_and_one_mask_for_both_passes(device, kernel, layout, window):
