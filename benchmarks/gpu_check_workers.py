@@ -23,13 +23,13 @@ _MODERNBERT = [
     "model.config={hidden_size: 128, num_hidden_layers: 3, local_attention: 8, mlp_dropout: 0.1}",
 ]
 # Some of these documents are longer than FlashAttention's blocks of 128 tokens.
-_PACKED = "data={layout: packed, max_length: 384}"
+_PACKED = ["data={layout: packed, max_length: 384}", "model.config.max_position_embeddings=384"]
 # Each model is a list of overrides of the quickstart config.
 MODELS = {
     "bert": _BERT,
-    "packed bert": [*_BERT, _PACKED],
+    "packed bert": [*_BERT, *_PACKED],
     "electra": [],
-    "modernbert": ["objective.name=mlm", *_MODERNBERT, _PACKED],
+    "modernbert": ["objective.name=mlm", *_MODERNBERT, *_PACKED],
     "contrastive": ["objective.name=contrastive"],
 }
 VERIFIED = {
