@@ -2,8 +2,8 @@
 
 The layers see a batch as one list of tokens, without its padding. FlashAttention takes that list as
 it is. Every other kernel needs rectangles, so sequences of similar lengths are placed side by side
-and padded to the longest of their group. Either way, time and memory follow the sequences and the
-window, and not the rows. The order depends only on the batch, so it is the same on any worker.
+and padded to one length. Either way, time and memory follow the sequences and the window, and not
+the rows. The order depends only on the batch, so it is the same on any worker.
 """
 
 from collections.abc import Iterator
@@ -21,8 +21,9 @@ from pretrain.models.layout import Layout, round_count
 
 MAX_FLASH_HEAD_SIZE = 256
 # One more call of attention takes about as long as this many multiplications of a forward pass.
-CPU_CALL_COST, GPU_CALL_COST = 5e6, 3e10
+CPU_CALL_COST, GPU_CALL_COST = 1e7, 3e10
 MIN_BLOCK_LENGTH = 32
+MAX_STORED_KEYS = 1024  # With more keys than this, a query's attention weights are not stored.
 
 Heads = tuple[Tensor, Tensor, Tensor]  # Queries, keys and values, each [tokens, heads, head size].
 
@@ -75,7 +76,7 @@ class Attention:
         if not uses_flash:
             order = np.argsort(-lengths, kind="stable")
             starts, lengths = starts[order], lengths[order]
-            self.groups = [_Group(part, layout) for part in _group(lengths, width, layout.device)]
+            self.groups = list(_group(lengths, width, layout))
             padded = np.concatenate([[group.length] * group.count for group in self.groups])
         # A few more tokens at the end round the count. Like padding, they affect no other token.
         count = int(padded.sum())
@@ -162,26 +163,26 @@ class Attention:
         return self.layout.upload(bounds.astype(np.int32))
 
 
-def _group(
-    lengths: NDArray[np.int64], width: int, device: torch.device
-) -> Iterator[NDArray[np.int64]]:
+def _group(lengths: NDArray[np.int64], width: int, layout: Layout) -> Iterator["_Group"]:
     """Cut the falling lengths into groups whose padding costs less than another call would."""
-    costs = (lengths * width * (12 * width + 2 * lengths)).tolist()  # Of one layer.
-    limit, first, waste = CPU_CALL_COST if device.type == "cpu" else GPU_CALL_COST, 0, 0
+    # In bf16 a CPU builds a kernel for each shape, and keeps only the last 1,024.
+    rounded = np.minimum([round_count(n, parts=8) for n in lengths.tolist()], lengths[0])
+    costs = (rounded * width * (12 * width + 2 * rounded)).tolist()  # Of one layer.
+    limit, first, waste = CPU_CALL_COST if layout.device.type == "cpu" else GPU_CALL_COST, 0, 0
     for number, cost in enumerate(costs):
         waste += costs[first] - cost
         if waste > limit:
-            yield lengths[first:number]
+            yield _Group(lengths[first:number], int(rounded[first]), layout)
             first, waste = number, 0
-    yield lengths[first:]
+    yield _Group(lengths[first:], int(rounded[first]), layout)
 
 
 class _Group:
-    """Sequences that are padded to the length of the first one."""
+    """Sequences of falling lengths, which are all padded to `length`."""
 
-    def __init__(self, lengths: NDArray[np.int64], layout: Layout) -> None:
+    def __init__(self, lengths: NDArray[np.int64], length: int, layout: Layout) -> None:
         self.lengths, self.layout = lengths, layout
-        self.count, self.length = len(lengths), int(lengths[0])
+        self.count, self.length = len(lengths), length
         self._masks: dict[int | None, Tensor | None] = {}
 
     def attend(
@@ -239,8 +240,10 @@ def _attend(
     relative: RelativePositions | None,
 ) -> Tensor:
     """The first three are [rows, heads, length, size], and so is the result."""
-    # torch's fused CPU kernel has no dropout, and no gradient for a bias.
-    if not (relative or (rate and query.is_cpu)):
+    # torch's fused CPU kernel has no dropout and no gradient for a bias. In bf16 it saves memory,
+    # but takes two to seven times as long as the separate operators.
+    is_slow = query.dtype == torch.bfloat16 and key.shape[2] <= MAX_STORED_KEYS
+    if not (relative or (query.is_cpu and (rate or is_slow))):
         return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
     # With the heads first, one multiplication by a head's table serves all rows.
     query, key, value = (x.transpose(0, 1).contiguous() for x in (query, key, value))
@@ -253,7 +256,9 @@ def _attend(
     weights = reduce(Tensor.add_, terms, (query * scale) @ key.mT).softmax(dim=-1)
     kept, factor = draw_mask(weights.shape, rate, weights.device)
     output = (weights if kept is None else weights * kept) @ value
-    return output.mul_(factor).transpose(0, 1)  # The output is smaller than the weights.
+    if rate:
+        output.mul_(factor)  # The output is smaller than the weights.
+    return output.transpose(0, 1)
 
 
 def _relative_scores(query: Tensor, key: Tensor, relative: RelativePositions) -> Iterator[Tensor]:

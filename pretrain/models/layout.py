@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ATTRIBUTE = "batch_layout"
-SIGNIFICANT_BITS = 5
 
 
 class Layout:
@@ -82,9 +81,9 @@ def padded_layout(attention_mask: Tensor) -> Layout:
     return known or Layout(attention_mask.bool().cpu().numpy(), attention_mask.device, False)
 
 
-def round_count(count: int) -> int:
-    """Add up to 1/16 to a number of tokens, since each new shape costs a plan or a kernel."""
-    return count + -count % (1 << max(0, count.bit_length() - SIGNIFICANT_BITS))
+def round_count(count: int, parts: int = 16) -> int:
+    """Add up to 1/`parts` to a number of tokens, since each new shape costs a plan or a kernel."""
+    return count + -count % (1 << max(0, count.bit_length() - parts.bit_length()))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ LONG = {
 }
 SHORT = {"full": [[60], [60]], "padded": [[60], [7], [33]], "packed": [[20, 40], [3, 9, 31]]}
 KERNELS = [
-    *((kernel, "cpu") for kernel in ("groups", "one group")),
+    *((kernel, "cpu") for kernel in ("groups", "one group", "bf16")),
     *(pytest.param(k, "cuda", marks=pytest.mark.gpu) for k in ("groups", "one group", "flash")),
 ]
 on_each_kernel = pytest.mark.parametrize(("kernel", "device"), KERNELS, indirect=True)
@@ -64,7 +64,7 @@ def plain_attention(heads, rows, window, factors=1):
 
 def random_heads(rows, kernel, device, size):
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if kernel == "flash" else torch.float32
+    dtype = torch.bfloat16 if kernel in ("flash", "bf16") else torch.float32
     count = sequence_numbers(rows).numel()
     return torch.randn(3, count, 2, size, dtype=dtype).to(device).requires_grad_()
 
@@ -121,6 +121,21 @@ class LargestTensor(TorchDispatchMode):
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self.size = max(self.size, tensor.untyped_storage().nbytes())
         return result
+
+
+def test_a_long_row_in_bf16_stores_no_attention_weights():
+    rows = [[4096]]
+    with LargestTensor() as largest:
+        attend(random_heads(rows, "bf16", "cpu", 8), rows, "bf16", 0.0, None).sum().backward()
+    assert largest.size < 4096 * 4096
+
+
+def test_uneven_lengths_take_few_shapes_and_little_padding():
+    lengths = list(range(1, 257))
+    layout = padded_layout(sequence_numbers([[length] for length in lengths]) > 0)
+    groups = attention.Attention(layout, 4096, False).groups
+    assert len(groups) == 48  # 16 lengths up to 16, and 8 for each doubling after that.
+    assert sum(group.count * group.length for group in groups) < 1.05 * sum(lengths)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])
