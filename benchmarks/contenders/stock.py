@@ -44,10 +44,13 @@ class Electra(torch.nn.Module):
 
 def load_model(job: Job) -> Any:
     torch.manual_seed(job.seed)
-    if not (job.model_folder / "generator").exists():
-        return AutoModelForMaskedLM.from_pretrained(job.model_folder).train()
-    generator = AutoModelForMaskedLM.from_pretrained(job.model_folder / "generator")
-    return Electra(generator, ElectraForPreTraining.from_pretrained(job.model_folder)).train()
+    # In bf16 on a CPU, separate operators are faster than torch's attention function.
+    is_eager = job.device == "cpu" and job.precision == "bf16"
+    folder, options = job.model_folder, {"attn_implementation": "eager" if is_eager else None}
+    if not (folder / "generator").exists():
+        return AutoModelForMaskedLM.from_pretrained(folder, **options).train()
+    generator = AutoModelForMaskedLM.from_pretrained(folder / "generator", **options)
+    return Electra(generator, ElectraForPreTraining.from_pretrained(folder, **options)).train()
 
 
 def collator(job: Job) -> Any:
