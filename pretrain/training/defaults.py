@@ -22,7 +22,7 @@ BASE_FEATURES = 12 * 768 + 30522 / LOGITS_PER_FEATURE
 GPU_TOKENS, CPU_TOKENS = (16384, 32768), (2048, 4096)
 SHORT_ROW_FACTOR = 4  # A GPU does not get it, because the longest rows must fit its memory.
 LOCAL_MICRO_BATCH_SIZE = 16
-# In a run of this many FLOPs, compiling saves several times the minute that it takes.
+# In a run of this many FLOPs, a gain of a few percent repays the minute that compiling takes.
 GPU_FLOPS_TO_COMPILE, CPU_FLOPS_TO_COMPILE = 1e17, 5e14
 
 
