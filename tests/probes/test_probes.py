@@ -152,7 +152,8 @@ def test_probes_change_no_bit_and_three_workers_share_the_encoding_for_the_same_
     assert outputs[1:] == ("", "")
     distinct = {text for text, _ in TRAIN + TEST}
     assert sorted(text for own in texts for text in own) == sorted(distinct)
-    characters = [sum(map(len, own)) for own in texts]
+    # A text is truncated to 48 tokens, which count as two characters each.
+    characters = [sum(min(len(text), 48 * 2) for text in own) for own in texts]
     assert max(characters) - min(characters) <= 3 * 48 * 2  # That is one micro-batch.
 
 
