@@ -35,6 +35,7 @@ def losses(model: str, text: str, folder: str) -> tuple[float, float]:
         f"data.train={text}",
         f"data.eval={text}",
         "data={layout: lines, max_length: 128, eval_max_examples: 32, eval_copies: keep}",
+        "data.special_tokens=text",  # WikiText has <unk>, which RoBERTa has as a token.
         "execution.precision=fp32",
     ]
 
