@@ -1,13 +1,13 @@
-"""The supported Python interface: training a config, and writing an objective or a loop.
+"""The supported Python interface: the commands, and writing an objective or a loop.
 
-See docs/python.md. The names that need torch are imported at their first use. `train` needs none
-of them, because it trains in other processes.
+See docs/python.md. The names that need torch are imported at their first use. The commands need
+none of them, because they run in other processes.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pretrain.cli.python_call import TrainResult, train
+from pretrain.cli.python_call import TrainResult, evaluate, export, finetune, probe, train
 from pretrain.config.values import Free, PerPhase
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group
@@ -53,9 +53,13 @@ __all__ = [
     "StoppedError",
     "TrainResult",
     "Update",
+    "evaluate",
+    "export",
+    "finetune",
     "gather",
     "hidden_states",
     "join_group",
+    "probe",
     "train",
 ]
 

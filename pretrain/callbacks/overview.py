@@ -14,7 +14,7 @@ from pretrain.checkpoint.output_folder import EXPORT_FOLDER, TENSORBOARD_FOLDER
 from pretrain.checkpoint.resume import note_execution_changes
 from pretrain.data.summary import counted, describe_data, describe_examples, describe_mix
 from pretrain.export.card import loading_code
-from pretrain.monitoring.metrics import format_baselines, is_baseline
+from pretrain.monitoring.metrics import as_table, format_baselines, is_baseline
 from pretrain.optim.schedules import warmup_length
 from pretrain.training.hardware import describe_arithmetic
 from pretrain.training.plan import Plan
@@ -211,8 +211,7 @@ def stage_table(summaries: Sequence[Mapping[str, Any]], titles: Mapping[str, str
         rows.append(
             [_cell([each["first_step"], each["last_step"]]), *(_cell(each[key]) for key in keys)]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return as_table(rows)
 
 
 def _cell(value: float | list[float]) -> str:

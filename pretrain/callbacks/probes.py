@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,18 +21,21 @@ from torch import Tensor
 from pretrain.callbacks.base import Callback
 from pretrain.checkpoint.state import State
 from pretrain.config.probes import (
+    BASELINE_PREFIX,
     CHANCE_PREFIX,
     METRIC_PREFIX,
     STEP_0_PREFIX,
     metric_at_size,
     score_name,
 )
-from pretrain.data.examples.base import padded_length
+from pretrain.data.examples.labelled import NO_LABEL, Row, sentence_rows, stack_rows, text_rows
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.distributed.group import Group
 from pretrain.errors import SettingError
+from pretrain.models.architectures.registry import usable_positions
+from pretrain.models.encoder import hidden_states
 from pretrain.objectives.base import Batch, Objective
-from pretrain.probes.base import PLAIN, Embeddings, Probe
+from pretrain.probes.base import LIKELIHOOD, PLAIN, WORDS, Embeddings, Probe
 from pretrain.probes.similarity_function import SimilarityFunction
 from pretrain.training.evaluation import evaluating
 from pretrain.training.hardware import Hardware
@@ -81,7 +85,7 @@ class TextEncoder:
     between_batches: Callable[[], None] = lambda: None
 
     def embed(self, texts: Sequence[str], role: str, max_length: int) -> NDArray[np.float32]:
-        """Returns a row for each text on worker 0, and no rows on the other workers."""
+        """Returns the rows of the texts on worker 0, and no rows on the other workers."""
         group, distinct = self.group, sorted(set(texts), key=lambda text: (-len(text), text))
         batches, start = [], 0
         while start < len(distinct):  # Short texts fill a micro-batch of about as many tokens.
@@ -89,39 +93,51 @@ class TextEncoder:
             batches.append(distinct[start : start + self.micro_batch_size * max_length // length])
             start += len(batches[-1])
         round_size, parts = BATCHES_PER_ROUND * group.size, []
-        tokenize = partial(self._tokenize, max_length=max_length)
-        embed, kind = self.objective.embed_texts, "text" if role == PLAIN else role
         with evaluating(self.objective, self.hardware):
             for first in range(0, len(batches), round_size):
                 self.between_batches()
                 numbers = range(len(batches))[first : first + round_size][group.rank :: group.size]
-                local = {n: embed(batches[n], kind, tokenize) for n in numbers}
+                local = {n: self._encode(batches[n], role, max_length) for n in numbers}
                 gathered, _ = gather_views({role: local}, group, "probe", like=torch.empty(0))
                 if group.rank == 0:
                     parts.append(gathered[role].numpy())
         if group.rank:
             return np.empty(0, np.float32)
-        rows = {text: row for row, text in enumerate(distinct)}
-        return np.concatenate(parts)[[rows[text] for text in texts]]
+        counts = [text.count("\t") + 1 if role == WORDS else 1 for text in distinct]
+        rows = dict(zip(distinct, np.split(np.concatenate(parts), np.cumsum(counts)), strict=False))
+        return np.concatenate([rows[text] for text in texts])
+
+    def _encode(self, texts: Sequence[str], role: str, max_length: int) -> Tensor:
+        network = self.objective.networks()[""]
+        if role == LIKELIHOOD:  # Truncation might remove all that sets a pair's sentences apart.
+            inputs = self._tokenize(texts, usable_positions(network.config))
+            return self.objective.log_likelihoods(inputs)[:, None]
+        if role == WORDS:
+            words = [text.split("\t") for text in texts]
+            rows = sentence_rows(
+                words, [[0] * len(each) for each in words], self.tokenizer, max_length
+            )
+            inputs = self._inputs(list(chain(*rows)), max_length)
+            return hidden_states(network, inputs)[inputs["marks"] != NO_LABEL]
+        tokenize = partial(self._tokenize, max_length=max_length)
+        return self.objective.embed_texts(texts, "text" if role == PLAIN else role, tokenize)
 
     def _tokenize(self, texts: Sequence[str], max_length: int) -> dict[str, Tensor]:
-        vocabulary = self.tokenizer.vocabulary
-        encoded = self.tokenizer.as_arrays(self.tokenizer.encode_batch(list(texts)))
-        lengths = np.minimum(encoded.lengths + 2, max_length)
-        width = padded_length(int(lengths.max()), max_length)
-        input_ids = np.full((len(texts), width), vocabulary.pad_id, np.int64)
-        for row, ids in enumerate(np.split(encoded.tokens, encoded.lengths.cumsum()[:-1])):
-            kept = ids[: max_length - 2]
-            input_ids[row, : lengths[row]] = [vocabulary.cls_id, *kept, vocabulary.sep_id]
-        mask = (np.arange(width) < lengths[:, None]).astype(np.int64)
-        inputs = {"input_ids": torch.tensor(input_ids), "attention_mask": torch.tensor(mask)}
+        rows, _ = text_rows([[text] for text in texts], self.tokenizer, max_length)
+        return {name: t for name, t in self._inputs(rows, max_length).items() if name != "marks"}
+
+    def _inputs(self, rows: Sequence[Row], max_length: int) -> dict[str, Tensor]:
+        arrays = map(
+            torch.from_numpy, stack_rows(rows, self.tokenizer.vocabulary.pad_id, max_length)
+        )
+        inputs = dict(zip(("input_ids", "attention_mask", "marks"), arrays, strict=True))
         return Batch(inputs, {}).to(self.hardware.device).inputs
 
 
 def score_probes(
     probes: Mapping[str, Probe], encoder: TextEncoder, similarity: SimilarityFunction
 ) -> dict[str, float]:
-    """Every worker must call this, and all get the scores and their chance baselines."""
+    """Every worker must call this, and all get the scores and their baselines."""
     group = encoder.group
     metrics: dict[str, float] = {}
     for name, probe in probes.items():
@@ -134,25 +150,24 @@ def score_probes(
             for role, texts in probe.texts.items()
         }
         sizes = probe.config.sizes_among(encoder.objective.embedding_sizes)
-        local = (
-            _scores_and_chance(probe, embeddings, sizes, similarity) if group.rank == 0 else None
-        )
-        scores, chance = group.gather_values("probe scores", local)[0]
-        metrics |= _named(METRIC_PREFIX, name, scores) | _named(CHANCE_PREFIX, name, chance)
+        local = None if group.rank else _all_scores(probe, embeddings, sizes, similarity)
+        for prefix, scores in group.gather_values("probe scores", local)[0].items():
+            metrics |= _named(prefix, name, scores)
     return metrics
 
 
-def _scores_and_chance(
+def _all_scores(
     probe: Probe, embeddings: Embeddings, sizes: Sequence[int], similarity: SimilarityFunction
-) -> list[dict[str, float]]:
-    """The scores of the whole embeddings, and of their first dimensions for each size."""
-    scores, chance = score_embeddings(probe, embeddings, similarity), dict(probe.chance)
+) -> dict[str, dict[str, float]]:
+    """By their prefixes: the scores and the baselines, also for each size of the embeddings."""
+    scores = score_embeddings(probe, embeddings, similarity)
+    chance, baseline = dict(probe.chance), dict(probe.baseline)
     for size in sizes:
         shortened = {role: rows[:, :size] for role, rows in embeddings.items()}
         for metric, value in score_embeddings(probe, shortened, similarity).items():
             name = metric_at_size(metric, size)
-            scores[name], chance[name] = value, probe.chance[metric]
-    return [scores, chance]
+            scores[name], chance[name], baseline[name] = value, chance[metric], baseline[metric]
+    return {METRIC_PREFIX: scores, CHANCE_PREFIX: chance, BASELINE_PREFIX: baseline}
 
 
 def score_embeddings(

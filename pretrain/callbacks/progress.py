@@ -77,7 +77,7 @@ def _format_training(metrics: Mapping[str, float]) -> str:
 
 def format_held_out(metrics: Mapping[str, float]) -> str:
     """The few held-out metrics that show whether the run is learning."""
-    shown = ("/loss", "_accuracy", "_auc")
+    shown = ("/loss", "accuracy", "_auc", "/f1", "/spearman")
     return "  ".join(
         f"{n[5:]} {v:.4f}"
         for n, v in metrics.items()

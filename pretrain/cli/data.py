@@ -10,6 +10,7 @@ from pretrain.cli.common import checking_config, new_folder, source_and_checkpoi
 from pretrain.cli.console import show
 from pretrain.config.schema import DataConfig
 from pretrain.data.examples.base import Draws, ExampleSet, TraceableExamples, with_scheduled
+from pretrain.data.examples.labelled import LabelledExamples
 from pretrain.data.readers.discovery import cache_dir, corpora_of
 from pretrain.data.sampler.order import evaluation_draws
 from pretrain.data.summary import describe_fields, describe_origins
@@ -34,6 +35,8 @@ def run_prepare(arguments: Namespace) -> int:
         plan = plan_with(inputs, checkpoint)  # This prepares the training data of every stage.
         for stage in plan.timeline.stages:
             plan.held_out_at(stage.first_step)
+        if target and isinstance(train, LabelledExamples):
+            raise InputError("--out: a prepared folder holds no labels. Copy the files instead.")
         if target:
             _check_names_keep_their_files([stage.config.data for stage in plan.timeline.stages])
         if config.data.prepared and not target:  # A copy is checked as it is made.
@@ -111,6 +114,8 @@ def run_inspect(arguments: Namespace) -> int:
 
 
 def _describe_origin(examples: ExampleSet, draw: Draws) -> list[str]:
+    if isinstance(examples, LabelledExamples):
+        return [f"from {examples.place_of(draw)}"]
     if not isinstance(examples, TraceableExamples):
         return ["from an unknown place, because the objective's examples have no segments method"]
     (segments,) = examples.segments(draw)

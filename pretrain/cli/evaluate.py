@@ -27,20 +27,21 @@ from pretrain.monitoring.metrics import IS_AVERAGE, as_json, format_scores
 from pretrain.objectives.options import CUSTOM, kind_name
 
 if TYPE_CHECKING:
+    from pretrain.objectives.base import Objective
     from pretrain.probes.base import Probe
     from pretrain.training.inputs import RunInputs
 
 log = logging.getLogger(__name__)
 
 # A named model keeps its own sizes and tokenizer, so that any model can be compared with the run's.
-_MODEL_AS_IT_IS = [
+MODEL_AS_IT_IS = [
     *("model.architecture=null", "model.config=null", "model.new_vocabulary=false"),
     *("tokenizer=null", "data.prepared=null"),
 ]
 
 
 def run_evaluate(arguments: Namespace) -> int:
-    source, is_named = read_request(arguments)
+    source, is_named = read_request("evaluate", arguments.config, arguments.overrides)
     with checking_config(source, ["eval"]) as config:
         if not config.data.eval:
             raise SettingError("data.eval", "there is nothing to evaluate on. Name held-out text.")
@@ -57,7 +58,6 @@ def run_evaluate(arguments: Namespace) -> int:
 
 
 def _evaluate(config: Config, is_named: bool, group: Group) -> None:
-    from pretrain.models.source import require_trained
     from pretrain.training.evaluation import evaluate, warning_about
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
@@ -68,8 +68,7 @@ def _evaluate(config: Config, is_named: bool, group: Group) -> None:
     hardware = claim_hardware(execution, group)
     with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
-        for network in () if inputs.source.accepts_differences else objective.networks().values():
-            require_trained(network, "model.init_from")
+        _require_trained_heads(objective, inputs)
         attach_encoders(objective, execution)
         examples = inputs.parts("eval") or inputs.examples("eval")
         metrics = evaluate(inputs.config, objective, examples, hardware, group)
@@ -78,12 +77,17 @@ def _evaluate(config: Config, is_named: bool, group: Group) -> None:
     _print(model, metrics, group)
 
 
+def _require_trained_heads(objective: Objective, inputs: RunInputs) -> None:
+    from pretrain.models.source import require_trained
+
+    for network in () if inputs.source.accepts_differences else objective.networks().values():
+        require_trained(network, "model.init_from")
+
+
 def run_probe(arguments: Namespace) -> int:
     check_exists("--model", arguments.model)
     words = [*arguments.overrides, *filter(None, [arguments.model])]
-    if model_names(words):
-        words = _MODEL_AS_IT_IS + words
-    source, is_named = read_request(Namespace(**vars(arguments) | {"overrides": words}))
+    source, is_named = read_request("probe", arguments.config, words)
     with checking_config(source, []) as config:
         if not config.probes:
             raise SettingError(
@@ -108,14 +112,18 @@ def _load_probes(
 
     # As in training, the probes keep the row length that the run began with.
     model = load_model(config, is_named, group, takes_last_row_length=False)
-    probes = read_probes(config.probes, model.inputs.config.data)
-    check_probes_fit(probes, model.inputs.source.config, model.inputs.tokenizer, config.data)
+    inputs = model.inputs
+    probes = read_probes(config.probes, inputs.config.data)
+    check_probes_fit(
+        probes, inputs.source.config, inputs.tokenizer, config.data, inputs.objective_class
+    )
     return probes, model
 
 
 def _score(config: Config, is_named: bool, group: Group) -> None:
     from pretrain.callbacks.probes import TextEncoder, score_probes, stored_step_0_metrics
     from pretrain.objectives.sentence_model import SentenceModel, read_sentence_model
+    from pretrain.probes.base import LIKELIHOOD
     from pretrain.probes.similarity_function import SimilarityFunction
     from pretrain.training.hardware import claim_hardware, explaining_out_of_memory
     from pretrain.training.trainer import attach_encoders
@@ -126,6 +134,8 @@ def _score(config: Config, is_named: bool, group: Group) -> None:
     hardware = claim_hardware(execution, group)
     with explaining_out_of_memory(inputs.config.execution):
         objective = inputs.build_objective().to(hardware.device)
+        if any(LIKELIHOOD in probe.texts for probe in probes.values()):
+            _require_trained_heads(objective, inputs)
         attach_encoders(objective, execution)
         encoder = TextEncoder(
             objective, inputs.tokenizer, inputs.config.micro_batch_size, hardware, group
@@ -188,26 +198,31 @@ def model_names(words: list[str]) -> list[str]:
     return [word for word in words if "=" not in word or Path(word).is_dir()]
 
 
-def read_request(arguments: Namespace) -> tuple[ConfigSource, bool]:
+def read_request(
+    name: str, config: str | ConfigSource, words: list[str]
+) -> tuple[ConfigSource, bool]:
     """Return the config, and whether the user named a model. That model is its `init_from`."""
-    words, command = arguments.overrides, f"pretrain {arguments.command} CONFIG"
-    names = model_names(words)
+    command, names = f"pretrain {name} CONFIG", model_names(words)
+    words = MODEL_AS_IT_IS + words if names and name == "probe" else words
     if from_launcher := take_from_environment():
         return from_launcher, bool(names)
     _check_names(names)
     overrides = [word for word in words if word not in names]
     overrides_model = any(_init_from(read_override(override)) for override in overrides)
-    if checkpoint := checkpoint_at(arguments.config):
+    checkpoint = None
+    if isinstance(config, ConfigSource):
+        source = config
+    elif checkpoint := checkpoint_at(config):
         source = _stored_config(checkpoint, command)
         if not (names or overrides_model):
             names = [str(checkpoint.folder)]
-    elif Path(arguments.config, "config.json").exists():
+    elif Path(config, "config.json").exists():
         raise InputError(
-            f"{arguments.config} is a model's folder, which does not say what to evaluate on. Give "
-            f"a config before it: {command} {arguments.config}"
+            f"{config} is a model's folder, which does not say what to evaluate on. Give "
+            f"a config before it: {command} {config}"
         )
     else:
-        source = read_config(arguments.config)
+        source = read_config(config)
     named = [f"model.init_from={json.dumps(name, ensure_ascii=False)}" for name in names]
     is_complete = bool(checkpoint or _init_from(source.settings))  # It needs no override repeated.
     source = source.with_overrides([*overrides, *named])

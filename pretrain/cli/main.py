@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(argv)
         prints_json = vars(arguments).get("json", False)
-        prints_json |= arguments.command in ("evaluate", "probe")
+        prints_json |= arguments.command in ("evaluate", "probe", "finetune")
         set_up_console(stdout_is_data=prints_json or arguments.command == "verify")
         name = arguments.command.replace("-", "_")
         module = importlib.import_module(f"pretrain.cli.{_SHARED_MODULES.get(name, name)}")

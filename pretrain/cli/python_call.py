@@ -1,7 +1,9 @@
-"""`pretrain train` as a Python function. It is public as `pretrain.api.train`."""
+"""The commands as Python functions, which are public in `pretrain.api`."""
 
+import io
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
@@ -11,6 +13,8 @@ from pretrain.checkpoint.output_folder import BEST_FOLDER, EXPORT_FOLDER, METRIC
 from pretrain.checkpoint.state import read_state
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.cli.common import resumed_source
+from pretrain.cli.evaluate import read_request
+from pretrain.cli.finetune import sweep_source
 from pretrain.cli.launching import as_environment
 from pretrain.config.loader import ConfigSource, config_from_mapping, read_config
 from pretrain.config.schema import Config
@@ -21,7 +25,8 @@ from pretrain.export.best import read_record
 from pretrain.launcher.child_command import run_in_child
 from pretrain.monitoring.metrics import stream_rows
 
-ConfigArgument = str | os.PathLike[str] | Mapping[str, Any]
+Name = str | os.PathLike[str]  # A path, or else a name on the hub or of a shipped config.
+ConfigArgument = Name | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
@@ -57,11 +62,71 @@ def train(
     return _result(checked, output_dir)
 
 
+def finetune(
+    config: ConfigArgument,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    models: Name | Sequence[Name] = (),
+) -> list[dict[str, Any]]:
+    """Run or continue `pretrain finetune`, and return what it prints for each model."""
+    names = [os.fspath(n) for n in ([models] if isinstance(models, str | os.PathLike) else models)]
+    source = sweep_source(_read(config, _as_texts(overrides)), names)
+    return _printed("finetune", source, workers, [f"--model={name}" for name in names])
+
+
+def evaluate(
+    config: ConfigArgument,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    model: Name | None = None,
+) -> dict[str, Any]:
+    """The held-out metrics of the run's newest checkpoint, or of `model`."""
+    return _measure("evaluate", config, overrides, workers, model)
+
+
+def probe(
+    config: ConfigArgument,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    model: Name | None = None,
+) -> dict[str, Any]:
+    """The probes' scores and baselines for the run's newest checkpoint, or for `model`."""
+    return _measure("probe", config, overrides, workers, model)
+
+
+def export(checkpoint: Name, folder: Name, average_last: int | None = None) -> Path:
+    """Write a checkpoint, a run's newest one or its best model into a new `folder`."""
+    flags = [] if average_last is None else [f"--average-last={average_last}"]
+    paths = [Path(name).expanduser().absolute() for name in (checkpoint, folder)]
+    run_in_child(["export", *map(str, paths), *flags], {})
+    return paths[1]
+
+
+def _measure(
+    command: str, config: ConfigArgument, overrides: Overrides, workers: object, model: Name | None
+) -> dict[str, Any]:
+    given = os.fspath(config) if isinstance(config, str | os.PathLike) else _read(config, [])
+    words = [*_as_texts(overrides), *([] if model is None else [os.fspath(model)])]
+    source, is_named = read_request(command, given, words)
+    return _printed(command, source, workers, [str(source.validate().model.init_from)] * is_named)[
+        0
+    ]
+
+
+def _printed(
+    command: str, source: ConfigSource, workers: object, words: Sequence[str]
+) -> list[dict[str, Any]]:
+    arguments, output = [command, "CONFIG", *words, *_worker_flags(workers)], io.StringIO()
+    run_in_child(arguments, as_environment(source), output)
+    # A custom objective may print other lines.
+    return [json.loads(line) for line in output.getvalue().split("\n") if line.startswith('{"')]
+
+
 def _worker_flags(workers: object) -> list[str]:
     if launcher := other_launcher():
         raise InputError(
-            f"{launcher} has started this process as a worker, and train() starts workers "
-            f"itself. Start it without {launcher} and pass workers=N, or run pretrain train."
+            f"{launcher} has started this process as a worker, and this function starts workers "
+            f"itself. Start it without {launcher} and pass workers=N, or run the command."
         )
     if workers is None:
         return []

@@ -65,6 +65,7 @@ class ReadingOptions(Section):
             "tsv-unquoted",
             "parquet",
             "arrow",
+            "conll",
             "wikiextractor",
             "fasta",
         ]
@@ -77,8 +78,9 @@ class ReadingOptions(Section):
     any letter case, or else the only text column. For pairs in an unknown layout, list the anchor,
     the positive and any negatives. `meta.title` names a nested field, and `set.0` a list's item."""
     label_field: Free[FieldName | None] = None
-    """The column that says whether a pair matches. By default it is found by its name, such as
-    `label`. Pairs that do not match are left out, or are negatives if they are in a list."""
+    """The column that holds the [labels](finetuning.md#labelled-files), or that says whether a pair
+    matches. By default it is found by its name, such as `label`. Pairs that do not match are left
+    out, or are negatives if they are in a list."""
     match_labels: Free[Labels | None] = None
     """The labels of the pairs that match, such as `entailment`, or `4+` for scores from 4 up. By
     default, 1, true and yes match, 0, -1, false and no do not, and any other label is refused.

@@ -12,9 +12,9 @@ from pretrain.config.corpora import Encoding, FieldName, Labels, numbers_as_name
 from pretrain.config.values import Count, FilePatterns, Integer, OneOrMore, Section, Text
 
 METRIC_PREFIX = "probe/"
-# The two baselines of a score have its name, with one of these in place of its prefix.
-STEP_0_PREFIX = "probe_step_0/"
-CHANCE_PREFIX = "probe_chance/"
+# The baselines of a score have its name, with one of these in place of its prefix.
+STEP_0_PREFIX, CHANCE_PREFIX, BASELINE_PREFIX = "probe_step_0/", "probe_chance/", "probe_baseline/"
+BASELINES = {"step 0": STEP_0_PREFIX, "chance": CHANCE_PREFIX, "no network": BASELINE_PREFIX}
 
 
 def _two_fields(value: object) -> object:
@@ -31,11 +31,12 @@ class ProbeBase(Section):
     """A small labelled task that is [scored on the frozen encoder](monitoring.md#probes) at each
     evaluation. You can add, change and remove probes when you resume a run."""
 
-    kind: Literal["classification", "similarity", "retrieval"]
+    kind: Literal["classification", "similarity", "retrieval", "tagging", "minimal_pairs"]
     """It decides which other keys exist."""
     max_length: Annotated[Integer, Field(ge=3)] | None = None
-    """Texts are truncated to this many tokens. The default is `data.max_length`."""
-    format: Literal["jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"] | None = None
+    """Texts are truncated to this many tokens. The default is `data.max_length`. A sentence to tag
+    is divided into rows of this length instead, and minimal pairs are read whole."""
+    format: Literal["jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "conll"] | None = None
     """By default, the suffix of each file decides its format."""
     header: bool | None = None
     """`false` says that CSV and TSV files have no header, or that JSON records are arrays.
@@ -52,8 +53,8 @@ class ProbeBase(Section):
         raise NotImplementedError
 
     def sizes_among(self, sizes: Sequence[int]) -> Sequence[int]:
-        """The Matryoshka sizes at which it is scored too. Classification reads no embedding."""
-        return () if self.kind == "classification" else sizes
+        """The Matryoshka sizes at which it is scored too. Only some kinds compare embeddings."""
+        return sizes if self.kind in ("similarity", "retrieval") else ()
 
 
 class ClassificationProbe(ProbeBase):
@@ -63,13 +64,18 @@ class ClassificationProbe(ProbeBase):
     """The labelled texts to fit on: a file, a folder, a glob pattern, or a list of those."""
     test: FilePatterns
     """The labelled texts to score. Each of their labels must occur in `train`."""
+    dev: FilePatterns | None = None
+    """`pretrain finetune` chooses its rate on these texts. The default is a tenth of `train`."""
     text_field: _Fields = Field(default=["text"])
-    """The column that holds the text. Several columns are joined with spaces."""
+    """The column that holds the text. Several columns are joined with spaces, but fine-tuning reads
+    two as a pair."""
     label_field: FieldName = "label"
     """The column that holds the label: a string, a number or a boolean."""
     ignore_labels: Labels | None = None
     """The marks of records that have no label and are left out, or `[]` for none. By default, the
     usual marks are left out, and one that may also be a class is refused."""
+    label_names: Labels | None = None
+    """The names of classes that the files give as numbers, from 0 on."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -81,6 +87,10 @@ class SimilarityProbe(ProbeBase):
 
     test: FilePatterns
     """The labelled pairs of texts: a file, a folder, a glob pattern, or a list of those."""
+    train: FilePatterns | None = None
+    """With these pairs, `pretrain finetune` trains the objective `regression` on the task."""
+    dev: FilePatterns | None = None
+    """It chooses its rate on these pairs. The default is a tenth of `train`."""
     text_field: _TwoFields = Field(default=["sentence1", "sentence2"])
     """The two columns that hold the texts."""
     label_field: FieldName = "score"
@@ -134,10 +144,47 @@ class RetrievalProbe(ProbeBase):
         return self
 
 
+class TaggingProbe(ProbeBase):
+    """Fits a logistic regression on each word, and scores `f1`, `precision`, `recall` and
+    `accuracy`."""
+
+    train: FilePatterns
+    """The [tagged sentences](finetuning.md#labelled-files) to fit on."""
+    test: FilePatterns
+    """The tagged sentences to score."""
+    dev: FilePatterns | None = None
+    """`pretrain finetune` chooses its rate on these. The default is a tenth of `train`."""
+    text_field: _Fields | None = None
+    """The column that holds the words. The default is `tokens`, `words` or `text`."""
+    label_field: FieldName | None = None
+    """The column that holds the tags. The default is `tags`, `ner_tags`, `labels` or `label`."""
+    label_names: Labels | None = None
+    """The names of tags that the files give as numbers, from 0 on."""
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("f1", "precision", "recall", "accuracy")
+
+
+class MinimalPairsProbe(ProbeBase):
+    """Scores `accuracy`: how often the right sentence of a pair is likelier than the wrong one."""
+
+    test: FilePatterns
+    """The pairs of sentences, such as BLiMP's files."""
+    text_field: _TwoFields = Field(default=["sentence_good", "sentence_bad"])
+    """The columns of the right sentence and of the wrong one."""
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("accuracy",)
+
+
 PROBE_KINDS: dict[str, type[ProbeBase]] = {
     "classification": ClassificationProbe,
     "similarity": SimilarityProbe,
     "retrieval": RetrievalProbe,
+    "tagging": TaggingProbe,
+    "minimal_pairs": MinimalPairsProbe,
 }
 
 
@@ -180,11 +227,13 @@ def _check_names(probes: Any) -> Any:
 ProbeConfig = Annotated[
     Annotated[ClassificationProbe, Tag("<classification>")]
     | Annotated[SimilarityProbe, Tag("<similarity>")]
-    | Annotated[RetrievalProbe, Tag("<retrieval>")],
+    | Annotated[RetrievalProbe, Tag("<retrieval>")]
+    | Annotated[TaggingProbe, Tag("<tagging>")]
+    | Annotated[MinimalPairsProbe, Tag("<minimal_pairs>")],
     Discriminator(
         _kind_of,
         custom_error_type="probe_kind",
-        custom_error_message="set its kind to classification, similarity or retrieval.",
+        custom_error_message=f"set its kind to one of {', '.join(PROBE_KINDS)}.",
     ),
 ]
 Probes = Annotated[

@@ -13,6 +13,7 @@ from pretrain.config.values import Section
 from pretrain.errors import did_you_mean
 from pretrain.objectives.contrastive.options import ContrastiveOptions
 from pretrain.objectives.mlm.options import MlmOptions
+from pretrain.objectives.options import ClassificationOptions, RegressionOptions, TaggingOptions
 from pretrain.objectives.rtd.options import RtdOptions
 
 ARCHITECTURES = (
@@ -55,6 +56,9 @@ OBJECTIVES: dict[str, tuple[type[Section] | None, str]] = {
     "mlm": (MlmOptions, "pretrain.objectives.mlm.objective:MaskedLanguageModel"),
     "rtd": (RtdOptions, "pretrain.objectives.rtd.objective:ReplacedTokenDetection"),
     "contrastive": (ContrastiveOptions, "pretrain.objectives.contrastive.objective:Contrastive"),
+    "classification": (ClassificationOptions, "pretrain.objectives.classification:Classification"),
+    "regression": (RegressionOptions, "pretrain.objectives.regression:Regression"),
+    "tagging": (TaggingOptions, "pretrain.objectives.tagging:Tagging"),
 }
 
 

@@ -24,11 +24,12 @@ from pydantic import (
 )
 
 from pretrain.config import registry
-from pretrain.config.corpora import HeldOutText, ReadingOptions, TrainingText, check_weights
+from pretrain.config.corpora import HeldOutText, Labels, ReadingOptions, TrainingText, check_weights
+from pretrain.config.finetune import FinetuneConfig
 from pretrain.config.model import ModelConfig
 from pretrain.config.optimizers import OptimizerBase
 from pretrain.config.phases import Phase, phase_schema
-from pretrain.config.probes import Probes
+from pretrain.config.probes import ProbeBase, Probes
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.config.values import (
     BatchSizeOrRamp,
@@ -92,7 +93,12 @@ class DataConfig(ReadingOptions):
     """The held-out text, in any form that `data.train` takes. A fraction such as 0.01 holds out
     that part of the training documents."""
     eval_copies: Free[Literal["remove", "keep"]] = "remove"
-    """`remove` takes [copies of training text](data.md#held-out-text) out of the held-out text."""
+    """`remove` takes [copies of training text](data.md#held-out-text) out of the held-out text.
+    For labelled data the default is `keep`, so that a published test set is scored whole."""
+    ignore_labels: Free[Labels | None] = None
+    """The marks of records that have no label and are left out, as in a classification probe."""
+    label_names: Free[Labels | None] = None
+    """The names of classes or tags that the files give as numbers, from 0 on."""
     all_files: Free[bool] = False
     """Also read the other splits, held-out files and configs that a folder or a glob
     [leaves out](data.md#files), and read a table's files without applying its log."""
@@ -360,6 +366,7 @@ class Config(Section):
     phases: Free[list[_PhaseWithKeys]] = Field(default=[], max_length=1000)
     probes: Free[Probes] = Field(default={})
     """Small labelled tasks by name, which are [scored](monitoring.md#probes) at each evaluation."""
+    finetune: Free[FinetuneConfig] = FinetuneConfig()
     execution: Free[ExecutionConfig] = ExecutionConfig()
 
     @model_validator(mode="before")
@@ -447,6 +454,10 @@ class Config(Section):
         most = max(1, (self.execution.micro_batch_tokens or 1) // self.data.max_length)
         batch_size = int(final_value(self.train.batch_size))
         return math.ceil(batch_size / (1 << (math.ceil(batch_size / most) - 1).bit_length()))
+
+    def labelled_probes(self) -> dict[str, ProbeBase]:
+        """The probes that a model can be fine-tuned on."""
+        return {name: probe for name, probe in self.probes.items() if getattr(probe, "train", None)}
 
     def value_of(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 # Shards, indexes and prepared folders share this number. From format 2 on, they have checksums.
 FORMAT_VERSION = 2
 # Every name in the cache depends on this. Raise it when the same files would give other tokens.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 MAX_HEADER_BYTES = 1 << 28
 
 Opened = TypeVar("Opened")

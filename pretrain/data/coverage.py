@@ -1,22 +1,35 @@
 """Refuses text that the tokenizer would lose, or whose meaning is in doubt."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from pretrain.config.schema import DataConfig
-from pretrain.data.store.shard import Shard
-from pretrain.data.store.writer import WITH
+from pretrain.data.readers.fragments import Fragment
+from pretrain.data.store.writer import WITH, CoverageCounter
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 
 # A special token's text is a stray one in up to this many lines or documents, plus this share.
 STRAY_COUNT, STRAY_SHARE = 2, 0.05
+TEXTS_SAMPLED, CHARACTERS_SAMPLED = 1000, 2000
 
 
-def check_coverage(key: str, shards: list[Shard], data: DataConfig) -> None:
-    """`key` is that of the corpus to which the shards belong."""
-    counts: Counter[str] = Counter()
-    for shard in shards:
-        counts.update(shard.counts)
+def sample_of(texts: Sequence[str]) -> list[str]:
+    return [text[:CHARACTERS_SAMPLED] for text in texts[:: 1 + len(texts) // TEXTS_SAMPLED]]
+
+
+def check_texts(key: str, texts: Sequence[str], tokenizer: Tokenizer, data: DataConfig) -> None:
+    """`check_coverage` on a sample of texts that are in no shard."""
+    sample = sample_of(texts)
+    counts = Counter(lines=len(sample), documents=len(sample))
+    fragments = [Fragment(text.replace("\n", " "), n, n, 0) for n, text in enumerate(sample)]
+    encoded = tokenizer.as_arrays(tokenizer.encode_batch(sample))
+    CoverageCounter(tokenizer, counts).add(fragments, encoded)
+    check_coverage(key, counts, data)
+
+
+def check_coverage(key: str, counts: Counter[str], data: DataConfig) -> None:
+    """`key` is that of the corpus whose shards have these counts."""
     for name, count in counts.items():
         unit, _, token = name.partition(WITH)
         if token and not data.special_tokens and count > STRAY_COUNT + STRAY_SHARE * counts[unit]:

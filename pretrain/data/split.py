@@ -218,7 +218,7 @@ class RunData:
             for shard in shards:
                 shard.corpus_key = corpus.key
             _check_has_text(corpus, shards)
-            check_coverage(corpus.key, shards, self.data)
+            check_coverage(corpus.key, Corpus(shards).counts, self.data)
             self.opened[corpus.key] = settings, shards
         return self.opened[corpus.key][1]
 
@@ -237,6 +237,9 @@ class Split:
     def holds_pairs(self) -> bool:
         return self._run_data.holds_pairs(self.name, self.data)
 
+    def corpora(self) -> list[CorpusFiles]:
+        return list(self._run_data.corpora(self.name, self.data, self.only).values())
+
     def corpus(self, as_pairs: bool = False, rows_span_lines: bool = False) -> Corpus:
         """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs."""
         run_data, mode = self._run_data, (as_pairs, rows_span_lines)
@@ -244,7 +247,7 @@ class Split:
             run_data.held_out(self, *mode)[corpus.key]
             if self.name == "eval"
             else run_data.shards(corpus, self.tokenizer, *mode)
-            for corpus in run_data.corpora(self.name, self.data, self.only).values()
+            for corpus in self.corpora()
         ]
         shards = [shard for group in groups for shard in group]
         if not any(shard.length for shard in shards):

@@ -13,7 +13,7 @@ from pretrain.checkpoint.output_folder import METRICS_FILE
 from pretrain.checkpoint.state import State
 from pretrain.checkpoint.store import Weights
 from pretrain.config.keys import shareable
-from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
+from pretrain.config.probes import BASELINES, METRIC_PREFIX
 from pretrain.errors import InputError, first_line
 from pretrain.files import value_digest, write_atomically
 from pretrain.models.architectures.registry import ARCHITECTURES
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 CURVES_FILE = "training-curves.png"
 FEWEST_STEPS_DRAWN = 20  # A shorter run is a trial, which should not have to wait for a picture.
-PROBE_PREFIXES = (METRIC_PREFIX, STEP_0_PREFIX, CHANCE_PREFIX)
+PROBE_PREFIXES = (METRIC_PREFIX, *BASELINES.values())
 _NEWER_ACTIVATIONS = ("hardswish", "sqrtsoftplus")
 _MOST_PANELS = 12
 _MOST_EVALUATIONS_LISTED = 11
@@ -119,8 +119,8 @@ def _render(
         [
             "---\nlibrary_name: transformers\ntags: [horovod-pretrain]\n---\n",
             f"# {model_class}\n",
-            f"Pretrained by horovod-pretrain {state.written_by} with the objective",
-            f"`{objective}`, and not fine-tuned. It reflects the text that it was trained on.\n",
+            f"Trained by horovod-pretrain {state.written_by} with the objective",
+            f"`{objective}`. It reflects the text that it was trained on.\n",
             f"```python\n{code[0]}\n",
             *code[1:],
             "```\n",
@@ -164,7 +164,8 @@ def _history_sections(
     """`held_out` has the metrics of the exported weights. Without them, no value is printed."""
     if scores := [name for name in held_out if name.startswith(METRIC_PREFIX)]:
         yield "## Probes\n\nThese tasks were scored on the frozen encoder. Higher is better.\n"
-        yield "| score | this model | step 0 | chance |\n| --- | --- | --- | --- |"
+        yield f"| score | this model | {' | '.join(BASELINES)} |"
+        yield "| --- " * (len(BASELINES) + 2) + "|"
         for name in scores:
             score = name.removeprefix(METRIC_PREFIX)
             cells = (_cell(held_out.get(prefix + score)) for prefix in PROBE_PREFIXES)

@@ -23,12 +23,15 @@ def tokenizer_for_export(tokenizer: Tokenizer, model_config: Any, segments: int)
     return ExportedTokenizer(tokenizer.transformers, max_length, token_type_count, segments)
 
 
-def export_model(weights: Weights, target: Path) -> None:
-    """If the folder exists, any files that the user has added to it are kept."""
-    is_current = all((target / name).exists() for name in weights.files) and all(
+def is_export_of(weights: Weights, target: Path) -> bool:
+    return all((target / name).exists() for name in weights.files) and all(
         file_digest(target / name) == digest for name, digest in weights.tensor_files.items()
     )
-    if is_current:
+
+
+def export_model(weights: Weights, target: Path) -> None:
+    """If the folder exists, any files that the user has added to it are kept."""
+    if is_export_of(weights, target):
         write_model_card(target, weights)
         return
     with replacing_files(target) as folder:

@@ -26,9 +26,11 @@ from pretrain.signals import STOP_SIGNALS
 SECONDS_TO_WAIT_AFTER_KILLING = 5
 
 
-def run_in_child(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+def run_in_child(
+    arguments: Sequence[str], environment: Mapping[str, str], stdout: TextIO | None = None
+) -> None:
     """The first interrupt lets the command save, and the second one does not wait for that."""
-    with closing(_Child(arguments, environment)) as child:
+    with closing(_Child(arguments, environment, stdout or sys.stdout)) as child:
         try:
             child.relay_until_exit()
         except (KeyboardInterrupt, SystemExit):
@@ -56,7 +58,9 @@ def _error(status: int, report: FailureReport) -> PretrainError:
 
 
 class _Child:
-    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, arguments: Sequence[str], environment: Mapping[str, str], stdout: TextIO
+    ) -> None:
         self.report: FailureReport = {}
         # The child imports what the caller would, such as the module of a custom objective.
         folders = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
@@ -75,7 +79,7 @@ class _Child:
         assert self.process.stdout
         assert self.process.stderr
         self._pipes = selectors.DefaultSelector()
-        self._pipes.register(self.process.stdout, selectors.EVENT_READ, (sys.stdout, bytearray()))
+        self._pipes.register(self.process.stdout, selectors.EVENT_READ, (stdout, bytearray()))
         self._pipes.register(self.process.stderr, selectors.EVENT_READ, (sys.stderr, bytearray()))
 
     def relay_until_exit(self) -> None:

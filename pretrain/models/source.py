@@ -81,6 +81,7 @@ class ModelSource:
     is_checkpoint: bool = False
     # This pattern matches the names of tensors in the folder that another part of the run takes.
     used_elsewhere: str = ""
+    replaced: str = ""  # This one matches those that are drawn anew, such as another task's head.
     code: CustomCode | None = None
     vocabulary_change: VocabularyChange | None = None
     key: str = INIT_FROM  # The config key that named the model. Errors name it.
@@ -203,6 +204,7 @@ class ModelSource:
             self.is_checkpoint,
             self.accepts_differences,
             self.used_elsewhere,
+            self.replaced,
         )
         model_class = self.code.model_class(auto_class) if self.code else auto_class
         trained = loader.load(model_class, _taking(self.config, resized_fields, stored), stored)

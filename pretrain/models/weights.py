@@ -137,13 +137,15 @@ class WeightLoader:
     is_checkpoint: bool
     accepts_differences: bool
     used_elsewhere: str
+    replaced: str
 
     def load(self, model_class: Any, config: Any, stored: Any) -> Any:
         """`model_class` may be an auto class, and `stored` is the config in the folder.
 
         The `WEIGHT_FIELDS` of `config` are changed to what the tensors show.
         """
-        tensors = read_weights(self.folder)
+        named = read_weights(self.folder).items()
+        tensors = {name: tensor for name, tensor in named if not re.fullmatch(self.replaced, name)}
         if any(n.endswith(".weight") and t.element_size() == 1 for n, t in tensors.items()):
             raise InputError(
                 f"the weights in {self.folder} are quantized. Name the model that they were made "

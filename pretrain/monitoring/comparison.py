@@ -123,7 +123,8 @@ def cautions(settings: Mapping[str, object], contents: Sequence[str]) -> Iterato
     if causes := causes + [key for key in _LOSS_SETTINGS if key in settings]:
         yield (
             f"The runs differ in {' and '.join(causes)}, so their held-out metrics do not measure "
-            "the same thing. A probe can compare such runs."
+            "the same thing. A probe can compare such runs"
+            + (", and on the same text so can eval/loss_per_byte." * ("tokenizer" in causes) or ".")
         )
     for key in contents:
         if key.startswith("probes."):

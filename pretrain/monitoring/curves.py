@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,19 @@ _LINE_STYLES = ("-", "--", ":", "-.")  # There are ten colours, so more runs nee
 def draw_curves(
     runs: Mapping[str, Sequence[Row]], metrics: Sequence[str], against: str, path: Path
 ) -> None:
-    """The suffix of `path` chooses the format. A single run gets no legend."""
+    """A single run gets no legend."""
+    draw(lambda: curves_figure(runs, metrics, against), path)
+
+
+def draw(make_figure: Callable[[], Any], path: Path) -> None:
+    """The suffix of `path` chooses the format."""
     # Importing matplotlib takes about a second, and most commands draw nothing.
     from matplotlib import style
 
     # The user's own settings might need LaTeX, and a $ in a name would start a formula.
     with style.context(["default", {"text.parse_math": False}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure = curves_figure(runs, metrics, against)
-        file_format = path.suffix[1:].lower()
+        figure, file_format = make_figure(), path.suffix[1:].lower()
         with atomic_file(path) as partial:
             figure.savefig(partial, format=file_format, metadata={"Creator": CREATOR})
 

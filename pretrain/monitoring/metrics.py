@@ -14,7 +14,7 @@ from typing import TypeVar
 from pydantic_core import from_json
 
 from pretrain.checkpoint.migrate import with_times
-from pretrain.config.probes import CHANCE_PREFIX, METRIC_PREFIX, STEP_0_PREFIX
+from pretrain.config.probes import BASELINES, METRIC_PREFIX
 from pretrain.config.schema import Mode
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,8 @@ IS_AVERAGE = "eval/is_average"  # It is among the held-out metrics of averaged w
 # These metrics depend on the clock, so they differ between runs that learn the same.
 TIMED_METRICS = ("tokens_per_second", "flop_utilization", "data_wait_share", "seconds")
 # These are the last words of a metric's name, as in `eval/masked_accuracy`.
-_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "auc", "f1")
-_LOWER_IS_BETTER = ("loss", "perplexity", "error")
-_BASELINES = {"step 0": STEP_0_PREFIX, "chance": CHANCE_PREFIX}
+_HIGHER_IS_BETTER = ("accuracy", "precision", "recall", "auc", "f1", "spearman", "pearson")
+_LOWER_IS_BETTER = ("loss", "perplexity", "error", "byte")
 
 
 def as_json(metrics: Mapping[str, float]) -> str:
@@ -133,8 +132,13 @@ def headline_metrics(names: Iterable[str]) -> list[str]:
     return sorted(chosen, key=lambda n: n.startswith("eval/") and n != "eval/loss")
 
 
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def is_baseline(name: str) -> bool:
-    return name.startswith(tuple(_BASELINES.values()))
+    return name.startswith(tuple(BASELINES.values()))
 
 
 def format_baselines(metrics: Mapping[str, float], name: str) -> str:
@@ -142,7 +146,7 @@ def format_baselines(metrics: Mapping[str, float], name: str) -> str:
     score = name.removeprefix(METRIC_PREFIX)
     parts = [
         f"{label}: {metrics[prefix + score]:.4f}"
-        for label, prefix in _BASELINES.items()
+        for label, prefix in BASELINES.items()
         if prefix + score in metrics
     ]
     return f" ({', '.join(parts)})" if parts else ""

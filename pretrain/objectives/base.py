@@ -68,6 +68,10 @@ class Objective(torch.nn.Module, ABC):
     # Similarity and retrieval probes also score the embeddings cut to each of these sizes.
     embedding_sizes: Sequence[int] = ()
     sample_count = 4  # The held-out examples that `samples` gets at each evaluation.
+    # The held-out metrics that need every prediction at once. `scores` returns them.
+    score_names: ClassVar[Sequence[str]] = ()
+    # The term that is the loss of a predicted token, if any. `log_likelihoods` then works too.
+    token_term: ClassVar[str | None] = None
 
     # A subclass may change `make_batch` and `forward`, so it does not inherit these three promises.
     # `make_batch` changes nothing, and reads nothing that training changes. So it can run ahead.
@@ -237,6 +241,18 @@ class Objective(torch.nn.Module, ABC):
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
         """The evaluation metrics other than the losses, computed from the summed statistics."""
         return {}
+
+    def predictions(self, batch: Batch, outcome: Outcome) -> list[tuple[Any, Any]]:
+        """The label and the prediction of each example, as values that JSON can hold."""
+        return []
+
+    @staticmethod
+    def scores(labels: Sequence[Any], predicted: Sequence[Any], /) -> dict[str, float]:
+        return {}
+
+    def log_likelihoods(self, inputs: dict[str, Tensor]) -> Tensor:
+        """How likely the model finds each row, for probes."""
+        raise NotImplementedError
 
     def warning(self, metrics: Mapping[str, float]) -> str | None:
         """A warning for the user, if these evaluation metrics are a bad sign after the warm-up."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from pretrain.objectives.masking import IGNORED_LABEL, check_words_fit
 
 class MaskedObjective(Objective):
     """Its options are `MaskingOptions`, and its loss has the term `mlm`."""
+
+    token_term = "mlm"
 
     @classmethod
     def check_training(cls, inputs: Any, examples: Any) -> None:
@@ -42,6 +45,27 @@ class MaskedObjective(Objective):
             flops += training_flops(self.predictor, lengths, rate)
             flops -= training_flops(self.predictor, lengths, usual)
         return flops
+
+    def log_likelihoods(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Each token of a text is masked in turn, and their log-probabilities are summed."""
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        columns = torch.arange(ids.shape[1], device=ids.device)
+        is_text = (columns > 0) & (columns < mask.sum(dim=1, keepdim=True) - 1)
+        sums = torch.zeros(len(ids), dtype=torch.float64)
+        # No pass has more rows than `inputs`, so it fits wherever they do.
+        for places in is_text.nonzero().split(len(ids)) if is_text.any() else ():
+            rows, positions = places.T
+            copies, targets = ids[rows], ids[rows, positions]
+            positions = positions + ids.shape[1] * torch.arange(len(rows), device=ids.device)
+            copies.view(-1)[positions] = self.vocabulary.mask_id
+            masked = {"input_ids": copies, "attention_mask": mask[rows]}
+            hidden = hidden_states_at(self.predictor, masked, positions)
+            _, losses = vocabulary_head_of(self.predictor).summed_loss(
+                self.predictor, hidden, targets, partial(_token_losses, targets)
+            )
+            assert losses is not None
+            sums.index_add_(0, rows.cpu(), -losses.cpu().double())
+        return sums
 
     def statistic_sizes(self) -> dict[str, int]:
         return {"correct": 1}
@@ -67,6 +91,10 @@ class MaskedObjective(Objective):
         for position, pair in zip(batch.extras["masked_positions"].tolist(), pairs, strict=True):
             tokens[position] = f"[{'|'.join(token_names(tokenizer, pair))}]"
         return [" ".join(tokens)]
+
+
+def _token_losses(targets: Tensor, logits: Tensor, tokens: slice) -> Tensor:
+    return F.cross_entropy(logits, targets[tokens], reduction="none")
 
 
 @dataclass(frozen=True)

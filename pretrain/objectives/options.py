@@ -3,10 +3,11 @@
 No module of options imports torch, so that a mistake in a config is reported at once.
 """
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError, field_validator
 
+from pretrain.config.corpora import Labels
 from pretrain.config.values import (
     Count,
     Free,
@@ -94,6 +95,42 @@ class MaskingOptions(ObjectiveOptions):
 
     def held_out_settings(self) -> Any:
         return self.eval_mask_prob
+
+
+class SupervisedOptions(ObjectiveOptions):
+    labels: Labels | None = None
+    """The head's labels, in the order of their ids. By default they are those of `data.train`. If
+    the head of `model.init_from` has all of those, it is kept with its own labels."""
+
+    keys_from_model = ("objective.labels", "data.layout", "data.eval_copies")
+    structural_keys = specific_keys = ("labels",)
+
+    @field_validator("labels")
+    @classmethod
+    def _check_distinct(cls, labels: list[str] | None) -> list[str] | None:
+        if labels is not None and len(set(labels)) < max(1, len(labels)):
+            raise ValueError("list each label once, or set this key to null.")
+        return labels
+
+
+class ClassificationOptions(SupervisedOptions):
+    """[Fine-tuning](finetuning.md#supervised-objectives) on one class for each text or pair."""
+
+    name: str = "classification"
+
+
+class RegressionOptions(SupervisedOptions):
+    """Fine-tuning on one number for each text or pair, by the squared error."""
+
+    name: str = "regression"
+    labels: Annotated[Labels, Field(max_length=1)] | None = None
+    """The name of the head's one output. The default is that of the labels' column."""
+
+
+class TaggingOptions(SupervisedOptions):
+    """Fine-tuning on one tag for each word, such as its entity or its part of speech."""
+
+    name: str = "tagging"
 
 
 class CustomOptions(ObjectiveOptions, OpenSection):

@@ -1,6 +1,6 @@
 """Recall and nDCG of a ranking of a fixed corpus by similarity, as BEIR computes them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from pretrain.data.readers.input_file import Reader
 from pretrain.data.readers.judgments import read_judgments
 from pretrain.data.readers.labelled import (
     Column,
-    ProbeFiles,
+    LabelledFiles,
     as_text,
     as_text_or_nothing,
     check_has_fields,
@@ -20,10 +20,11 @@ from pretrain.data.readers.labelled import (
 from pretrain.data.readers.labels import as_label
 from pretrain.data.readers.pairs import Pair, PairReader
 from pretrain.errors import SettingError
-from pretrain.probes.base import Embeddings, Probe
+from pretrain.probes.base import TERM, Embeddings, Probe
 from pretrain.probes.similarity_function import SimilarityFunction
 
 QUERIES_AT_A_TIME = 64
+BM25_K1, BM25_B = 1.2, 0.75  # Lucene's defaults.
 # The queries' texts and the documents' texts by id, and each query's judged documents with scores.
 _Dataset = tuple[dict[str, str], dict[str, str], dict[str, dict[str, float]]]
 # For each relevant document, the first of the places that it shares with its ties, and their end.
@@ -35,7 +36,9 @@ class Retrieval(Probe):
     the relevant documents that the corpus lacks, and the query's own number if it is in the corpus.
     """
 
-    def __init__(self, config: RetrievalProbe, files: ProbeFiles) -> None:
+    baseline_name = "BM25"
+
+    def __init__(self, config: RetrievalProbe, files: LabelledFiles) -> None:
         queries, corpus, judged = (_read_pairs if config.test else _read_beir)(config, files)
         if len(corpus) < 2:
             raise SettingError(
@@ -65,7 +68,23 @@ class Retrieval(Probe):
         return f"{len(self.targets):,} queries and {len(self.texts['candidate']):,} documents{note}"
 
     def score(self, embeddings: Embeddings, similarity: SimilarityFunction) -> dict[str, float]:
-        return self._mean_scores(self._places(embeddings, similarity))
+        queries, corpus = (similarity.prepared(embeddings[r]) for r in ("anchor", "candidate"))
+        return self._mean_scores(
+            self._places(lambda n: similarity.of_all_pairs(queries[n], corpus))
+        )
+
+    def score_without_network(self) -> dict[str, float]:
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        terms = CountVectorizer(token_pattern=TERM, dtype=np.float64)
+        counts = terms.fit_transform([*self.texts["anchor"], *self.texts["candidate"]])
+        queries, corpus = counts[: len(self.targets)], counts[len(self.targets) :].tocoo()
+        lengths, frequencies = corpus.sum(axis=1).A1, corpus.getnnz(axis=0)
+        rarity = np.log1p((len(lengths) - frequencies + 0.5) / (frequencies + 0.5))
+        damping = BM25_K1 * (1 - BM25_B + BM25_B * lengths[corpus.row] / lengths.mean())
+        corpus.data = rarity[corpus.col] * corpus.data / (corpus.data + damping)
+        weights = corpus.T.tocsr()
+        return self._mean_scores(self._places(lambda n: (queries[n] @ weights).toarray()))
 
     def score_by_chance(self) -> dict[str, float]:
         """If all documents tie, each score is its mean over all possible rankings."""
@@ -75,11 +94,11 @@ class Retrieval(Probe):
             for documents, _, *own in self.targets
         )
 
-    def _places(self, embeddings: Embeddings, similarity: SimilarityFunction) -> Iterator[_Places]:
-        queries, corpus = (similarity.prepared(embeddings[r]) for r in ("anchor", "candidate"))
-        k = min(self.config.top_k, len(corpus))
-        for start in range(0, len(queries), QUERIES_AT_A_TIME):
-            block = similarity.of_all_pairs(queries[start : start + QUERIES_AT_A_TIME], corpus)
+    def _places(self, similarities: Callable[[slice], Any]) -> Iterator[_Places]:
+        """`similarities` compares some of the queries with every document."""
+        k = min(self.config.top_k, len(self.texts["candidate"]))
+        for start in range(0, len(self.targets), QUERIES_AT_A_TIME):
+            block = similarities(slice(start, start + QUERIES_AT_A_TIME))
             for number, distances in enumerate(-block, start):
                 documents, _, *own = self.targets[number]
                 distances[own] = np.inf
@@ -105,7 +124,7 @@ class Retrieval(Probe):
         return dict(zip(self.config.metrics, np.mean(rows, axis=0).tolist(), strict=False))
 
 
-def _read_pairs(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
+def _read_pairs(config: RetrievalProbe, files: LabelledFiles) -> _Dataset:
     """A text is its own id, so a query that is repeated has several relevant documents."""
     others: list[object] = []
 
@@ -125,7 +144,7 @@ def _read_pairs(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
     return {query: query for query in gains}, {text: text for text in texts}, gains
 
 
-def _read_beir(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
+def _read_beir(config: RetrievalProbe, files: LabelledFiles) -> _Dataset:
     # Published corpora have a few documents without any text. MS MARCO's have no header.
     title, *later = (Column([n], as_text_or_nothing, is_optional=True) for n in ("title", "2", "3"))
     text = Column(["text", "contents", "1"], as_text_or_nothing)
@@ -139,7 +158,7 @@ def _read_beir(config: RetrievalProbe, files: ProbeFiles) -> _Dataset:
 
 
 def _texts_by_id(
-    files: ProbeFiles, part: str, id_names: list[str], columns: list[Column]
+    files: LabelledFiles, part: str, id_names: list[str], columns: list[Column]
 ) -> dict[str, str]:
     texts: dict[str, str] = {}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_DECIMALS = 12  # Identical texts must tie, and rounding errors would rank them.
+DECIMALS = 12  # Identical texts must tie, and rounding errors would rank them.
 _NORM_OF_DISTANCE = {"manhattan": 1, "euclidean": 2}
 Rows = NDArray[np.float64]
 
@@ -24,11 +24,11 @@ class SimilarityFunction:
     def of_each_pair(self, left: Rows, right: Rows) -> Rows:
         if norm := _NORM_OF_DISTANCE.get(self.name):
             return np.asarray(-np.linalg.norm(left - right, norm, axis=1))
-        return np.asarray((left * right).sum(axis=1).round(_DECIMALS))
+        return np.asarray((left * right).sum(axis=1).round(DECIMALS))
 
     def of_all_pairs(self, left: Rows, right: Rows) -> Rows:
         from scipy.spatial.distance import cdist
 
         if norm := _NORM_OF_DISTANCE.get(self.name):
             return np.asarray(-cdist(left, right, "minkowski", p=norm))
-        return (left @ right.T).round(_DECIMALS)
+        return (left @ right.T).round(DECIMALS)

@@ -36,24 +36,28 @@ def with_micro_batch_tokens(config: Config, model_config: Any, has_pairs: bool) 
         return config
     if config.train.loss_normalization == "local":  # The size then changes what is learned.
         return config.with_values({"execution.micro_batch_size": LOCAL_MICRO_BATCH_SIZE})
-    layer_count, width = _shape(model_config)
+    tokens = micro_batch_tokens(config, model_config, has_pairs)
+    if not has_gpus(execution):  # Two micro-batches cost one worker little, and occupy two.
+        half = math.ceil(final_value(config.train.batch_size) / 2)
+        tokens = min(tokens, half * config.data.max_length)
+    return config.with_values({"execution.micro_batch_tokens": tokens})
+
+
+def micro_batch_tokens(config: Config, model_config: Any, has_pairs: bool = False) -> int:
+    execution, (layer_count, width) = config.execution, model_shape(model_config)
     features = layer_count * width + getattr(model_config, "vocab_size", 0) / LOGITS_PER_FEATURE
     for_base, most = GPU_TOKENS if has_gpus(execution) else CPU_TOKENS
     tokens = min(most, 2 ** round(math.log2(for_base * BASE_FEATURES / features)))
-    if not has_gpus(execution):
-        if has_pairs or config.data.layout == "lines":  # Most are far shorter than the longest.
-            tokens *= SHORT_ROW_FACTOR
-        # Two micro-batches cost one worker little, and occupy two.
-        half = math.ceil(final_value(config.train.batch_size) / 2)
-        tokens = min(tokens, half * config.data.max_length)
-    return config.with_values({"execution.micro_batch_tokens": max(1, tokens)})
+    if not has_gpus(execution) and (has_pairs or config.data.layout == "lines"):
+        tokens *= SHORT_ROW_FACTOR  # Most rows are far shorter than the longest.
+    return max(1, int(tokens))
 
 
 def repays_compiling(config: Config, model_config: Any, token_count: float) -> bool:
     """Custom objectives and transformers' own layers may do what the compiler cannot follow."""
     if config.objective.name not in registry.OBJECTIVES or not architecture_of(model_config).layers:
         return False
-    layer_count, width = _shape(model_config)
+    layer_count, width = model_shape(model_config)
     flops = 6 * 12 * layer_count * width**2 * token_count
     if has_gpus(config.execution):
         return flops >= GPU_FLOPS_TO_COMPILE
@@ -61,6 +65,6 @@ def repays_compiling(config: Config, model_config: Any, token_count: float) -> b
     return flops >= CPU_FLOPS_TO_COMPILE and config.execution.precision in ("auto", "bf16")
 
 
-def _shape(model_config: Any) -> tuple[int, int]:
+def model_shape(model_config: Any) -> tuple[int, int]:
     """A model with custom code may have other names for these, and counts as BERT-base then."""
     return getattr(model_config, "num_hidden_layers", 12), getattr(model_config, "hidden_size", 768)

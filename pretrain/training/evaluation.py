@@ -1,10 +1,11 @@
 """Held-out metrics. Each example counts once, with the same masks, on any number of workers."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -90,12 +91,23 @@ def evaluate(
             for task, batch, outcome in _outcomes(objective, local, hardware, group, config.seed):
                 sums.add(task, batch, outcome)
     totals = sums.over_workers(group)
+    if objective.token_term in (terms := list(objective.term_weights)):
+        for name, part in totals.items():
+            token_count = part["counts"][terms.index(objective.token_term)]
+            part["bytes"] = token_count * _bytes_per_token(sets[name])
+    predictions = sums.predictions_over_workers(group)
     parts = list(totals.values())
     together = {key: torch.stack([part[key] for part in parts]).sum(dim=0) for key in parts[0]}
-    metrics = _metrics(objective, together, "eval/")
+    metrics = _metrics(objective, together, "eval/", list(chain(*predictions.values())))
     for name in filter(None, totals):
-        metrics |= _metrics(objective, totals[name], f"eval/{name}/")
+        metrics |= _metrics(objective, totals[name], f"eval/{name}/", predictions[name])
     return metrics
+
+
+def _bytes_per_token(examples: ExampleSet) -> float:
+    """It is NaN for a folder that an earlier release has prepared, which counts no bytes."""
+    counts = examples.corpus.counts
+    return ratio(counts["bytes"], counts["tokens_of_bytes"]) or math.nan
 
 
 def metric_names(objective: Objective, set_names: list[str]) -> list[str]:
@@ -150,6 +162,7 @@ class _Sums:
             for name, row in zip(set_names, self.message, strict=True)
         }
         self.on_device: dict[tuple[str, str], torch.Tensor] = {}
+        self.predictions: list[tuple[int, str, list[Any]]] = []  # With each task's number and set.
 
     def add(self, task: _Task, batch: Batch, outcome: Outcome) -> None:
         totals, terms = self.totals[task.set_name], self.objective.term_weights
@@ -160,6 +173,9 @@ class _Sums:
         for name, value in values.items():
             key = (task.set_name, name)
             self.on_device[key] = self.on_device.get(key, 0) + value.to(self.device).double()
+        if self.objective.score_names:
+            found = self.objective.predictions(batch, outcome)
+            self.predictions.append((task.number, task.set_name, found))
 
     def over_workers(self, group: Group) -> dict[str, dict[str, torch.Tensor]]:
         for (set_name, name), value in self.on_device.items():
@@ -167,16 +183,30 @@ class _Sums:
         group.sum_in_place({"evaluation": self.message})
         return self.totals
 
+    def predictions_over_workers(self, group: Group) -> dict[str, list[Any]]:
+        by_set: dict[str, list[Any]] = {name: [] for name in self.totals}
+        if self.objective.score_names:
+            for _, name, found in sorted(chain(*group.gather_values("labels", self.predictions))):
+                by_set[name] += found
+        return by_set
+
 
 def _metrics(
-    objective: Objective, totals: dict[str, torch.Tensor], prefix: str
+    objective: Objective,
+    totals: dict[str, torch.Tensor],
+    prefix: str,
+    predictions: Sequence[Any] = (),
 ) -> dict[str, float]:
     terms = list(objective.term_weights)
     counts = {term: int(totals["counts"][index]) for index, term in enumerate(terms)}
     losses = {
         term: ratio(totals["losses"][index], counts[term]) for index, term in enumerate(terms)
     }
-    others = objective.metrics(totals, counts)
+    others = objective.metrics(totals, counts) | dict.fromkeys(objective.score_names, math.nan)
+    if predictions:
+        others |= objective.scores(*zip(*predictions, strict=True))
+    if (term := objective.token_term) and totals.get("bytes", 0) > 0:
+        others["loss_per_byte"] = losses[term] * counts[term] / float(totals["bytes"])
     if not all(map(math.isfinite, losses.values())):
         others = dict.fromkeys(others, math.nan)  # NaN logits would still give an accuracy.
     metrics = {

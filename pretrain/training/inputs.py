@@ -89,6 +89,10 @@ class RunInputs:
     def with_data(self, data: DataConfig) -> "RunInputs":
         return replace(self, config=self.config.with_values({"data": data}))
 
+    def with_examples(self, examples: ExampleSet) -> "RunInputs":
+        """These take the place of the files in `data.train`."""
+        return replace(self, _loaded=[TrainingData(self.config.data, examples)])
+
     def training_data(self, config: Config) -> TrainingData:
         """`config` has the settings of a stage. Stages with the same data get the same object."""
         if not (data := next((d for d in self._loaded if d.settings == config.data), None)):

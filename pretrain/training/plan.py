@@ -138,7 +138,9 @@ def plan_run(
     inputs = load_inputs(config, checkpoint)
     if inputs.config.data.max_length != config.data.max_length:  # The model has a length.
         probes = read_probes(config.probes, inputs.config.data)
-    check_probes_fit(probes, inputs.source.config, inputs.tokenizer, config.data)
+    check_probes_fit(
+        probes, inputs.source.config, inputs.tokenizer, config.data, inputs.objective_class
+    )
     plan = plan_with(inputs if checkpoint else _with_default_rate(inputs), checkpoint, probes)
     if checkpoint:
         plan = _checked_resume(plan, checkpoint, accepts_changed_data)

@@ -68,14 +68,18 @@ class Trainer:
         group: Group,
         also_reduce: Callable[[], Mapping[str, Tensor]] = dict,
         prefetch: bool = True,
+        objective: Objective | None = None,
     ) -> None:
-        """`also_reduce` returns small tensors that are summed over the workers in every step."""
+        """`also_reduce` returns small tensors that are summed over the workers in every step.
+
+        `objective` is the plan's, if the caller has built it already.
+        """
         config = plan.config
         self.plan = plan
         self.group = group
         self.hardware = claim_hardware(config.execution, group)
         device = self.hardware.device
-        self.objective = plan.inputs.build_objective().to(device).train()
+        self.objective = (objective or plan.inputs.build_objective()).to(device).train()
         self.batches = StepBatches(plan.timeline, self.objective, group)
         if prefetch:
             self.batches.prefetch(prefetch_process_count(config.execution, device))

@@ -39,6 +39,8 @@ def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str
         }
     if options.name == "contrastive":
         return {"contrastive": _info_nce(objective, options, rows_at_once)}
+    if options.name in ("classification", "regression", "tagging"):
+        return {options.name: _labels(networks[""], options.name == "regression")}
     return {name: _custom_term(objective, name) for name in objective.term_weights}
 
 
@@ -87,6 +89,23 @@ def _sentences(model: Any, weight: float) -> Term:
         return F.cross_entropy(logits, chunk.inputs["next_sentence_label"], reduction="sum")
 
     return Term(weight, _labelled("next_sentence_label"), summed_loss)
+
+
+def _labels(model: Any, are_numbers: bool) -> Term:
+    """A label is that of a text, or that of a word's first piece."""
+
+    def summed_loss(chunk: Chunk) -> Tensor:
+        logits, labels = _run(model, chunk).logits.flatten(0, -2), chunk.inputs["labels"].flatten()
+        if are_numbers:
+            errors: Tensor = logits[:, 0] - labels
+            return errors.square().sum()
+        return F.cross_entropy(logits, labels, reduction="sum")
+
+    return Term(
+        1.0,
+        (lambda c: len(c.inputs["labels"])) if are_numbers else _labelled("labels"),
+        summed_loss,
+    )
 
 
 def _replaced_tokens(discriminator: Any, weight: float) -> Term:

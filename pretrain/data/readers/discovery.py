@@ -177,7 +177,9 @@ def reserved_paths(
         names += sources
         tests = [] if isinstance(data.eval, float) else list(corpora_of(data, "eval").values())
         for probe in probes:
-            parts = (getattr(probe, part, None) or () for part in ("test", "queries", "qrels"))
+            parts = (
+                getattr(probe, part, None) or () for part in ("dev", "test", "queries", "qrels")
+            )
             tests += (CorpusFiles("", each, data.reading(), None, None, cache) for each in parts)
         # Where both splits name one folder, the names in it divide it.
         trained = {each for files in corpora_of(data, "train").values() for each in files.patterns}

@@ -8,6 +8,7 @@ from typing import Any
 from pretrain.config.corpora import ReadingOptions
 from pretrain.data.readers import fasta
 from pretrain.data.readers.arrow import read_arrow
+from pretrain.data.readers.conll import read_conll
 from pretrain.data.readers.csv import read_table
 from pretrain.data.readers.input_file import (
     MAX_RECORD_CHARACTERS,
@@ -66,6 +67,7 @@ FORMATS: dict[str, tuple[Callable[[Reader], Iterator[Record]], list[str]]] = {
     "tsv-unquoted": (read_table, []),
     "parquet": (read_arrow, [".parquet", ".pq"]),
     "arrow": (read_arrow, [".arrow"]),
+    "conll": (read_conll, [".conll", ".conllu", ".iob", ".iob2", ".bio"]),
     "wikiextractor": (read_articles, []),
 }
 

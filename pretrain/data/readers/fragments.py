@@ -183,7 +183,11 @@ def select_split(
             letters += "".join(fragment.text.split())
             if len(letters) >= CHARACTERS_HASHED or by_first_fragment:
                 break
-        digest = hashlib.sha256(letters[:CHARACTERS_HASHED].encode()).digest()
-        if (int.from_bytes(digest[:8], "big") < hold_out.fraction * 2**64) == hold_out.is_held_out:
+        if is_in_split(letters, hold_out):
             yield from head
             yield from document  # noqa: B031 - this yields the rest of the document.
+
+
+def is_in_split(text: str, hold_out: HoldOut) -> bool:
+    digest = hashlib.sha256("".join(text.split())[:CHARACTERS_HASHED].encode()).digest()
+    return (int.from_bytes(digest[:8], "big") < hold_out.fraction * 2**64) == hold_out.is_held_out

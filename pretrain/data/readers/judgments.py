@@ -9,7 +9,7 @@ from pretrain.config.probes import RetrievalProbe
 from pretrain.data.readers.fields import columns_of, first_present, peek_records
 from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.input_file import Place, Reader, Record
-from pretrain.data.readers.labelled import Column, ProbeFiles
+from pretrain.data.readers.labelled import Column, LabelledFiles
 from pretrain.data.readers.labels import LIKE_LABEL, as_label, as_number, number_in
 from pretrain.errors import InputError
 
@@ -18,7 +18,7 @@ _BEIR_NAMES = ["query-id", "corpus-id", "score"]
 
 
 def read_judgments(
-    config: RetrievalProbe, files: ProbeFiles, queries: Container[str]
+    config: RetrievalProbe, files: LabelledFiles, queries: Container[str]
 ) -> list[tuple[str, str, float]]:
     """The query's id, the document's id and the score of each judgment."""
 

@@ -1,16 +1,17 @@
-"""Reading the files of a probe, whose records have labels, scores or ids beside their texts."""
+"""Reading the files of a probe or a task, which have labels, scores or ids beside their texts."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pretrain.config.corpora import ReadingOptions
 from pretrain.config.probes import ProbeBase
+from pretrain.config.schema import DataConfig
 from pretrain.config.values import describe
 from pretrain.data.readers.discovery import CorpusFiles
 from pretrain.data.readers.fields import (
@@ -43,6 +44,7 @@ class Column(NamedTuple):
     convert: Callable[[str, object], Any]
     key: str | None = None  # The probe's key that gives the column another name.
     is_optional: bool = False
+    hint: str = ""  # A further remedy, if a table lacks the column.
 
 
 def as_text(name: str, value: object) -> str:
@@ -56,13 +58,30 @@ def as_text_or_nothing(name: str, value: object) -> str:
 
 
 @dataclass(frozen=True)
-class ProbeFiles:
-    key: str  # The config key of the probe, such as "probes.intents".
-    config: ProbeBase
-    cache: Path
+class LabelledFiles:
+    key: str  # The section that says how to read them, such as "probes.intents" or "data".
+    parts: Mapping[str, CorpusFiles]
+    ignore_labels: Sequence[str] | None = None
+    label_names: Sequence[str] | None = None
+
+    @classmethod
+    def of_probe(cls, key: str, probe: ProbeBase, cache: Path) -> Self:
+        """The parts are the probe's keys that name files, such as `train`."""
+        keys = probe.model_dump()
+        options = ReadingOptions(**{name: keys.get(name) for name in ReadingOptions.model_fields})
+        parts = {
+            part: CorpusFiles(f"{key}.{part}", patterns, options, None, None, cache)
+            for part in ("train", "dev", "test", "corpus", "queries", "qrels")
+            if (patterns := keys.get(part))
+        }
+        return cls(key, parts, keys.get("ignore_labels"), keys.get("label_names"))
+
+    @classmethod
+    def of_data(cls, corpora: Iterable[CorpusFiles], data: DataConfig) -> Self:
+        return cls("data", {c.key: c for c in corpora}, data.ignore_labels, data.label_names)
 
     def read(self, part: str, columns: Sequence[Column], make_row: Callable[..., Row]) -> list[Row]:
-        """A row for each record of the files that the probe's key `part` names.
+        """A row for each record of one part.
 
         `make_row` gets the record's place and then its values, and may raise `ValueError`.
         """
@@ -76,13 +95,12 @@ class ProbeFiles:
     def read_with(
         self, part: str, rows_of: Callable[[Reader], Iterable[Row]], **settings: Any
     ) -> list[Row]:
-        """`settings` are reading options besides those that every probe has."""
-        key, patterns = f"{self.key}.{part}", getattr(self.config, part)
-        shared = self.config.model_dump(include={"format", "header", "encoding", "bad_records"})
-        options = ReadingOptions(**shared | settings)
+        """`settings` replace some of the part's reading options."""
+        corpus = replace(self.parts[part], options=self.parts[part].options.with_values(settings))
+        key, patterns = corpus.key, corpus.patterns
         rows: list[Row] = []
         counts = Counter[str]()
-        for file in CorpusFiles(key, patterns, options, None, None, self.cache).input_files():
+        for file in corpus.input_files():
             reader = Reader(replace(file, section=self.key))
             try:
                 rows_of_file = list(rows_of(reader))
@@ -133,22 +151,19 @@ class ProbeFiles:
             return name or column.names[0]
         found = list(columns_of(sample))
         remedy = f"Name the right one in {self.key}.{column.key}." if column.key else "Add it."
-        if file.is_table and self.config.header is not False:
-            remedy += f" If the file has no header, set {self.key}.header=false."
+        if file.is_table and file.options.header is not False:
+            remedy += f" If the file has no header, set {self.key}.header=false. {column.hint}"
         raise InputError(
             f"{sample[0].place}: there is no column '{column.names[0]}' among {found[:30]}."
-            f"{did_you_mean(column.names[0], found)} {remedy}"
+            f"{did_you_mean(column.names[0], found)} {remedy.rstrip()}"
         )
 
-    def with_labels(self, ignored: Sequence[str] | None, *parts: list[Any]) -> list[list[Any]]:
-        """Each part without the rows that are marked as having no label. A row ends with its label.
-
-        `ignored` has those marks, if the user has named them.
-        """
-        labels = {str(row[-1]).removesuffix(".0") for rows in parts for row in rows}
-        marks = self._marks_among(labels) if ignored is None else ignored
+    def with_labels(self, *parts: list[Any]) -> list[list[Any]]:
+        """Each part without the rows whose `label` marks them as having none."""
+        labels = {str(row.label).removesuffix(".0") for rows in parts for row in rows}
+        marks = self._marks_among(labels) if self.ignore_labels is None else self.ignore_labels
         is_mark = cache(lambda label: is_among(str(label), marks))
-        kept = [[row for row in rows if not is_mark(row[-1])] for rows in parts]
+        kept = [[row for row in rows if not is_mark(row.label)] for rows in parts]
         if not all(kept):
             raise SettingError(
                 self.key,

@@ -56,7 +56,7 @@ def write_shard(
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
         writer = ShardWriter(folder, stack, tokenizer, counts)
-        coverage = _CoverageCounter(tokenizer, counts)
+        coverage = CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
                 batch, encodings = _without_empty_pairs(batch, encodings, file, counts)
@@ -167,8 +167,8 @@ def _place_at(fragment: Fragment, offset: int) -> int:
     return fragment.later_places[count - 1][1] if count else fragment.place
 
 
-class _CoverageCounter:
-    """Counts the characters that are lost, and where the text of a special token occurs."""
+class CoverageCounter:
+    """Counts the bytes, the lost characters, and where the text of a special token occurs."""
 
     def __init__(self, tokenizer: Tokenizer, counts: Counter[str]) -> None:
         self.tokenizer, self.counts = tokenizer, counts
@@ -179,7 +179,12 @@ class _CoverageCounter:
     def add(self, fragments: Sequence[Fragment], encoded: Encoded) -> None:
         texts = [fragment.text for fragment in fragments]
         joined = " ".join(texts)
-        self.counts["characters"] += len(joined) - joined.count(" ")
+        self.counts["characters"] += (characters := len(joined) - joined.count(" "))
+        # A line's end is one byte, whatever spaces stand around it. Proteins and DNA have neither.
+        size = len("\n".join(map(str.strip, texts)).encode()) + 1
+        self.counts["bytes"] += size if self.tokenizer.has_words else characters
+        # Unlike `tokens`, this count still fits the bytes once copies have been removed.
+        self.counts["tokens_of_bytes"] += len(encoded.tokens)
         unknown = np.flatnonzero(encoded.tokens == self.tokenizer.unknown_id)
         numbers = np.unique(np.searchsorted(np.cumsum(encoded.lengths), unknown, side="right"))
         lossy = [texts[number] for number in numbers]

@@ -42,6 +42,15 @@ class ExportedTokenizer:
         for name, text in self._files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
 
+    def pair_types(self) -> list[int]:
+        """The token types that the model gets for a pair of two texts of one token each."""
+        saved, text = (
+            tokenizers.Tokenizer.from_str(self._files[BACKEND_FILE]),
+            self.tokenizer.mask_token,
+        )
+        has_types = "token_type_ids" in self._input_names()
+        return [kind * has_types for kind in saved.encode(text, text).type_ids]
+
     @cached_property
     def _files(self) -> dict[str, str]:
         backend = json.loads(self.tokenizer.backend_tokenizer.to_str())
@@ -85,7 +94,7 @@ class ExportedTokenizer:
             return False
         if self.segments == 2:
             return (pair.ids, pair.type_ids) == ([cls, mask, sep, mask, sep], [0, 0, 0, 1, 1])
-        # The run has no pairs, so RoBERTa keeps the two separators that fine-tuning expects.
+        # RoBERTa keeps its two separators, and fine-tuning on pairs follows this template.
         return pair.ids in ([cls, mask, sep, mask, sep], [cls, mask, sep, sep, mask, sep])
 
     def _post_processor(self, original: dict[str, Any] | None) -> dict[str, Any]:

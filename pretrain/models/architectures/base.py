@@ -37,37 +37,43 @@ class Requirement(NamedTuple):
 
 
 def run_vocabulary_head(model: Any, hidden: Tensor) -> Tensor:
-    """The logits of any masked language model for `hidden`, which is [tokens, width].
+    """The logits of any masked language model for `hidden`, which is [tokens, width]."""
+    return run_head(model, hidden[None])
+
+
+def run_head(model: Any, hidden: Tensor, is_pooled: bool = False) -> Tensor:
+    """The flattened logits of any model with a head, for `hidden`, which is [rows, length, width].
 
     Each model type has other names for the parts of its head, but every one's `forward` calls the
     encoder and then the head. So that `forward` runs on a shallow copy of the model, in which a
-    stand-in for the encoder returns `hidden` as one row.
+    stand-in for the encoder returns `hidden`. With `is_pooled`, it also runs the encoder's pooler.
     """
-    stand_in = _EncoderStandIn(model.base_model, hidden[None])
+    pooler = getattr(model.base_model, "pooler", None) if is_pooled else None
+    stand_in = _EncoderStandIn(model.base_model, [hidden, pooler(hidden)] if pooler else [hidden])
     modules = {n: stand_in if m is model.base_model else m for n, m in model._modules.items()}
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), _modules=modules)
-    input_ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+    input_ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
     logits: Tensor = type(model).forward(twin, input_ids=input_ids)[0]
     return logits.flatten(0, -2)
 
 
 class _EncoderStandIn:
-    def __init__(self, encoder: Any, hidden: Tensor) -> None:
-        self._encoder, self._hidden = encoder, hidden
+    def __init__(self, encoder: Any, outputs: list[Tensor]) -> None:
+        self._encoder, self._outputs = encoder, outputs
 
     def __call__(self, *arguments: Any, **options: Any) -> _EncoderOutput:
-        return _EncoderOutput([self._hidden])
+        return _EncoderOutput(self._outputs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._encoder, name)  # DeBERTa's head reads the encoder's embeddings.
 
 
 class _EncoderOutput(tuple[Tensor, ...]):
-    """It has the last hidden states, and None for anything else that a model passes on."""
+    """It has the last hidden states, perhaps pooled ones, and None for anything else."""
 
     def __getattr__(self, name: str) -> Tensor | None:
-        return self[0] if name == "last_hidden_state" else None
+        return dict(zip(("last_hidden_state", "pooler_output"), self, strict=False)).get(name)
 
 
 def decoder_parameters(model: Any) -> tuple[Tensor, Tensor | None]:
