@@ -82,11 +82,12 @@ class FixedPointSum(GradientSum):
             total += self._rounded[: len(total)].copy_(gradient.mul_(factor).round_())
             gradient.zero_()
 
-    def _sum_over_workers(self, scale: float) -> None:
+    def reduce(self, scale: float) -> Tensor:
         self._buffer.sum_in_place(self.name + "fixed point")
         self._overflows_on_host = HostCopy(self._local_overflows)
         for gradient, total in self._chunks:
             gradient.copy_(total).mul_(2.0**-self._fraction_bits)
+        return self.flat
 
     def confirm(self, statistics: Mapping[str, Tensor]) -> bool:
         overflows = self._overflows_on_host.value()

@@ -94,20 +94,15 @@ class GradientSum:
                 scaled, inputs=self.parameters if only_these_parameters else None
             )
 
-    def reduce(self, scale: float, alongside: Mapping[str, Tensor] | None = None) -> Tensor:
-        """Allreduce and unscale the gradient. Unless `alongside` is given, call `confirm` next."""
-        self._sum_over_workers(scale)
-        if alongside is not None:
-            self.confirm(alongside)
-        return self.flat
-
-    def _sum_over_workers(self, scale: float) -> None:
+    def reduce(self, scale: float) -> Tensor:
+        """Allreduce and unscale the gradient. Call `confirm` next."""
         if self._buckets:
             self._buckets.finish()
         else:
             self._buffer.sum_in_place(self.name + "gradient")
         if scale != 1:
             self.flat /= scale
+        return self.flat
 
     def confirm(self, statistics: Mapping[str, Tensor]) -> bool:
         """Sum the step's statistics in one allreduce, and return whether the gradient is valid.
