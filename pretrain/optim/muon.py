@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pretrain.config.optimizers import MuonConfig
+from pretrain.data.sampler.order import assign_to_workers
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.distributed.shared_memory import SumBuffer
 from pretrain.errors import SettingError
@@ -60,9 +61,8 @@ class Muon(FusedAdamW):
         matrices = self.param_groups[0]["params"]
         shapes = (sorted(matrix.shape) for matrix in matrices)
         costs = [short**2 * (2 * short + long) for short, long in shapes]  # About FLOPs / 10.
-        owners = assign_owners(costs, workers.size)
         self._workers = workers
-        self._owned = {m for m, rank in zip(matrices, owners, strict=True) if rank == workers.rank}
+        self._owned = {matrices[n] for n in assign_to_workers(costs, workers.size)[workers.rank]}
         self._buffer: SumBuffer | None = None
 
     def required_slots(self, group: dict[str, Any]) -> tuple[str, ...]:
@@ -119,15 +119,6 @@ def batches(matrices: list[Tensor]) -> Iterator[list[Tensor]]:
         is_single = alike[0].is_cpu or torch.are_deterministic_algorithms_enabled()
         size = 1 if is_single else math.ceil(BATCH_ENTRIES / shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
-def assign_owners(costs: list[int], worker_count: int) -> list[int]:
-    """The rank for each cost. From the largest down, each goes to the worker with the least."""
-    loads, owners = [0] * worker_count, [0] * len(costs)
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += costs[index]
-    return owners
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

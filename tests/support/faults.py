@@ -270,7 +270,7 @@ def muon_takes_a_head(patch, group):
 
 
 def muon_matrix_without_an_owner(patch, group):
-    _around(patch, muon, "assign_owners")(lambda assign, costs, count: assign(costs, count + 1))
+    _around(patch, muon, "assign_to_workers")(lambda assign, costs, count: assign(costs, count + 1))
 
 
 def stable_adamw_never_clips(patch, group):

@@ -314,7 +314,7 @@ def split_micro_batches(
 
 
 def assign_to_workers(costs: list[int], worker_count: int) -> list[list[int]]:
-    """Give each micro-batch, from the most expensive down, to the least loaded worker."""
+    """Give each task's index, from the most expensive down, to the least loaded worker."""
     assigned: list[list[int]] = [[] for _ in range(worker_count)]
     loads = [(0, rank) for rank in range(worker_count)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
