@@ -30,6 +30,7 @@ from pretrain.checkpoint.state import (
     read_state,
 )
 from pretrain.config.schema import Config
+from pretrain.data.checksums import digests_of_files
 from pretrain.errors import InputError, PretrainError
 from pretrain.files import atomic_folder, file_digest, remove_folder, value_digest, write_atomically
 
@@ -222,9 +223,7 @@ class Checkpoints:
             target = self.folder / f"best-{state.step:08d}-{label}"
         with atomic_folder(target) as partial:
             write_files(partial)
-            paths = sorted(path for path in partial.rglob("*") if path.is_file())
-            files = {str(path.relative_to(partial)): file_digest(path) for path in paths}
-            state = state.model_copy(update={"files": files})
+            state = state.model_copy(update={"files": digests_of_files(partial)})
             (partial / STATE_FILE).write_text(state.to_text())
         return Checkpoint(target, state)
 

@@ -13,20 +13,13 @@ from typing import Literal, NamedTuple
 
 import tokenizers
 
-from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.data.tokenizer.base import BYTE_OF_LETTER, Tokenizer
 from pretrain.data.tokenizer.folders import ROLES, Settings, steps_of
 
 # Unicode reserves this character for use inside programs, so text does not contain it.
 # `added_words.py` marks the end of an added word with it.
 END_MARK = "\ufdd0"
 SPACE_MARK = "▁"
-
-# Byte-level BPE writes a visible byte as that character, and the others as U+0100 and up.
-_VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHER_BYTES = [byte for byte in range(0x100) if byte not in _VISIBLE_BYTES]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
-    chr(0x100 + number): byte for number, byte in enumerate(_OTHER_BYTES)
-}
 
 
 class Spelling(NamedTuple):
@@ -69,7 +62,7 @@ class Speller:
             if self.family != "byte-level":
                 return []
             raw = b" " * spelling.follows_space + text.encode(errors="surrogateescape")
-            written = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
+            written = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
             return [token.id for token in encoder.model.tokenize("".join(written[b] for b in raw))]
         if spelling.follows_space:
             return list(encoder.encode(f" {text}").ids)
@@ -85,8 +78,8 @@ class Speller:
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
                 token = bytes.fromhex(byte[1]).decode(errors="surrogateescape")
             token = token.replace(SPACE_MARK, " ")
-        elif not added and set(token) <= _BYTE_OF_CHARACTER.keys():
-            token = bytes(_BYTE_OF_CHARACTER[c] for c in token).decode(errors="surrogateescape")
+        elif not added and set(token) <= BYTE_OF_LETTER.keys():
+            token = bytes(BYTE_OF_LETTER[c] for c in token).decode(errors="surrogateescape")
         token = token.replace(END_MARK, "")
         follows_space = token.startswith(" ") or bool(added and added["lstrip"])
         return Spelling(token.removeprefix(" "), follows_space)
