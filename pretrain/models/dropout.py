@@ -15,6 +15,16 @@ import torch
 from torch import Tensor
 
 LEVELS = 1 << 16
+# The names that transformers' configs have for the dropout rates of an encoder.
+DROPOUT_FIELDS = (
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "embedding_dropout",
+    "attention_dropout",
+    "mlp_dropout",
+    "dropout",
+    "activation_dropout",
+)
 
 
 class DropoutMask(NamedTuple):

@@ -17,6 +17,7 @@ from pretrain.data.examples.prompts import row_format
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.errors import InputError, SettingError
+from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
@@ -29,15 +30,6 @@ from pretrain.objectives.sentence_model import SentenceModel, continued_model
 MIN_LEARNED_TEMPERATURE = 0.01  # As in CLIP. Without a limit, it falls until training diverges.
 # The statistics that have an entry for each Matryoshka size, and the metrics that they give.
 _BY_SIZE = {"loss_by_size": "loss", "found_by_size": "retrieval_accuracy"}
-_ENCODER_DROPOUTS = (
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
-    "embedding_dropout",
-    "attention_dropout",
-    "mlp_dropout",
-    "dropout",
-    "activation_dropout",
-)
 
 
 class Contrastive(CoupledObjective):
@@ -106,9 +98,7 @@ class Contrastive(CoupledObjective):
             raise SettingError(
                 "train.batch_size", "in a batch of 1, no other text is a negative. Raise it."
             )
-        rates = {
-            n: getattr(source.config, n) for n in _ENCODER_DROPOUTS if hasattr(source.config, n)
-        }
+        rates = {n: getattr(source.config, n) for n in DROPOUT_FIELDS if hasattr(source.config, n)}
         is_given = any("dropout" in name for name in config.model.config)
         if inputs.options.pairs == "dropout" and rates and not (any(rates.values()) or is_given):
             raise SettingError(

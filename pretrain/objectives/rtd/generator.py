@@ -23,6 +23,7 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of, output_layer
 from pretrain.models.config import field_names_for, read_config, sizes_for_width
+from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.source import ModelSource
 from pretrain.models.weights import read_weights
 from pretrain.objectives.rtd.options import RtdOptions
@@ -35,12 +36,7 @@ _OTHER_TABLES = ("position_embeddings", "token_type_embeddings")
 _IN_EMBEDDINGS = re.compile(r"(\w*embeddings|embed_tokens)\..*(weight|bias)")
 _FIELDS_OF_EACH_LAYER = ("layer_types", "attention_window", "attention_windows", "rope_theta")
 _COPIED_FIELDS = (
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
-    "attention_dropout",
-    "embedding_dropout",
-    "mlp_dropout",
-    "dropout",
+    *DROPOUT_FIELDS,
     "max_position_embeddings",
     "max_relative_positions",
     "rope_parameters",
