@@ -146,5 +146,5 @@ def test_detection_metrics_match_a_direct_computation(centre, spread):
         "discriminator_recall": flagged[replaced].mean(),
         "discriminator_auc": u / replaced.sum() / (~replaced).sum(),
     }
-    counts = histogram(torch.tensor(logits), torch.tensor(replaced))
+    counts = histogram(torch.tensor(logits), torch.tensor(replaced), torch.ones(len(logits)))
     assert detection_metrics(counts) == pytest.approx(expected, abs=2e-5)

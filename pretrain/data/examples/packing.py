@@ -192,8 +192,6 @@ class _PackedRows:
 
     def pieces(self, indices: Indices) -> tuple[Indices, Indices]:
         """The starts and ends of these rows' pieces as one table, and how many each row has."""
-        if not len(indices):
-            return np.empty((0, 2), np.int64), np.empty(0, np.int64)
         firsts, lengths = self._rows.pairs_at(indices).T
         counts = self._rows.pairs_at(indices + 1)[:, 0] - firsts
         if not ((counts > 0) & (counts < lengths) & (lengths <= self.max_length)).all():

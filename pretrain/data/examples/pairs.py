@@ -30,26 +30,23 @@ class Pairs(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def texts(self, draws: Draws) -> list[list[Bounds]]:
+    def segments(self, draws: Draws) -> list[list[Bounds]]:
         """The bounds of each example's anchor, its positive, and then its negatives."""
 
     def use_formats(self, anchor: RowFormat, candidate: RowFormat) -> None:
         """Give the rows prompts, or the anchors a different length."""
         self.formats = anchor, candidate
 
-    def segments(self, draws: Draws) -> list[list[Bounds]]:
-        return self.texts(draws)
-
     def lengths(self, draws: Draws) -> Indices:
         if self.formats:
             rows = self.rows(draws)
             candidates = np.add.reduceat(rows.candidates.sequence_lengths(), rows.positive_rows)
             return rows.anchors.sequence_lengths() + candidates
-        examples = self.texts(draws)
+        examples = self.segments(draws)
         return np.array([sum(end - start + 2 for start, end in texts) for texts in examples])
 
     def rows(self, draws: Draws) -> PairRows:
-        examples = self.texts(draws)
+        examples = self.segments(draws)
         counts = np.array([len(texts) - 1 for texts in examples])
         anchors = [texts[0] for texts in examples]
         candidates = [text for texts in examples for text in texts[1:]]
@@ -111,7 +108,7 @@ class RecordPairs(Pairs):
         starts, ends = self.records.bounds(draws.indices)
         return ends - starts
 
-    def texts(self, draws: Draws) -> list[list[Bounds]]:
+    def segments(self, draws: Draws) -> list[list[Bounds]]:
         return list(map(self._truncated, self._drawn_texts(draws)))
 
     def rows(self, draws: Draws) -> PairRows:
@@ -164,7 +161,7 @@ class SpanPairs(Pairs):
         starts, ends = self.windows.bounds(draws.indices)
         return ends - starts + 4
 
-    def texts(self, draws: Draws) -> list[list[Bounds]]:
+    def segments(self, draws: Draws) -> list[list[Bounds]]:
         fractions = 0.25 + 0.5 * uniform(branch(draws.keys, "cut"))
         swapped = uniform(branch(draws.keys, "is swapped")) < 0.5
         capacities = [each.capacity for each in self.formats or ()] or [self.capacity] * 2
@@ -195,5 +192,5 @@ class DropoutPairs(Pairs):
     def estimate_lengths(self, draws: Draws) -> Indices:
         return 2 * self.examples.estimate_lengths(draws)
 
-    def texts(self, draws: Draws) -> list[list[Bounds]]:
+    def segments(self, draws: Draws) -> list[list[Bounds]]:
         return [[bounds, bounds] for bounds in as_bounds(*self.examples.bounds(draws))]

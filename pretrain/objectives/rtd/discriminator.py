@@ -113,14 +113,13 @@ def _first_of_each_document(hidden: Tensor, document_ids: Tensor) -> Tensor:
     return hidden.flatten(0, 1).index_select(0, positions.flatten()).view_as(hidden)
 
 
-def histogram(logits: Tensor, is_positive: Tensor, is_counted: Tensor | None = None) -> Tensor:
+def histogram(logits: Tensor, is_positive: Tensor, is_counted: Tensor) -> Tensor:
     """The negatives' histogram, then the positives'. The upper half of each holds logits > 0."""
     scaled = torch.asinh(logits.double().nan_to_num() * _STRETCH) / _RANGE
     bins = (torch.ceil(scaled * (BINS // 2)) + (BINS // 2 - 1)).clamp(0, BINS - 1).long()
-    weights = torch.ones_like(bins) if is_counted is None else is_counted.long()
     # `bincount` would make the host wait for the GPU.
     indices = (bins + BINS * is_positive.long()).flatten()
-    return bins.new_zeros(HISTOGRAM_SIZE).index_add_(0, indices, weights.flatten())
+    return bins.new_zeros(HISTOGRAM_SIZE).index_add_(0, indices, is_counted.long().flatten())
 
 
 def detection_metrics(counts: Tensor) -> dict[str, float]:
