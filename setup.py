@@ -56,6 +56,7 @@ setup(
             "sentence-transformers",
             "accelerate",
             "datasets",
+            "seqeval",
             "ruff",
             "mypy",
             "types-PyYAML",

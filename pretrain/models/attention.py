@@ -24,6 +24,8 @@ MAX_FLASH_HEAD_SIZE = 256
 CPU_CALL_COST, GPU_CALL_COST = 1e7, 3e10
 MIN_BLOCK_LENGTH = 32
 MAX_STORED_KEYS = 1024  # With more keys than this, a query's attention weights are not stored.
+# A CPU takes longer to build a bf16 kernel for a new shape than for this many float32 products.
+SMALL_PRODUCT = 1 << 24
 
 Heads = tuple[Tensor, Tensor, Tensor]  # Queries, keys and values, each [tokens, heads, head size].
 
@@ -247,6 +249,11 @@ def _attend(
         return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
     # With the heads first, one multiplication by a head's table serves all rows.
     query, key, value = (x.transpose(0, 1).contiguous() for x in (query, key, value))
+    if query.is_cpu and is_slow and not relative and query.numel() * key.shape[2] < SMALL_PRODUCT:
+        with torch.autocast("cpu", enabled=False):
+            wide = [x.float().transpose(0, 1) for x in (query, key, value)]
+            mask = None if mask is None else mask.float()
+            return _attend(wide[0], wide[1], wide[2], mask, scale, rate, None).to(query.dtype)
     terms = list(_relative_scores(query, key, relative)) if relative else []
     terms += [] if mask is None else [mask.transpose(0, 1)]
     if not query.is_cpu:
