@@ -10,7 +10,16 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "pretrain"
 # From top to bottom. A module may import from its own layer, and from those after it.
 LAYERS = [
-    *("__main__", "api", "cli", "verify", "training.run", "training.dry_run", "training.loop"),
+    *(
+        "__main__",
+        "api",
+        "cli",
+        "finetune",
+        "verify",
+        "training.run",
+        "training.dry_run",
+        "training.loop",
+    ),
     *("callbacks", "training", "probes", "export", "monitoring", "checkpoint", "optim", "update"),
     *(
         "objectives",
@@ -97,7 +106,7 @@ def test_only_the_upper_layers_take_the_whole_config():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.alias) and node.name == "Config"
     }
-    assert takers <= {"cli", "verify", "callbacks", "training", "checkpoint", "config"}
+    assert takers <= {"cli", "finetune", "verify", "callbacks", "training", "checkpoint", "config"}
 
 
 def objectives_named_in(package):

@@ -1,4 +1,4 @@
-"""Makes corpus/ and labelled.csv from the German sayings in Debian's fortunes-de package.
+"""Makes corpus/, train.csv and test.csv from the German sayings in Debian's fortunes-de.
 
 A saying's label is the collection that the package's maintainers filed it in. No labelled saying
 goes into the corpus.
@@ -21,8 +21,10 @@ labelled = {
     for label in LABELS
     for text in random.Random(0).sample(list(filter(None, collections[label])), ROWS_PER_LABEL)
 }
-with open("labelled.csv", "w", encoding="utf-8", newline="") as file:
-    csv.writer(file).writerows([("text", "label"), *labelled.items()])
+rows = list(labelled.items())
+for name, part in {"train.csv": rows[1::3] + rows[2::3], "test.csv": rows[::3]}.items():
+    with open(name, "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *part])
 Path("corpus").mkdir()
 for name, texts in collections.items():
     kept = [text for text in texts if text not in labelled]

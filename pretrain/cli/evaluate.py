@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A named model keeps its own sizes and tokenizer, so that any model can be compared with the run's.
-MODEL_AS_IT_IS = [
+_MODEL_AS_IT_IS = [
     *("model.architecture=null", "model.config=null", "model.new_vocabulary=false"),
     *("tokenizer=null", "data.prepared=null"),
 ]
@@ -203,7 +203,7 @@ def read_request(
 ) -> tuple[ConfigSource, bool]:
     """Return the config, and whether the user named a model. That model is its `init_from`."""
     command, names = f"pretrain {name} CONFIG", model_names(words)
-    words = MODEL_AS_IT_IS + words if names and name == "probe" else words
+    words = _MODEL_AS_IT_IS + words if names and name == "probe" else words
     if from_launcher := take_from_environment():
         return from_launcher, bool(names)
     _check_names(names)

@@ -15,12 +15,12 @@ from pydantic_core import to_json
 from pretrain.checkpoint.output_folder import EXPORT_FOLDER
 from pretrain.checkpoint.store import Checkpoints
 from pretrain.cli.common import check_exists, checking_config, resumed_source
-from pretrain.cli.evaluate import MODEL_AS_IT_IS, checkpoint_at
+from pretrain.cli.evaluate import checkpoint_at
 from pretrain.cli.launching import launch_time, relaunch, requested_placement, take_from_environment
 from pretrain.config.loader import ConfigSource, read_config
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.distributed.environment import join_group
-from pretrain.errors import SettingError
+from pretrain.errors import DivergedError, SettingError
 from pretrain.files import write_atomically
 
 if TYPE_CHECKING:
@@ -70,6 +70,11 @@ def run_finetune(arguments: Namespace) -> int:
         log.info("%s\nThe picture and the best models are in %s", report.as_text(results), folder)
         print(lines, end="", flush=True)
     group.gather_values("reported", None)  # A worker that exits ends the whole group.
+    if entry := next((result.entry for result in results if result.kept_seed is None), None):
+        raise DivergedError(
+            f"at every rate, a trial of {entry.model.name} on {entry.task_name} has diverged. Set "
+            "finetune.rates to lower values."
+        )
     return 0
 
 
@@ -83,7 +88,7 @@ def sweep_source(source: ConfigSource, names: Sequence[str]) -> ConfigSource:
     data = source.settings.values.get("data")
     text = [] if isinstance(data, dict) and "train" in data else ["data.train=."]
     model = f"model.init_from={json.dumps(names[0], ensure_ascii=False)}"
-    return source.with_overrides([*MODEL_AS_IT_IS, model, *text])
+    return source.with_overrides([model, *text])
 
 
 def _models(config: Config, names: Sequence[str]) -> list[Model]:

@@ -12,8 +12,12 @@ from pretrain.config.schema import Config
 from pretrain.data.examples.labelled import LabelledExamples
 from pretrain.data.readers.discovery import cache_dir, content_digest
 from pretrain.data.readers.tasks import Labelled
+from pretrain.data.tokenizer.loading import has_tokenizer
 from pretrain.errors import InputError, SettingError
 from pretrain.files import value_digest
+from pretrain.hub import SMALL_FILES, download
+from pretrain.models.config import INIT_FROM, read_fields
+from pretrain.models.sentence_folder import transformer_folder
 from pretrain.models.weights import weight_files
 from pretrain.objectives.supervised import SupervisedObjective
 from pretrain.probes.base import Probe
@@ -65,7 +69,7 @@ class Entry:
         config = self.inputs.config
         parts = [each.corpus.digest for each in self.examples.values()]
         settings = config.model_dump(mode="json", include={"objective", "train"})
-        return value_digest([self.weights_digest, parts, settings])
+        return value_digest([self.weights_digest, parts, settings, config.execution.precision])
 
     @property
     def folder(self) -> Path:
@@ -106,14 +110,19 @@ def _with_dev(name: str, probe: Probe) -> dict[str, list[Labelled]]:
         first_trained = distinct[max(2, round(DEV_SHARE * len(distinct)))]
         dev = [record for record, n in zip(train, hashes, strict=True) if n < first_trained]
         train = [record for record, n in zip(train, hashes, strict=True) if n >= first_trained]
-    tested = {tuple(record.texts) for record in test}
-    if 2 * sum(tuple(record.texts) in tested for record in dev) > len(dev):
-        part = "dev" if probe.config.dev else "train"
+    tested, trained = ({tuple(record.texts) for record in each} for each in (test, train))
+    untested = [record for record in dev if tuple(record.texts) not in tested]
+    copy_count = sum(tuple(record.texts) in trained for record in test)
+    if 2 * copy_count > len(test) or 2 * len(untested) < len(dev):
+        part = "dev" if probe.config.dev and 2 * copy_count <= len(test) else "train"
         raise SettingError(
             f"probes.{name}.{part}",
-            f"most of its texts are in probes.{name}.test too, so the rate would be chosen on the "
-            f"test. Name other texts{', or remove this key' * (part == 'dev')}.",
+            f"it has largely the same texts as probes.{name}.test, so the model would be trained "
+            "or chosen on the test. Name files that have no texts in common.",
         )
+    if copy_count:
+        log.info("%s: texts of test that are in train too: %d.", name, copy_count)
+    dev = untested
     return {"train": train, "dev": dev, "test": test}
 
 
@@ -168,11 +177,24 @@ def _trial_config(config: Config, model: Model, probe: Probe, example_count: int
             "output_dir": config.output_dir,
             "model.init_from": model.source,
             "model.accept_differences": config.model.accept_differences,
-            "model.trust_code_from": config.model.trust_code_from,
-            "tokenizer.source": None,
+            **_missing_parts(config, model.source),
             "data.cache_dir": data.cache_dir,
             "data.special_tokens": data.special_tokens,
             "data.max_unknown_share": data.max_unknown_share,
             "execution": config.execution,
         }
     )
+
+
+def _missing_parts(config: Config, name: str) -> dict[str, str | None]:
+    """The config's model type, code and tokenizer apply only to a model that needs them."""
+    folder = (
+        Path(name) if Path(name).exists() else download(name, INIT_FROM, SMALL_FILES, has_tokenizer)
+    )
+    folder = transformer_folder(folder)
+    fields = read_fields(folder, INIT_FROM) if (folder / "config.json").exists() else {}
+    return {
+        "model.architecture": None if "model_type" in fields else config.model.architecture,
+        "model.trust_code_from": config.model.trust_code_from if "auto_map" in fields else None,
+        "tokenizer.source": None if has_tokenizer(folder) else config.tokenizer.source,
+    }

@@ -51,7 +51,7 @@ class Result(NamedTuple):
     rate: float
     dev_by_rate: Mapping[float, float]
     tests: Sequence[Mapping[str, float]]  # The test scores of each seed, at that rate.
-    kept_seed: int
+    kept_seed: int | None  # No model is kept if a trial has diverged at every rate.
 
     def values(self, metric: str = "") -> list[float]:
         return [scores[metric or self.entry.metric] for scores in self.tests]
@@ -95,7 +95,7 @@ def as_documents(results: Sequence[Result]) -> list[dict[str, Any]]:
                     name: {"mean": g.mean, "interval": g.interval, "exceeds_noise": g.exceeds_noise}
                     for name, g in gaps.items()
                 },
-                "folder": str(entry.folder),
+                "folder": None if result.kept_seed is None else str(entry.folder),
                 "folder_seed": result.kept_seed,
             }
             document = documents.setdefault(entry.model.name, {"model": entry.model.name})

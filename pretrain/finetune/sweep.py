@@ -20,7 +20,7 @@ from pretrain.checkpoint.output_folder import claim_output_folder
 from pretrain.checkpoint.store import MODEL_FOLDER
 from pretrain.config.schema import Config
 from pretrain.distributed.group import Group, SingleWorker
-from pretrain.errors import DivergedError, InputError, SettingError, StoppedError, first_line
+from pretrain.errors import InputError, SettingError, StoppedError, first_line
 from pretrain.files import remove_folder, replacing_files, write_atomically
 from pretrain.finetune.entries import Entry, Model, load_entries
 from pretrain.finetune.report import Result
@@ -93,6 +93,9 @@ class Sweep:
                 "every trial again."
             ) from error
 
+    def _write_file(self) -> None:
+        write_atomically(self.file, json.dumps(self.scores, indent=1))
+
     def trials(self, entry: Entry, rate: float) -> list[Trial]:
         return [Trial(entry, rate, self.config.seed + n) for n in range(self.config.finetune.seeds)]
 
@@ -150,7 +153,7 @@ class Sweep:
                 self.scores[trial.key] = scores
                 self.progress.finish(trial, scores["dev"][trial.entry.metric])
         if self.group.rank == 0:
-            write_atomically(self.file, json.dumps(self.scores, indent=1))
+            self._write_file()
         for other in (other for trial in trials for other in self.trials(trial.entry, trial.rate)):
             if other.key in self.scores and not self._leads(other, self.scores[other.key]):
                 remove_folder(other.folder)
@@ -164,33 +167,25 @@ class Sweep:
         """Choose the rate on `dev`, and keep the model of the seed that is best there."""
         rates = self.rates(entry)
         trials = self.trials(entry, rate := self.best_rate(entry, rates))
-        if not math.isfinite(self.merit(trials)[1]):
-            raise DivergedError(
-                f"{entry.model.name} diverged on {entry.task_name} at every rate. Set "
-                f"finetune.rates to values below {rates[0]:g}."
-            )
-        self._keep(best := max(trials, key=lambda trial: self.merit([trial])))
+        seed = None
+        if math.isfinite(self.merit(trials)[1]):
+            self._keep(best := max(trials, key=lambda trial: self.merit([trial])))
+            seed = best.seed
         by_rate = {r: self.merit(self.trials(entry, r))[0] for r in rates}
-        return Result(entry, rate, by_rate, [self.scores[t.key]["test"] for t in trials], best.seed)
+        return Result(entry, rate, by_rate, [self.scores[t.key]["test"] for t in trials], seed)
 
     def _keep(self, trial: Trial) -> None:
-        record = {
-            "key": trial.key,
-            "rate": trial.rate,
-            "seed": trial.seed,
-            **self.scores[trial.key],
-        }
-        text, folder = json.dumps(record, indent=1), trial.entry.folder
+        folder = trial.entry.folder
         if (folder / TRIAL_FILE).is_file() and trial.key in (folder / TRIAL_FILE).read_text():
             return
-        if (
-            not trial.folder.is_dir()
-        ):  # It is on another host, or an earlier sweep had no use for it.
+        if not trial.folder.is_dir():  # It is on another host, or has been deleted.
             log.info("Training the best trial again, to keep its model: %s", trial)
-            trial.run(self.alone, lambda _: None, lambda _: True)
+            self.scores[trial.key] = trial.run(self.alone, lambda _: None, lambda _: True)
+            self._write_file()
+        record = {"key": trial.key, "rate": trial.rate, "seed": trial.seed}
         with replacing_files(folder) as partial:
             shutil.copytree(trial.folder / MODEL_FOLDER, partial, dirs_exist_ok=True)
-            (partial / TRIAL_FILE).write_text(text)
+            (partial / TRIAL_FILE).write_text(json.dumps(record | self.scores[trial.key], indent=1))
 
 
 def _merit(scores: Sequence[Scores], metric: str) -> tuple[float, float]:

@@ -60,9 +60,9 @@ def _entities(sentences: Sequence[Sequence[str]]) -> set[tuple[int, str, int, in
         open_type = None
         for position, tag in enumerate(tags):
             prefix, kind = (tag[0], tag[2:]) if has_prefixes or tag == "O" else ("S", tag)
-            if prefix in "IEL" and kind == open_type:
+            if prefix in "IMEL" and kind == open_type:
                 entities[-1] = (*entities[-1][:3], position)
             elif prefix != "O":
                 entities.append((number, kind, position, position))
-            open_type = kind if prefix in "BI" else None
+            open_type = kind if prefix in "BIM" else None
     return set(entities)

@@ -45,8 +45,8 @@ def read_conll(reader: Reader) -> Iterator[Record]:
         for number, line in lines if has_text else ():
             cells = _cells(line, layout.has_tabs)
             # Without numbers, "#" may be a word, unless the line could not be that of a word.
-            is_odd = layout.is_numbered or "=" in line or len(cells) != layout.width
-            is_comment = not rows and is_odd and re.match(r"#(\s|#|$)", line)
+            is_odd = re.match(r"#(\s|#|$)", line) and ("=" in line or len(cells) != layout.width)
+            is_comment = line.startswith("#") if layout.is_numbered else is_odd and not rows
             if is_comment or line.startswith("-DOCSTART-"):
                 continue
             if len(cells) != layout.width:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from pretrain.config.values import describe
 from pretrain.data.readers.conll import LINE_NUMBERS
-from pretrain.data.readers.fields import checked_text, peek_records, values_of
+from pretrain.data.readers.fields import MISSING, checked_text, peek_records, values_of
 from pretrain.data.readers.formats import read_records
 from pretrain.data.readers.input_file import Place, Reader
 from pretrain.data.readers.labelled import Column, LabelledFiles, as_text, as_text_or_nothing
 from pretrain.data.readers.labels import as_label, as_number
 from pretrain.errors import InputError, SettingError, did_you_mean
 
-# These are the tags of the schemes IOB, IOBES and BILOU.
-ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+# These are the tags of the schemes IOB, IOBES, BILOU and BMES.
+ENTITY_TAG = re.compile(r"O|[BIESLUM](-.+)?")
+_MISSPELLED_PREFIX = re.compile(r"[BI]_.+|[bi][-_].+|.+[-_][BI]")
 _FIRST_TEXTS = ("text", "sentence1", "premise", "question1")
 _SECOND_TEXTS = ("text_pair", "sentence2", "hypothesis", "question2")
 
@@ -57,7 +58,7 @@ def _read_texts(files: LabelledFiles, part: str, label: Column) -> list[Labelled
     convert = as_text if label.convert is as_number else as_text_or_nothing
     columns = [Column([name], convert, "text_field") for name in options.text_field or ()] or [
         Column(_FIRST_TEXTS, convert, "text_field"),
-        Column(_SECOND_TEXTS, as_text_or_nothing, is_optional=True),
+        Column(_SECOND_TEXTS, lambda n, v: "" if v is MISSING else convert(n, v), is_optional=True),
     ]
     columns.append(label._replace(names=[options.label_field]) if options.label_field else label)
 
@@ -144,11 +145,13 @@ def _check_tags(files: LabelledFiles, sentences: Sequence[Labelled]) -> None:
             f"Name them in their order, as in {files.key}.label_names=[O, B-PER, I-PER]."
         )
     has_prefixes = any(tag.startswith(("B-", "I-", "S-", "U-")) for tag in set(tags))
-    if others and has_prefixes and 2 * sum(tag in others for tag in tags) < len(tags):
+    if not (has_prefixes and 2 * sum(tag in others for tag in tags) < len(tags)):
+        others = set(filter(_MISSPELLED_PREFIX.fullmatch, others if "O" in tags else ()))
+    if others:
         place, tag = _first_with(sentences, others)
         raise InputError(
-            f"{place}: the tag '{tag}' is not O, and has no prefix such as B- or I-, as the other "
-            f"tags do.{did_you_mean(tag, set(tags) - others)} Correct it."
+            f"{place}: the tag '{tag}' is not O, and is not written like B-PER or I-PER, as the "
+            f"tag of an entity must be.{did_you_mean(tag, set(tags) - others)} Correct it."
         )
 
 
