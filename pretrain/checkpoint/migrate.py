@@ -60,7 +60,7 @@ def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
         if probe["kind"] == "retrieval":
             probe.setdefault("label_field", None)
             probe.setdefault("match_labels", ["all"] if probe.get("test") else None)
-        else:
+        elif probe["kind"] in ("classification", "similarity"):
             probe.setdefault("ignore_labels", [])
     return config
 

@@ -145,8 +145,8 @@ def _load_entry(
     for part, records in parts.items():
         key = f"probes.{name}.{part if getattr(probe.config, part) else 'train'}"
         examples[part] = objective_class.encode(records, labels, inputs.tokenizer, config.data, key)
-        if count := examples[part].notes.get("texts cut to fit their rows"):
-            log.info("%s: %s tokenizes %d texts beyond max_length.", key, model.name, count)
+    if count := sum(each.notes.get("texts cut to fit their rows", 0) for each in examples.values()):
+        log.info("%s: texts that are cut to max_length for %s: %d.", name, model.name, count)
     config = config.with_values({"objective.labels": labels})
     inputs = replace(inputs, config=config, options=config.objective, source=source)
     inputs = inputs.with_examples(examples["train"])

@@ -90,6 +90,7 @@ def _train(
         # On a CPU a batch takes less time to build than to hand from one thread to another.
         trainer = Trainer(plan, alone, prefetch=torch.cuda.is_initialized(), objective=objective)
         stack.enter_context(closing(trainer))
+        network.get_input_embeddings().sparse = False  # A small table's gradient is faster whole.
         for step in steps:
             trainer.take_step()
             after_step(step / plan.step_count)

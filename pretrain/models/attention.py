@@ -21,7 +21,7 @@ from pretrain.models.layout import Layout, round_count
 
 MAX_FLASH_HEAD_SIZE = 256
 # One more call of attention takes about as long as this many multiplications of a forward pass.
-CPU_CALL_COST, GPU_CALL_COST = 1e7, 3e10
+CPU_CALL_COST, GPU_CALL_COST = 2.5e7, 3e10
 MIN_BLOCK_LENGTH = 32
 MAX_STORED_KEYS = 1024  # With more keys than this, a query's attention weights are not stored.
 # A CPU takes longer to build a bf16 kernel for a new shape than for this many float32 products.
@@ -247,13 +247,14 @@ def _attend(
     is_slow = query.dtype == torch.bfloat16 and key.shape[2] <= MAX_STORED_KEYS
     if not (relative or (query.is_cpu and (rate or is_slow))):
         return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
-    # With the heads first, one multiplication by a head's table serves all rows.
-    query, key, value = (x.transpose(0, 1).contiguous() for x in (query, key, value))
     if query.is_cpu and is_slow and not relative and query.numel() * key.shape[2] < SMALL_PRODUCT:
+        query, key, value = (
+            _heads_first(x, torch.float32).transpose(0, 1) for x in (query, key, value)
+        )
         with torch.autocast("cpu", enabled=False):
-            wide = [x.float().transpose(0, 1) for x in (query, key, value)]
             mask = None if mask is None else mask.float()
-            return _attend(wide[0], wide[1], wide[2], mask, scale, rate, None).to(query.dtype)
+            return _attend(query, key, value, mask, scale, rate, None).bfloat16()
+    query, key, value = (_heads_first(x, x.dtype) for x in (query, key, value))
     terms = list(_relative_scores(query, key, relative)) if relative else []
     terms += [] if mask is None else [mask.transpose(0, 1)]
     if not query.is_cpu:
@@ -266,6 +267,11 @@ def _attend(
     if rate:
         output.mul_(factor)  # The output is smaller than the weights.
     return output.transpose(0, 1)
+
+
+def _heads_first(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the heads first, one multiplication by a head's table serves all rows."""
+    return rows.transpose(0, 1).to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
 def _relative_scores(query: Tensor, key: Tensor, relative: RelativePositions) -> Iterator[Tensor]:

@@ -104,7 +104,7 @@ REFUSED = [
     ("topics.test", "a.parquet", parquet([{"text": "ba", "y": 1}]), "among ['text', 'y']"),
     ("alike.test", "a.csv", HEADER + "a,b,high\n", "a.csv:2: 'score' holds 'high', not a number"),
     ("alike.test", "a.csv", HEADER + 'a,b,"1,250"\n', "'score' holds '1,250', not a number"),
-    ("alike.test", "a.csv", HEADER + "a,b,1\nc,d,1\n", "every pair has the label 1"),
+    ("alike.test", "a.csv", HEADER + "a,b,1\nc,d,1\n", "every record has the label 1"),
     ("alike.test", "a.csv", HEADER + "q1,b,1\nq2,d,0\n", "'sentence1' holds ids"),
     ("search.qrels", "a.tsv", QRELS + "q99\td1\t1\n", "'q99' does not occur in probes.search.quer"),
     ("search.qrels", "a.tsv", QRELS + "q1\td99\t1\n", "no document is relevant"),

@@ -70,7 +70,8 @@ def test_scores_agree_with_plain_code_and_are_shown_beside_their_baselines(train
         }
     )
     name = "probe/topics/accuracy"
-    baselines = f"(step 0: {first[name]:.4f}, chance: 0.2000)"
+    counted = last["probe_baseline/topics/accuracy"]
+    baselines = f"(step 0: {first[name]:.4f}, chance: 0.2000, no network: {counted:.4f})"
     assert f"step 2/2  {name} {last[name]:.4f} {baselines}" in printed
     assert baselines in printed.partition("Held-out metrics after step 2")[2]
 

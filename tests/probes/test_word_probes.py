@@ -1,4 +1,4 @@
-"""The probes of tags and of minimal pairs, the baselines without a network, and the loss per byte."""
+"""The probes of tags and minimal pairs, the baselines without a network, and the loss per byte."""
 
 import json
 import math
@@ -115,5 +115,7 @@ def test_the_loss_per_byte_is_that_of_the_tokens_over_the_size_of_the_file(share
     text = (shared_workspace.root / "eval.txt").read_text()
     expected = metrics["eval/loss"] * len(tokenizer.tokenize(text)) / len(text.encode())
     assert metrics["eval/loss_per_byte"] == pytest.approx(expected)
-    evaluated = json.loads(shared_workspace.run("evaluate").stdout)
+    result = shared_workspace.run("evaluate")
+    assert result.status == 0, result.stderr
+    evaluated = json.loads(result.stdout)
     assert evaluated["eval/loss_per_byte"] == pytest.approx(expected)

@@ -1,4 +1,4 @@
-"""Made-up supervised tasks, and an export's scores on them from transformers and other libraries."""
+"""Made-up supervised tasks, and an export's scores on them from other libraries."""
 
 import random
 
