@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import transformers
+
 from pretrain.config.schema import Config
 from pretrain.data.examples.labelled import LabelledExamples
 from pretrain.data.readers.discovery import cache_dir, content_digest
@@ -80,6 +82,7 @@ class Entry:
 
 
 def load_entries(config: Config, models: Sequence[Model]) -> list[Entry]:
+    transformers.logging.disable_progress_bar()
     entries = []
     for name, probe in read_probes(config.labelled_probes(), config.data).items():
         parts = _with_dev(name, probe)
