@@ -153,7 +153,7 @@ def test_without_dev_the_choice_is_made_on_train_whatever_test_holds(workspace, 
 def test_the_default_rates_grow_towards_the_best_one(workspace, paths, export):
     words = [as_probe(paths, "tagging"), "finetune={rates: null, seeds: 1}", "--model", export]
     result = of_task(finetune(workspace, "out", *words)[0][0], "tagging")
-    assert list(map(float, result["dev_by_rate"]))[:4] == [2e-4, 5e-4, 1e-3, 2e-3]
+    assert list(map(float, result["dev_by_rate"]))[:4] == [5e-4, 1e-3, 2e-3, 5e-3]
     assert result["f1_interval"] == [None, None]
 
 
