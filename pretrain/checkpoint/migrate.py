@@ -14,12 +14,16 @@ BEST_HISTORY_FOLDER = "best-history"
 # have. These are not today's defaults, which are free to change. A key is listed under its section,
 # or under the name of the objective that has it.
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "": {"phases": [], "probes": {}},
+    "": {
+        "phases": [],
+        "probes": {},
+        "finetune": {"rates": None, "seeds": 3, "epochs": 3.0, "max_steps": None, "batch_size": 32},
+    },
     "model": {"new_vocabulary": False, "accept_differences": False, "trust_code_from": None},
     "tokenizer": {"add_tokens": None, "learn_tokens": None, "min_count": 1},
     "data": {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),
-        **dict.fromkeys(["label_field", "match_labels"]),
+        **dict.fromkeys(["label_field", "match_labels", "ignore_labels", "label_names"]),
         "one_corpus_per_batch": False,
         "eval_copies": "keep",
         "all_files": True,
@@ -62,6 +66,8 @@ def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
             probe.setdefault("match_labels", ["all"] if probe.get("test") else None)
         elif probe["kind"] in ("classification", "similarity"):
             probe.setdefault("ignore_labels", [])
+            probe.setdefault("dev", None)
+            probe.setdefault("train" if probe["kind"] == "similarity" else "label_names", None)
     return config
 
 

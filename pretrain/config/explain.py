@@ -145,6 +145,7 @@ def _remedy_for_unknown(path: list[str], kind: str | None, known: list[str]) -> 
     here = f" The keys here are {', '.join(key.rpartition('.')[2] for key in siblings)}."
     # A key of the same name elsewhere may mean something else, so the keys here are listed too.
     if elsewhere := _misspelled(name, known, allows_shorter=False):
+        elsewhere = [key for key in elsewhere if not key.startswith("finetune.")] or elsewhere
         return f"{_suggest(elsewhere)} Check the indentation.{here}"
     return here
 

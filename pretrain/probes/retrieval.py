@@ -1,5 +1,6 @@
 """Recall and nDCG of a ranking of a fixed corpus by similarity, as BEIR computes them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -74,10 +75,16 @@ class Retrieval(Probe):
         )
 
     def score_without_network(self) -> dict[str, float]:
-        from sklearn.feature_extraction.text import CountVectorizer
+        from scipy.sparse import csr_matrix
 
-        terms = CountVectorizer(token_pattern=TERM, dtype=np.float64)
-        counts = terms.fit_transform([*self.texts["anchor"], *self.texts["candidate"]])
+        numbers: dict[str, int] = {}
+        texts = [
+            [numbers.setdefault(term, len(numbers)) for term in re.findall(TERM, text.lower())]
+            for text in (*self.texts["anchor"], *self.texts["candidate"])
+        ]
+        terms, ends = np.concatenate(texts).astype(int), np.cumsum([0, *map(len, texts)])
+        counts = csr_matrix((np.ones(len(terms)), terms, ends))
+        counts.sum_duplicates()
         queries, corpus = counts[: len(self.targets)], counts[len(self.targets) :].tocoo()
         lengths, frequencies = corpus.sum(axis=1).A1, corpus.getnnz(axis=0)
         rarity = np.log1p((len(lengths) - frequencies + 0.5) / (frequencies + 0.5))

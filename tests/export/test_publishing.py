@@ -50,10 +50,10 @@ def test_the_card_shows_each_probe_score_beside_its_baselines(workspace):
     lines = (out / "export/README.md").read_text().splitlines()
     table = [line.split("|")[1:-1] for line in lines if line.startswith("| `probe")]
     shown = {name.strip("` "): list(map(float, values)) for name, *values in table}
-    start = read_metrics(out)[0]
+    start, prefixes = read_metrics(out)[0], ("probe", "probe_chance", "probe_baseline")
     assert shown == {
         name: pytest.approx(
-            [score, start[name], start[name.replace("probe", "probe_chance")]], abs=1e-4
+            [score, *(start[name.replace("probe", prefix)] for prefix in prefixes)], abs=1e-4
         )
         for name, score in plain_scores(out / "export").items()
     }
