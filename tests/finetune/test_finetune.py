@@ -150,11 +150,22 @@ def test_without_dev_the_choice_is_made_on_train_whatever_test_holds(workspace, 
     assert_refused(leak, "probes.classification.train", "chosen on the test")
 
 
-def test_the_default_rates_grow_towards_the_best_one(workspace, paths, export):
-    words = [as_probe(paths, "tagging"), "finetune={rates: null, seeds: 1}", "--model", export]
-    result = of_task(finetune(workspace, "out", *words)[0][0], "tagging")
-    assert list(map(float, result["dev_by_rate"]))[:4] == [5e-4, 1e-3, 2e-3, 5e-3]
-    assert result["f1_interval"] == [None, None]
+@pytest.mark.parametrize(
+    ("peak", "rates", "is_at_edge"),
+    [(2e-3, [5e-4, 1e-3, 2e-3, 5e-3], False), (1e-5, [5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3], True)],
+)
+def test_the_default_rates_grow_towards_the_best_one(
+    workspace, paths, export, monkeypatch, peak, rates, is_at_edge
+):
+    score = Trial._score
+    monkeypatch.setattr(
+        Trial, "_score", lambda t, *others: score(t, *others) | {"f1": -abs(np.log(t.rate / peak))}
+    )
+    sweep = "finetune={rates: null, seeds: 1, max_steps: 1}"
+    [document], _ = finetune(workspace, "out", as_probe(paths, "tagging"), sweep, "--model", export)
+    result = of_task(document, "tagging")
+    assert list(map(float, result["dev_by_rate"])) == rates
+    assert (result["rate_is_at_edge"], result["f1_interval"]) == (is_at_edge, [None, None])
 
 
 @pytest.mark.parametrize(
