@@ -61,10 +61,9 @@ def run_finetune(arguments: Namespace) -> int:
         config = config.with_values(changes | {"output_dir": str(folder)})
         results = run_sweep(config, models, group, launch_time(arguments))
     if group.rank == 0:
-        documents = report.as_documents(results)
-        lines = "".join(
-            f"{to_json(d, ensure_ascii=True, inf_nan_mode='null').decode()}\n" for d in documents
-        )
+        # JSON has no NaN, so such a value becomes null.
+        documents = json.loads(to_json(report.as_documents(results), inf_nan_mode="null"))
+        lines = "".join(f"{json.dumps(document)}\n" for document in documents)
         write_atomically(folder / "results.jsonl", lines)
         report.draw_scores(results, folder / "scores.png")
         log.info("%s\nThe picture and the best models are in %s", report.as_text(results), folder)

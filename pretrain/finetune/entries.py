@@ -125,8 +125,7 @@ def _with_dev(name: str, probe: Probe) -> dict[str, list[Labelled]]:
         )
     if copy_count:
         log.info("%s: texts of test that are in train too: %d.", name, copy_count)
-    dev = untested
-    return {"train": train, "dev": dev, "test": test}
+    return {"train": train, "dev": untested, "test": test}
 
 
 def _load_entry(

@@ -112,8 +112,8 @@ class Sweep:
             return sorted(set(given))
         # Small models need rates that are ten times those of a base model.
         usual = min(1e-3, 5e-5 * 12 * 768 / math.prod(entry.shape))
-        low = high = min(range(1, len(RATES)), key=lambda n: abs(math.log(RATES[n] / usual)))
-        low, high = low - 1, high + 1
+        middle = min(range(1, len(RATES)), key=lambda n: abs(math.log(RATES[n] / usual)))
+        low, high = middle - 1, middle + 1
         while high - low + 1 < MOST_RATES and not self._missing(entry, RATES[low : high + 1]):
             best = self.best_rate(entry, RATES[low : high + 1])
             if best == RATES[high]:
