@@ -43,10 +43,10 @@ class Divergence(Callback):
     def after_eval(self, held_out: Mapping[str, float]) -> None:
         digest, changed_at = (
             self.plan.digests.get("data.eval"),
-            self.config.rows_changed_at(self.step),
+            self.config.held_out_changed_at(self.step),
         )
-        has_other_rows = any(step < changed_at for _, step in self.state.lowest.values())
-        if has_other_rows or digest != self.state.measured_on:
+        is_outdated = any(step < changed_at for _, step in self.state.lowest.values())
+        if is_outdated or digest != self.state.measured_on:
             self.state = self.State(measured_on=digest)
         if self.step == 0:
             self.state.at_step_0 = held_out.get("eval/loss")

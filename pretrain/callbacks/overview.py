@@ -86,7 +86,12 @@ def describe_run(trainer: Trainer) -> None:
         (plan.step(s[end]) for _, s in spans for end in (0, -1)), key=lambda s: s.batch_size
     )
     parameters = counted(sum(p.numel() for p in trainer.objective.parameters()), "parameters")
-    log.info("model: %s for %s, %s", config.model.architecture, config.objective.name, parameters)
+    log.info(
+        "model: %s for %s, %s",
+        config.model.architecture,
+        config.objectives_until(plan.step_count),
+        parameters,
+    )
     log.info(
         "run: %s of %s (%.3g epochs) on %s (%s, %s, %s each)",
         counted(plan.step_count, "steps"),

@@ -180,6 +180,8 @@ class EarlyStopping(Callback):
         if (
             not (options and criterion and self.needs_evaluation())
             or self.step == count.checked_step
+            # The run must not end before it has reached the objective that it is meant to export.
+            or self.step < self.config.changed_at("objective.name", self.plan.step_count)
         ):
             return
         # All workers decide by worker 0's value, so that they cannot disagree.
@@ -235,7 +237,9 @@ def _criterion(
 ) -> Criterion:
     plan = trainer.plan
     has_held_out = plan.eval_examples is not None
+    trainer.objective.switch_to(plan.objective_at(plan.step_count))  # It has the final metrics.
     names = metric_names(trainer.objective, list(plan.eval_parts)) if has_held_out else []
+    trainer.objective.switch_to(plan.objective_at(trainer.step))
     names += probe_metric_names(plan.config.probes, trainer.objective.embedding_sizes)
     if not names:
         raise SettingError(

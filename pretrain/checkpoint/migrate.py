@@ -30,7 +30,12 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
         "special_tokens": "text",
         "max_unknown_share": 1.0,
     },
-    "mlm": {"eval_mask_prob": None, "mask_token_ratio": 0.8, "random_token_ratio": 0.1},
+    "mlm": {
+        "eval_mask_prob": None,
+        "mask_mix": None,
+        "mask_token_ratio": 0.8,
+        "random_token_ratio": 0.1,
+    },
     "rtd": {"eval_mask_prob": None, "mask_token_ratio": 0.85},
     "contrastive": {
         **dict.fromkeys(["max_negatives", "matryoshka_dims", "prompts", "anchor_max_length"]),

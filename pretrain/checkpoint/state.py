@@ -74,7 +74,7 @@ class Criterion(_Strict):
 
     def comparable_from(self, config: Config, step: int) -> int:
         """The first step whose value compares with that of `step`. A probe's rows never change."""
-        return 0 if self.metric.startswith(METRIC_PREFIX) else config.rows_changed_at(step)
+        return 0 if self.metric.startswith(METRIC_PREFIX) else config.held_out_changed_at(step)
 
 
 def measured_key(metric: str) -> str:

@@ -12,7 +12,7 @@ from pretrain.config import optimizers
 from pretrain.config.values import Section
 from pretrain.errors import did_you_mean
 from pretrain.objectives.contrastive.options import ContrastiveOptions
-from pretrain.objectives.mlm.options import MlmOptions
+from pretrain.objectives.mlm.options import ClmOptions, MlmOptions
 from pretrain.objectives.options import ClassificationOptions, RegressionOptions, TaggingOptions
 from pretrain.objectives.rtd.options import RtdOptions
 
@@ -54,6 +54,7 @@ OPTIMIZERS: dict[str, type[Section]] = {
 # Each name stands for a `module:Class`, which is imported in the same way as a user's.
 OBJECTIVES: dict[str, tuple[type[Section] | None, str]] = {
     "mlm": (MlmOptions, "pretrain.objectives.mlm.objective:MaskedLanguageModel"),
+    "clm": (ClmOptions, "pretrain.objectives.mlm.objective:MaskedLanguageModel"),
     "rtd": (RtdOptions, "pretrain.objectives.rtd.objective:ReplacedTokenDetection"),
     "contrastive": (ContrastiveOptions, "pretrain.objectives.contrastive.objective:Contrastive"),
     "classification": (ClassificationOptions, "pretrain.objectives.classification:Classification"),

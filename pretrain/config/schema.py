@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 from functools import reduce
+from itertools import groupby
 from operator import or_
 from typing import Annotated, Any, Literal, Self
 
@@ -69,6 +70,7 @@ EXCLUSIVE_KEYS = (
     ("schedule", ("warmup_steps", "warmup_ratio", "warmup_tokens")),
     ("schedule", DECAY_LENGTH_KEYS),
     ("train", ("steps", "epochs", "tokens")),
+    ("objective", ("mask_prob", "mask_mix")),
 )
 Mode = Literal["min", "max"]
 
@@ -386,6 +388,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_combinations(self) -> Config:
         for name, group in EXCLUSIVE_KEYS:
+            if name in KINDS:  # Only some kinds have the keys, and those check them.
+                continue
             if len(keys := [k for k in group if self.value_of(f"{name}.{k}") is not None]) > 1:
                 raise SettingError(
                     f"{name}.{keys[1]}",
@@ -468,6 +472,12 @@ class Config(Section):
         lengths = {f"phases.{number}.data.max_length": n for number, n in later if n}
         return {"data.max_length": self.data.max_length} | lengths
 
+    def objective_names(self) -> dict[str, str]:
+        """Each value that `objective.name` takes in the run, by the key that sets it."""
+        later = enumerate(phase.changes("objective").get("name") for phase in self.phases)
+        names = {f"phases.{number}.objective.name": name for number, name in later if name}
+        return {"objective.name": self.objective.name} | names
+
     def begun_phases(self, step: float) -> dict[int, Phase]:
         """The phases that have begun by `step`, by their number, in the order of the run.
 
@@ -476,15 +486,27 @@ class Config(Section):
         starts = sorted((phase.start_step, number) for number, phase in enumerate(self.phases))
         return {n: self.phases[n] for start, n in starts if start and start <= step}
 
-    def rows_changed_at(self, step: int) -> int:
-        """The step from which rows have had the length that they have in `step`, or else 0."""
-        changed_at, length = 0, self.data.max_length
+    def objectives_until(self, step: int) -> str:
+        """The objectives of the steps so far in words, such as "clm, then mlm"."""
+        later = (each.changes("objective").get("name") for each in self.begun_phases(step).values())
+        return ", then ".join(
+            name for name, _ in groupby([self.objective.name, *filter(None, later)])
+        )
+
+    def changed_at(self, key: str, step: int) -> int:
+        """The step from which a key has had the value that it has in `step`, or else 0."""
+        section, name = key.split(".")
+        changed_at, value = 0, self.value_of(key)
         for phase in self.begun_phases(step).values():
-            new_length = phase.changes("data").get("max_length", length)
-            if new_length != length and phase.start_step != 1:
+            new_value = phase.changes(section).get(name, value)
+            if new_value != value and phase.start_step != 1:
                 changed_at = phase.start_step or 0
-            length = new_length
+            value = new_value
         return changed_at
+
+    def held_out_changed_at(self, step: int) -> int:
+        """The first step whose held-out metrics measure the same as those of `step`."""
+        return max(self.changed_at(key, step) for key in ("data.max_length", "objective.name"))
 
     def after(self, step: int) -> Config:
         """The settings that hold once the phases up to `step` have begun."""

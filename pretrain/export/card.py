@@ -39,12 +39,32 @@ def write_model_card(folder: Path, weights: Weights) -> None:
         *body, last_line = path.read_text("utf-8", "replace").splitlines(keepends=True) or [""]
         if last_line != _CHECKSUM_LINE.format(value_digest("".join(body))):
             return
-    note = transformers4_note(json.loads((folder / "config.json").read_bytes()))
+    fields = json.loads((folder / "config.json").read_bytes())
+    note = "\n\n".join(filter(None, [_causal_note(fields), transformers4_note(fields)]))
     history = _logged_history(weights.output_dir, weights.state)
     sections = _history_sections(history, weights.state.held_out, _write_curves(folder, history))
     code = loading_code(folder, '"path/to/this/folder"')
     text = _render(weights, model_class_in(folder), code, note, list(sections))
     write_atomically(path, text + _CHECKSUM_LINE.format(value_digest(text)))
+
+
+def _causal_note(fields: Mapping[str, Any]) -> str | None:
+    if not fields.get("is_causal"):
+        return None
+    note = (
+        "This model predicts the next token. transformers ignores its `is_causal` wherever it "
+        "builds an attention mask, so pad on the right and do not pass the tokenizer's mask."
+    )
+    if "sliding_attention" not in (fields.get("layer_types") or ()):
+        return note
+    return f"""{note} The local layers need these masks:
+
+```python
+earlier = input_ids.new_ones(1, 1, input_ids.shape[1], input_ids.shape[1]).tril().bool()
+near = earlier.triu(-model.config.sliding_window)
+masks = {{"full_attention": earlier, "sliding_attention": near}}
+logits = model(input_ids, attention_mask=masks).logits
+```"""
 
 
 def transformers4_note(fields: Mapping[str, Any]) -> str | None:
@@ -95,7 +115,7 @@ def _render(
 ) -> str:
     state, average = weights.state, weights.average
     config = shareable(weights.config.model_dump(mode="json"))
-    objective = config["objective"]["name"]
+    objective = weights.config.objectives_until(state.step)
     held_out = {n: value for n, value in state.held_out.items() if not n.startswith(PROBE_PREFIXES)}
     size = config["train"]["batch_size"]
     is_constant = isinstance(size, int) and not any("train" in phase for phase in config["phases"])

@@ -1,4 +1,4 @@
-"""Bidirectional attention within each sequence of a batch, and the order of tokens that it needs.
+"""Attention within each sequence of a batch, and the order of tokens that it needs.
 
 The layers see a batch as one list of tokens, without its padding. FlashAttention takes that list as
 it is. Every other kernel needs rectangles, so sequences of similar lengths are placed side by side
@@ -69,8 +69,11 @@ def _supports_flash_attention(device: torch.device) -> bool:
 class Attention:
     """Serves every layer of one forward pass, so that each mask is built once."""
 
-    def __init__(self, layout: Layout, width: int, uses_flash: bool) -> None:
-        self.layout, self.uses_flash = layout, uses_flash
+    def __init__(
+        self, layout: Layout, width: int, uses_flash: bool, is_causal: bool = False
+    ) -> None:
+        """With `is_causal`, no token attends to a later one."""
+        self.layout, self.uses_flash, self.is_causal = layout, uses_flash, is_causal
         starts, lengths = layout.sequences()
         self.longest = int(lengths.max())
         self.groups: list[_Group] = []
@@ -78,7 +81,7 @@ class Attention:
         if not uses_flash:
             order = np.argsort(-lengths, kind="stable")
             starts, lengths = starts[order], lengths[order]
-            self.groups = list(_group(lengths, width, layout))
+            self.groups = list(_group(lengths, width, layout, is_causal))
             padded = np.concatenate([[group.length] * group.count for group in self.groups])
         # A few more tokens at the end round the count. Like padding, they affect no other token.
         count = int(padded.sum())
@@ -148,11 +151,11 @@ class Attention:
             *heads,
             *(self._flash_bounds, self._flash_bounds, self.longest, self.longest),
             dropout_p=rate,
-            is_causal=False,
+            is_causal=self.is_causal,
             return_debug_mask=False,
             scale=scale,
             window_size_left=window,
-            window_size_right=window,
+            window_size_right=0 if self.is_causal and window else window,
         )[0]
         return output
 
@@ -165,7 +168,9 @@ class Attention:
         return self.layout.upload(bounds.astype(np.int32))
 
 
-def _group(lengths: NDArray[np.int64], width: int, layout: Layout) -> Iterator["_Group"]:
+def _group(
+    lengths: NDArray[np.int64], width: int, layout: Layout, is_causal: bool
+) -> Iterator["_Group"]:
     """Cut the falling lengths into groups whose padding costs less than another call would."""
     # In bf16 a CPU builds a kernel for each shape, and keeps only the last 1,024.
     rounded = np.minimum([round_count(n, parts=8) for n in lengths.tolist()], lengths[0])
@@ -174,16 +179,18 @@ def _group(lengths: NDArray[np.int64], width: int, layout: Layout) -> Iterator["
     for number, cost in enumerate(costs):
         waste += costs[first] - cost
         if waste > limit:
-            yield _Group(lengths[first:number], int(rounded[first]), layout)
+            yield _Group(lengths[first:number], int(rounded[first]), layout, is_causal)
             first, waste = number, 0
-    yield _Group(lengths[first:], int(rounded[first]), layout)
+    yield _Group(lengths[first:], int(rounded[first]), layout, is_causal)
 
 
 class _Group:
     """Sequences of falling lengths, which are all padded to `length`."""
 
-    def __init__(self, lengths: NDArray[np.int64], length: int, layout: Layout) -> None:
-        self.lengths, self.layout = lengths, layout
+    def __init__(
+        self, lengths: NDArray[np.int64], length: int, layout: Layout, is_causal: bool
+    ) -> None:
+        self.lengths, self.layout, self.is_causal = lengths, layout, is_causal
         self.count, self.length = len(lengths), length
         self._masks: dict[int | None, Tensor | None] = {}
 
@@ -206,22 +213,27 @@ class _Group:
         if window not in self._masks:
             self._masks[window] = self._mask(query, window, block, margin)
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        output = _attend(query, key, value, self._masks[window], scale, rate, relative)
+        mask = self._masks[window]
+        output = _attend(
+            query, key, value, mask, scale, rate, relative, self.is_causal and mask is None
+        )
         rows = output.transpose(1, 2).reshape(self.count, -1, heads[0][0].numel())
         return (rows[:, : self.length] if margin else rows).flatten(0, 1)
 
     def _mask(self, like: Tensor, window: int | None, block: int, margin: int) -> Tensor | None:
         """Zero for a visible key, and very negative for any other: [blocks, 1, queries, keys]."""
         window = None if window is None or window >= self.length - 1 else window
-        if window is None and self.lengths[-1] == self.length:
+        # Padding comes last, so causal attention hides it from the real tokens without a mask.
+        if window is None and (self.is_causal or self.lengths[-1] == self.length):
             return None
         starts = torch.arange(0, self.length, block, device=like.device)[:, None, None]
         keys = starts + torch.arange(-margin, block + margin, device=like.device)
         visible = (keys >= 0) & (keys < self.layout.upload(self.lengths)[:, None, None, None])
         if window is not None:
-            distances = (keys - starts - torch.arange(block, device=like.device)[:, None]).abs()
+            offsets = keys - starts - torch.arange(block, device=like.device)[:, None]
+            is_near = (offsets >= -window) & (offsets <= (0 if self.is_causal else window))
             # A padding token may have no real token in its window, so it attends to itself.
-            visible = (visible & (distances <= window)) | (distances == 0)
+            visible = (visible & is_near) | (offsets == 0)
         mask = like.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(like.dtype).min / 2)
         return mask.flatten(0, 1)[:, None]
 
@@ -240,20 +252,24 @@ def _attend(
     scale: float,
     rate: float,
     relative: RelativePositions | None,
+    is_causal: bool,
 ) -> Tensor:
-    """The first three are [rows, heads, length, size], and so is the result."""
+    """The first three are [rows, heads, length, size], and so is the result. `is_causal` takes the
+    place of a mask."""
     # torch's fused CPU kernel has no dropout and no gradient for a bias. In bf16 it saves memory,
     # but takes two to seven times as long as the separate operators.
     is_slow = query.dtype == torch.bfloat16 and key.shape[2] <= MAX_STORED_KEYS
     if not (relative or (query.is_cpu and (rate or is_slow))):
-        return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
+        return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, scale=scale)
+    if is_causal:
+        mask = query.new_full((1, 1, key.shape[2], key.shape[2]), -torch.inf).triu(1)
     if query.is_cpu and is_slow and not relative and query.numel() * key.shape[2] < SMALL_PRODUCT:
         query, key, value = (
             _heads_first(x, torch.float32).transpose(0, 1) for x in (query, key, value)
         )
         with torch.autocast("cpu", enabled=False):
             mask = None if mask is None else mask.float()
-            return _attend(query, key, value, mask, scale, rate, None).bfloat16()
+            return _attend(query, key, value, mask, scale, rate, None, False).bfloat16()
     query, key, value = (_heads_first(x, x.dtype) for x in (query, key, value))
     terms = list(_relative_scores(query, key, relative)) if relative else []
     terms += [] if mask is None else [mask.transpose(0, 1)]

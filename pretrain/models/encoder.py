@@ -62,7 +62,8 @@ class EncoderOptions:
         return compile_for_tokens(function, self.bitwise) if self.compile else function
 
 
-def attach_encoder(network: Any, options: EncoderOptions) -> None:
+def attach_encoder(network: Any, options: EncoderOptions, heads: Sequence[Any] = ()) -> None:
+    """`heads` are further models on the same base model."""
     choose_gpu_kernels()
     if options.activation_checkpointing:
         _enable_activation_checkpointing(network)
@@ -76,7 +77,8 @@ def attach_encoder(network: Any, options: EncoderOptions) -> None:
         # The embeddings and the heads are called as modules, so they get our dropout and matrix
         # multiplication by class. A new module in its place would lose a user's hooks and names.
         faster = {torch.nn.Dropout: Dropout, torch.nn.Linear: Linear}
-        for module in set(network.modules()) - set(base.get_submodule(layers.stack).modules()):
+        modules = {module for model in (network, *heads) for module in model.modules()}
+        for module in modules - set(base.get_submodule(layers.stack).modules()):
             module.__class__ = faster.get(type(module), type(module))
 
 
@@ -89,11 +91,13 @@ def _fast_layers(base: Any) -> Layers | None:
 
 
 def _has_plain_attention(network: Any) -> bool:
-    """Whether the config has the default attention, which is bidirectional."""
     config = network.config
-    is_causal = getattr(config, "is_decoder", False) or getattr(config, "is_causal", False)
     default = "sdpa" if network._supports_sdpa else "eager"
-    return config._attn_implementation == default and not is_causal
+    return config._attn_implementation == default and not getattr(config, "is_decoder", False)
+
+
+def _is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", False) and architecture_of(config).can_be_causal
 
 
 def _enable_activation_checkpointing(network: Any) -> None:
@@ -139,6 +143,12 @@ def hidden_states_at(network: Any, inputs: dict[str, Tensor], positions: Tensor 
     encoder = None if is_customized(base) else encoder_of(base)
     if encoder and (hidden := encoder.encode(inputs, positions)) is not None:
         return hidden
+    if _is_causal(base.config):
+        raise SettingError(
+            "objective.name",
+            "causal attention needs the fast path, because transformers ignores is_causal wherever "
+            "it builds a mask. Remove the model's hooks, replaced layers or attn_implementation.",
+        )
     if "document_ids" in inputs:
         others = {name: tensor for name, tensor in inputs.items() if name != "document_ids"}
         hidden = run_documents_as_rows(base, others, packed_layout(inputs["document_ids"]))
@@ -239,7 +249,7 @@ class Encoder:
         uses_flash = not self.layers.relative_positions and has_flash_attention(
             embedded.device, dtype, layers[0].head_size
         )
-        attention = Attention(tokens.layout, embedded.shape[1], uses_flash)
+        attention = Attention(tokens.layout, embedded.shape[1], uses_flash, _is_causal(base.config))
         stack = list(
             zip(
                 layers,

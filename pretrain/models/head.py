@@ -1,5 +1,6 @@
 """A masked language model's head and loss, on the hidden states of the masked tokens alone."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -83,6 +84,12 @@ class VocabularyHead:
             loss, logits = self._padded_loss(model, head_features, output_parameters, *inputs)
             report(logits)
         return loss, next(iter(values), None)
+
+
+def with_copied_head(model: Any) -> Any:
+    """A model with a copy of the head, which shares the encoder and all that is tied to it."""
+    shared = (model.base_model, model.config, *model.base_model.parameters())
+    return copy.deepcopy(model, {id(part): part for part in shared})
 
 
 def _has_usual_head(model: Any) -> bool:

@@ -239,6 +239,8 @@ def open_source(
         if code:
             return apply_to_trained(code.read_config(folder), model, folder, INIT_FROM)
         config = read_config(folder, INIT_FROM, model.architecture)
+        if architecture_of(config).can_be_causal:
+            vars(config).pop("is_causal", None)  # The run's objective decides that.
         return apply_to_trained(config, model, folder, INIT_FROM)
 
     source = _open(name, INIT_FROM, config_in, dtype, is_checkpoint)

@@ -71,7 +71,7 @@ class Objective(torch.nn.Module, ABC):
     # The held-out metrics that need every prediction at once. `scores` returns them.
     score_names: ClassVar[Sequence[str]] = ()
     # The term that is the loss of a predicted token, if any. `log_likelihoods` then works too.
-    token_term: ClassVar[str | None] = None
+    token_term: str | None = None
 
     # A subclass may change `make_batch` and `forward`, so it does not inherit these three promises.
     # `make_batch` changes nothing, and reads nothing that training changes. So it can run ahead.
@@ -199,9 +199,21 @@ class Objective(torch.nn.Module, ABC):
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """This is called once, straight after the constructor."""
 
+    def switch_to(self, name: str) -> None:
+        """Compute the objective of this name from now on, if phases may change `objective.name`."""
+
+    @property
+    def held_out_weights(self) -> dict[str, float]:
+        """The terms that evaluation reports, with their weights in `eval/loss`."""
+        return self.term_weights
+
     @abstractmethod
     def networks(self) -> dict[str, Any]:
         """The transformers models, by their subfolder in an export. The main model's is ""."""
+
+    def extra_heads(self) -> list[Any]:
+        """Further models on the main model's encoder. They are trained and saved, not exported."""
+        return []
 
     @abstractmethod
     def make_batch(self, rows: Any) -> Batch:

@@ -59,13 +59,18 @@ class MaskedObjective(Objective):
             positions = positions + ids.shape[1] * torch.arange(len(rows), device=ids.device)
             copies.view(-1)[positions] = self.vocabulary.mask_id
             masked = {"input_ids": copies, "attention_mask": mask[rows]}
-            hidden = hidden_states_at(self.predictor, masked, positions)
-            _, losses = vocabulary_head_of(self.predictor).summed_loss(
-                self.predictor, hidden, targets, partial(_token_losses, targets)
-            )
-            assert losses is not None
-            sums.index_add_(0, rows.cpu(), -losses.cpu().double())
+            sums.index_add_(0, rows.cpu(), self._log_probabilities(masked, positions, targets))
         return sums
+
+    def _log_probabilities(
+        self, inputs: dict[str, Tensor], positions: Tensor, targets: Tensor
+    ) -> Tensor:
+        hidden = hidden_states_at(self.predictor, inputs, positions)
+        _, losses = vocabulary_head_of(self.predictor).summed_loss(
+            self.predictor, hidden, targets, partial(_token_losses, targets)
+        )
+        assert losses is not None
+        return -losses.cpu().double()
 
     def statistic_sizes(self) -> dict[str, int]:
         return {"correct": 1}
@@ -80,7 +85,8 @@ class MaskedObjective(Objective):
         for number, batch in enumerate(batches):
             if "guesses" not in (outputs := self.forward(batch).outputs):
                 return  # A subclass has another forward pass.
-            yield "" if number else "A masked token shows as [guess|original]."
+            kind = "predicted" if self.token_term == "clm" else "masked"
+            yield "" if number else f"A {kind} token shows as [guess|original]."
             yield from self.sample_lines(batch, outputs, tokenizer)
 
     def sample_lines(
@@ -88,7 +94,8 @@ class MaskedObjective(Objective):
     ) -> list[str]:
         tokens = real_tokens(tokenizer, batch.inputs, 0)
         pairs = torch.stack([outputs["guesses"], batch.extras["masked_ids"]], dim=1)
-        for position, pair in zip(batch.extras["masked_positions"].tolist(), pairs, strict=True):
+        positions = batch.extras["masked_positions"] + (self.token_term == "clm")
+        for position, pair in zip(positions.tolist(), pairs, strict=True):
             tokens[position] = f"[{'|'.join(token_names(tokenizer, pair))}]"
         return [" ".join(tokens)]
 
@@ -116,6 +123,26 @@ def padded_count(batch: Batch) -> int:
 
 def pad_tokens(values: Tensor, count: int, filler: int = 0) -> Tensor:
     return F.pad(values, [0, 0] * (values.ndim - 1) + [0, count - len(values)], value=filler)
+
+
+def losses_by_head(models: Mapping[str, Any], batch: Batch) -> dict[str, Tensor]:
+    """The models share one encoder, and the batch lists its masked tokens term by term.
+
+    A head without tokens gets only padding, so that every micro-batch has the same graph.
+    """
+    counts = [batch.counts[term] for term in models]
+    sizes = [round_count(max(2, count)) for count in counts]
+    positions = map(pad_tokens, batch.extras["masked_positions"].split(counts), sizes)
+    first = next(iter(models.values()))
+    hidden = hidden_states_at(first, encoder_inputs(batch), torch.cat(list(positions)))
+    parts = zip(
+        models.items(), hidden.split(sizes), batch.extras["masked_ids"].split(counts), strict=True
+    )
+    loss = vocabulary_head_of(first).summed_loss
+    return {
+        term: loss(model, states, pad_tokens(targets, len(states), IGNORED_LABEL))[0]
+        for (term, model), states, targets in parts
+    }
 
 
 def masked_pass(model: Any, batch: Batch, on_logits: OnLogits | None = None) -> MaskedPass:

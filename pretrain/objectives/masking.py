@@ -64,16 +64,19 @@ def mask_prob_of(rows: Rows | Batch, options: MaskingOptions) -> float:
 
 
 def choose_positions(
-    rows: Rows, vocabulary: Vocabulary, options: MaskingOptions
+    rows: Rows,
+    vocabulary: Vocabulary,
+    options: MaskingOptions,
+    rates: NDArray[np.float64] | None = None,
 ) -> NDArray[np.bool_]:
     """Choose `mask_prob` of each sequence's non-special tokens, rounded, and at least one.
 
-    A sequence is a row, or a document of a packed row.
+    A sequence is a row, or a document of a packed row. `rates` gives each row its own `mask_prob`.
     """
     eligible, starts = _eligible(rows, vocabulary), rows.sequence_starts()
     sizes = np.diff(starts, append=eligible.size)  # A row's last sequence includes its padding.
     eligible_counts = np.add.reduceat(eligible.ravel(), starts, dtype=np.int64)
-    mask_prob = mask_prob_of(rows, options)
+    mask_prob = mask_prob_of(rows, options) if rates is None else rates[starts // eligible.shape[1]]
     quotas = np.maximum(np.rint(mask_prob * eligible_counts), mask_prob > 0)
     priorities = np.where(eligible, uniform(position_keys(rows, "choice")), np.inf)
     if options.masking == "token":
@@ -154,19 +157,37 @@ def masked_batch(
         [vocabulary.mask_id, vocabulary.ordinary_ids[random_indices]],
         default=rows.input_ids,
     )
+    input_ids = np.where(chosen, replacements, rows.input_ids)
+    return _batch(rows, input_ids, chosen, rows.input_ids, "mlm")
+
+
+def next_token_batch(rows: Rows) -> Batch:
+    """Nothing is masked. Each token's label is the next token of its sequence, if it has one."""
+    marks = rows.attention_mask if rows.document_ids is None else rows.document_ids
+    has_next = (marks > 0) & (np.diff(marks, append=0) == 0)
+    return _batch(rows, rows.input_ids, has_next, np.roll(rows.input_ids, -1, axis=1), "clm")
+
+
+def _batch(
+    rows: Rows,
+    input_ids: NDArray[np.int64],
+    chosen: NDArray[np.bool_],
+    labels: NDArray[np.int64],
+    term: str,
+) -> Batch:
     inputs = {
-        "input_ids": np.where(chosen, replacements, rows.input_ids),
+        "input_ids": input_ids,
         "attention_mask": rows.attention_mask,
-        "labels": np.where(chosen, rows.input_ids, IGNORED_LABEL),
+        "labels": np.where(chosen, labels, IGNORED_LABEL),
     }
     if rows.token_type_ids is not None:
         inputs["token_type_ids"] = rows.token_type_ids
     if rows.document_ids is not None:
         inputs["document_ids"] = rows.document_ids
-    extras = {"masked_positions": np.flatnonzero(chosen), "masked_ids": rows.input_ids[chosen]}
+    extras = {"masked_positions": np.flatnonzero(chosen), "masked_ids": labels[chosen]}
     return Batch(
         inputs={name: torch.from_numpy(array) for name, array in inputs.items()},
-        counts={"mlm": int(chosen.sum())},
+        counts={term: int(chosen.sum())},
         extras={name: torch.from_numpy(array) for name, array in extras.items()},
         scheduled=rows.scheduled,
     )

@@ -58,7 +58,7 @@ class Prefetched(NamedTuple):
         max_length: int,
         scheduled: Mapping[str, Any],
     ) -> Prefetched:
-        rows = with_scheduled(examples.rows(draws), scheduled)
+        rows = with_scheduled(examples.rows(draws), scheduled, draws)
         rows = pad_rows(rows, max_length, objective.vocabulary.pad_id)
         views = [rows.anchors, rows.candidates] if isinstance(rows, PairRows) else [rows]
         if isinstance(views[0], Rows):

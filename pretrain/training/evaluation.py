@@ -91,7 +91,7 @@ def evaluate(
             for task, batch, outcome in _outcomes(objective, local, hardware, group, config.seed):
                 sums.add(task, batch, outcome)
     totals = sums.over_workers(group)
-    if objective.token_term in (terms := list(objective.term_weights)):
+    if objective.token_term in (terms := list(objective.held_out_weights)):
         for name, part in totals.items():
             token_count = part["counts"][terms.index(objective.token_term)]
             part["bytes"] = token_count * _bytes_per_token(sets[name])
@@ -153,7 +153,7 @@ class _Sums:
 
     def __init__(self, objective: Objective, set_names: list[str], device: torch.device) -> None:
         self.objective, self.device = objective, device
-        term_count = len(objective.term_weights)
+        term_count = len(objective.held_out_weights)
         sizes = {"examples": 1, "losses": term_count, "counts": term_count}
         sizes |= objective.statistic_sizes()
         self.message = torch.zeros(len(set_names), sum(sizes.values()), dtype=torch.float64)
@@ -165,7 +165,7 @@ class _Sums:
         self.predictions: list[tuple[int, str, list[Any]]] = []  # With each task's number and set.
 
     def add(self, task: _Task, batch: Batch, outcome: Outcome) -> None:
-        totals, terms = self.totals[task.set_name], self.objective.term_weights
+        totals, terms = self.totals[task.set_name], self.objective.held_out_weights
         totals["examples"] += len(task.draws)
         totals["counts"] += torch.tensor([batch.counts[term] for term in terms])
         losses = [outcome.summed_losses[term].to(self.device).double().sum() for term in terms]
@@ -197,7 +197,7 @@ def _metrics(
     prefix: str,
     predictions: Sequence[Any] = (),
 ) -> dict[str, float]:
-    terms = list(objective.term_weights)
+    terms = list(objective.held_out_weights)
     counts = {term: int(totals["counts"][index]) for index, term in enumerate(terms)}
     losses = {
         term: ratio(totals["losses"][index], counts[term]) for index, term in enumerate(terms)
@@ -210,7 +210,7 @@ def _metrics(
     if not all(map(math.isfinite, losses.values())):
         others = dict.fromkeys(others, math.nan)  # NaN logits would still give an accuracy.
     metrics = {
-        "loss": sum(objective.term_weights[term] * losses[term] for term in terms),
+        "loss": sum(objective.held_out_weights[term] * losses[term] for term in terms),
         **{f"loss/{term}": losses[term] for term in terms},
         **others,
         "examples": int(totals["examples"]),

@@ -148,6 +148,7 @@ class RunInputs:
         objective.use_tokenizer(self.tokenizer)
         if self.weights:
             load_unexported(objective, self.weights.folder)
+            objective.switch_to(self.weights.config.after(self.weights.state.step).objective.name)
         objective.to(self.source.dtype).finish_building(self.tokenizer)
         stored = self.weights.state.digests if self.weights else {}
         for key, digest in objective.frozen_digests.items():

@@ -54,6 +54,9 @@ class Plan:
     def epochs_after(self, step: int) -> float:
         return float(self.timeline.amount_after(step, "epochs"))
 
+    def objective_at(self, step: int) -> str:
+        return self.timeline.stage_at(step).config.objective.name
+
     def ends_stage(self, step: int) -> bool:
         return self.timeline.stage_at(step + 1).first_step == step + 1
 
@@ -81,7 +84,7 @@ class Plan:
     def has_same_model(self, earlier: int, later: int) -> bool:
         """Whether the weights of one step fit the model and the rows of the other."""
         old, new = (self.timeline.stage_at(step).config for step in (earlier, later))
-        return old.model == new.model and self.config.rows_changed_at(later) <= earlier
+        return old.model == new.model and self.config.held_out_changed_at(later) <= earlier
 
     def model_config_at(self, step: int) -> Any:
         """The transformers config of the model in this step, which cannot be before the resume."""

@@ -164,7 +164,7 @@ class StepPlan:
 
     def rows(self, draws: Draws) -> Any:
         """The argument of the objective's `make_batch`."""
-        return with_scheduled(self.examples.rows(draws), self.scheduled)
+        return with_scheduled(self.examples.rows(draws), self.scheduled, draws)
 
     def dropout_seed(self, micro_batch_index: int) -> int:
         return torch_seed(self.stage.config.seed, "dropout", self.number, micro_batch_index)

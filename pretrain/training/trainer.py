@@ -117,12 +117,15 @@ class Trainer:
         return update
 
     def prepare_for(self, step: int) -> None:
-        """Give the model the positions, RoPE settings and frozen weights that this step needs."""
+        """Give the model the objective, positions, RoPE and frozen weights that this step needs."""
         self._freeze_layers(step <= self.plan.config.train.embeddings_only_steps)
         start = self.plan.timeline.stage_at(step).first_step
         if start == self._stage_start:
             return
         self._stage_start, wanted = start, self.plan.model_config_at(step)
+        self.objective.switch_to(self.plan.objective_at(step))
+        if self.objective.term_weights != self.update.term_weights:
+            self._rebuild_update()
         if wanted.to_dict() == self.model_config.to_dict():
             return
         self.model_config = wanted
@@ -288,8 +291,8 @@ def attach_encoders(objective: Objective, execution: ExecutionConfig) -> None:
         execution.vocabulary_chunk_size,
         execution.bitwise,
     )
-    for network in objective.networks().values():
-        attach_encoder(network, options)
+    for subfolder, network in objective.networks().items():
+        attach_encoder(network, options, [] if subfolder else objective.extra_heads())
         if objective.allows_sparse_gradients and network.device.type == "cpu":
             network.get_input_embeddings().sparse = True
 

@@ -27,7 +27,16 @@ class Term(NamedTuple):
 def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str, Term]:
     """The built-in losses are written again here. A custom objective supplies its sums."""
     networks = objective.networks()
+    if options.name == "clm":
+        return {"clm": _next_tokens(networks[""])}
     if options.name == "mlm":
+        vars(networks[""].config).pop("is_causal", None)  # The run may have begun with clm.
+        if options.mask_mix:
+            models = {"mlm": networks[""], **objective.heads}
+            return {
+                name: _masked_tokens(models[name], rate.weight or rate.share, head_id)
+                for head_id, (name, rate) in enumerate(zip(models, options.mask_mix, strict=True))
+            }
         terms = {"mlm": _masked_tokens(networks[""], 1.0)}
         if options.sentence_task:
             terms[options.sentence_task] = _sentences(networks[""], options.sentence_weight)
@@ -75,12 +84,49 @@ def _labelled(name: str) -> Callable[[Chunk], int]:
     return lambda chunk: int((chunk.inputs[name] != -100).sum())
 
 
-def _masked_tokens(model: Any, weight: float) -> Term:
+def _masked_tokens(model: Any, weight: float, head_id: int | None = None) -> Term:
+    """With a `head_id`, only the rows of that mask rate count."""
+
+    def labels(chunk: Chunk) -> Tensor:
+        found: Tensor = chunk.inputs["labels"]
+        if head_id is None:
+            return found
+        return found.masked_fill(chunk.inputs["head_id"][:, None] != head_id, -100)
+
     def summed_loss(chunk: Chunk) -> Tensor:
         logits = _token_logits(model, chunk, chunk.inputs["input_ids"])
-        return F.cross_entropy(logits, chunk.inputs["labels"].flatten(), reduction="sum")
+        return F.cross_entropy(logits, labels(chunk).flatten(), reduction="sum")
 
-    return Term(weight, _labelled("labels"), summed_loss)
+    return Term(weight, lambda chunk: int((labels(chunk) != -100).sum()), summed_loss)
+
+
+def _next_tokens(model: Any) -> Term:
+    """Each sequence is run alone, because transformers ignores `is_causal` if it builds a mask."""
+
+    def sequences(chunk: Chunk) -> list[dict[str, Tensor]]:
+        names = {"input_ids", "token_type_ids"} & chunk.inputs.keys()
+        return [
+            {name: chunk.inputs[name][row][marks == number][None] for name in names}
+            for row, marks in enumerate(
+                chunk.inputs.get("document_ids", chunk.inputs["attention_mask"])
+            )
+            for number in range(1, int(marks.max()) + 1)
+        ]
+
+    def loss(inputs: dict[str, Any]) -> Tensor:
+        ids = inputs["input_ids"][0]
+        if model.config.model_type == "modernbert":  # It would build one for its local layers.
+            earlier = ids.new_ones(1, 1, len(ids), len(ids)).tril().bool()
+            near = earlier.triu(-(model.config.local_attention // 2))
+            inputs["attention_mask"] = {"full_attention": earlier, "sliding_attention": near}
+        logits = model(**inputs, is_causal=True).logits[0]
+        return F.cross_entropy(logits[:-1], ids[1:], reduction="sum")
+
+    return Term(
+        1.0,
+        lambda chunk: sum(each["input_ids"].numel() - 1 for each in sequences(chunk)),
+        lambda chunk: torch.stack(list(map(loss, sequences(chunk)))).sum(),
+    )
 
 
 def _sentences(model: Any, weight: float) -> Term:

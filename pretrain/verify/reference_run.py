@@ -62,7 +62,8 @@ class ReferenceRun:
         trainer, module, observed = self.trainer, self.module, Observation()
         load_weights(module, weights)
         module.zero_grad()
-        terms = reference.reference_terms(trainer.plan.config.objective, module, self._chunk_size())
+        options = trainer.plan.config.after(trainer.step).objective
+        terms = reference.reference_terms(options, module, self._chunk_size())
         chunks = self._chunks(samples)
         is_exact = trainer.hardware.precision == "fp64"
         rounded = None if is_exact else self._in_run_precision(terms, chunks)

@@ -26,12 +26,16 @@ class Draws:
 
     indices: NDArray[np.int64]
     keys: Keys
+    # Only a training step's rows have these. They cover 0 to 1 evenly over the global batch, in a
+    # random order, so the rows with a value below 0.8 are 80% of the batch.
+    quantiles: NDArray[np.float64] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, rows: NDArray[np.int64] | slice) -> Draws:
-        return Draws(self.indices[rows], self.keys[rows])
+        quantiles = None if self.quantiles is None else self.quantiles[rows]
+        return Draws(self.indices[rows], self.keys[rows], quantiles)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class Rows:
     # Only packed rows have these: 1, 2 and so on for the pieces of a row, and 0 for its padding.
     document_ids: NDArray[np.int64] | None = None
     # This has the step's values of the objective's scheduled keys.
-    scheduled: Mapping[str, float] = field(default_factory=dict)
+    scheduled: Mapping[str, Any] = field(default_factory=dict)
+    quantiles: NDArray[np.float64] | None = None  # As in their `Draws`.
 
     @property
     def mask_prob(self) -> float | None:
@@ -119,12 +124,14 @@ class RecuttableExamples(ExampleSet, Protocol):
         """
 
 
-def with_scheduled(rows: Any, values: Mapping[str, float]) -> Any:
+def with_scheduled(rows: Any, values: Mapping[str, Any], draws: Draws | None = None) -> Any:
     """Rows of a custom objective's type are returned unchanged."""
     if isinstance(rows, PairRows):
         anchors, candidates = (with_scheduled(v, values) for v in (rows.anchors, rows.candidates))
         return replace(rows, anchors=anchors, candidates=candidates)
-    return replace(rows, scheduled=dict(values)) if isinstance(rows, Rows) else rows
+    if not isinstance(rows, Rows):
+        return rows
+    return replace(rows, scheduled=dict(values), quantiles=draws.quantiles if draws else None)
 
 
 def padded_length(longest: int, max_length: int) -> int:

@@ -12,7 +12,7 @@ import heapq
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.data.examples.base import Draws, ExampleSet
-from pretrain.randomness import Keys, branch, derive, stream
+from pretrain.randomness import Keys, branch, derive, stream, uniform
 
 FEISTEL_ROUNDS = 8
 FRACTION_BITS = 40  # Fractions are fixed-point numbers, so the arithmetic is exact at any step.
@@ -274,7 +274,12 @@ class Sampler:
     def draws(self, rows: range | None = None) -> Draws:
         """The global batch, or some consecutive rows of it."""
         rows = range(self.batch_size) if rows is None else rows
-        return self.order.draws(self.first_row + rows.start, len(rows))
+        draws = self.order.draws(self.first_row + rows.start, len(rows))
+        # The shuffle keeps them apart from the corpora's turns, and the offset makes a share that
+        # is no whole number of rows right on average.
+        key = derive(stream(self.order.seed, "quantiles"), self.first_row)
+        ranks = shuffle(np.arange(rows.start, rows.stop), self.batch_size, key.repeat(len(rows)))
+        return replace(draws, quantiles=(ranks + uniform(key)) / self.batch_size)
 
     def assignments(self, rank: int, worker_count: int) -> list[Assignment]:
         count = math.ceil(self.batch_size / self.micro_batch_size)

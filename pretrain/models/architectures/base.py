@@ -115,6 +115,11 @@ class Architecture:
     head_features: Callable[[Any, Tensor], Tensor] | None = None  # The head up to its last layer.
     output_parameters: Callable[[Any], tuple[Tensor, Tensor | None]] = decoder_parameters
 
+    @property
+    def can_be_causal(self) -> bool:
+        """transformers ignores `is_causal` in the types that have relative positions."""
+        return self.layers is not None and not self.layers.relative_positions
+
 
 class Tokens(NamedTuple):
     """What the embeddings get. Each tensor is [rows, length]."""
