@@ -189,12 +189,14 @@ def _warn_of_idle_workers(batch_size: int, micro_batch_size: int, worker_count: 
 def stage_summaries(plan: Plan) -> list[dict[str, Any]]:
     """A setting that can be a ramp has its values in the stage's first and last step."""
     summaries, amount_after = [], plan.timeline.amount_after
+    changes_objective = len(plan.config.objective_names()) > 1
     for stage, steps in plan.timeline.spans():
         first, last = plan.step(steps[0]), plan.step(steps[-1])
         summaries.append(
             {
                 "first_step": first.number,
                 "last_step": last.number,
+                **({"objective": stage.config.objective.name} if changes_objective else {}),
                 "max_length": first.max_length,
                 **{
                     k: [v, last.settings[k]] for k, v in first.settings.items() if k != "max_length"
@@ -219,7 +221,9 @@ def stage_table(summaries: Sequence[Mapping[str, Any]], titles: Mapping[str, str
     return as_table(rows)
 
 
-def _cell(value: float | list[float]) -> str:
+def _cell(value: str | float | list[float]) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return " to ".join(dict.fromkeys(map(_cell, value)))
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -32,7 +32,7 @@ def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str
     if options.name == "mlm":
         vars(networks[""].config).pop("is_causal", None)  # The run may have begun with clm.
         if options.mask_mix:
-            models = {"mlm": networks[""], **objective.heads}
+            models = {"mlm": networks[""], **objective.mix_heads}
             return {
                 name: _masked_tokens(models[name], rate.weight or rate.share, head_id)
                 for head_id, (name, rate) in enumerate(zip(models, options.mask_mix, strict=True))

@@ -41,23 +41,24 @@ def sequence_numbers(rows):
     return numbers
 
 
-def attend(heads, rows, kernel, rate, window):
+def attend(heads, rows, kernel, rate, window, is_causal=False):
     """The output at the real tokens. `heads` is [3, tokens of the batch, heads, size]."""
     numbers = sequence_numbers(rows).to(heads.device)
     is_packed = any(len(row) > 1 for row in rows)
     layout = packed_layout(numbers) if is_packed else padded_layout(numbers > 0)
-    ours = attention.Attention(layout, heads[0, 0].numel(), kernel == "flash")
+    ours = attention.Attention(layout, heads[0, 0].numel(), kernel == "flash", is_causal)
     output = ours(tuple(map(ours.arrange, heads)), 0.3, rate, window)
     assert output.isfinite().all()
     return output[ours.find(numbers.flatten().nonzero()[:, 0])]
 
 
-def plain_attention(heads, rows, window, factors=1):
+def plain_attention(heads, rows, window, factors=1, is_causal=False):
     numbers = sequence_numbers(rows).flatten()
     query, key, value = heads.cpu().double()[:, numbers > 0].transpose(1, 2)
     numbers = numbers[numbers > 0]
     places = torch.arange(len(numbers))
     visible = (numbers == numbers[:, None]) & ((places - places[:, None]).abs() <= (window or 999))
+    visible = visible.tril() if is_causal else visible
     weights = (query @ key.mT * 0.3).masked_fill(~visible, -math.inf).softmax(dim=-1)
     return (weights * factors @ value).transpose(0, 1).flatten(1)
 
@@ -83,10 +84,12 @@ def assert_same_output_and_gradient(actual, expected, heads):
 @on_each_kernel
 @pytest.mark.parametrize("window", [None, 3, 64])
 @pytest.mark.parametrize("layout", LONG)
-def test_a_token_attends_within_its_sequence_and_window(device, kernel, layout, window):
+@pytest.mark.parametrize("is_causal", [False, True], ids=["bidirectional", "causal"])
+def test_a_token_attends_within_its_sequence_and_window(device, kernel, layout, window, is_causal):
     heads = random_heads(LONG[layout], kernel, device, 16)
-    actual = attend(heads, LONG[layout], kernel, 0.0, window)
-    assert_same_output_and_gradient(actual, plain_attention(heads, LONG[layout], window), heads)
+    actual = attend(heads, LONG[layout], kernel, 0.0, window, is_causal)
+    expected = plain_attention(heads, LONG[layout], window, is_causal=is_causal)
+    assert_same_output_and_gradient(actual, expected, heads)
 
 
 @on_each_kernel

@@ -25,12 +25,15 @@ def _supported_table() -> str:
             not architecture.has_decoder
             and architecture.has_plain_embeddings
             and architecture.can_drop_layers,
+            architecture.can_be_causal,
             architecture.layers is not None,
             architecture.can_add_positions,
             model_class.supports_gradient_checkpointing,
         )
         rows.append([f"`{name}`", *("yes" * bool(can) for can in abilities), architecture.note])
-    return _table(["type", "`rtd`", "fast path", "more positions", "checkpointing", "notes"], rows)
+    return _table(
+        ["type", "`rtd`", "`clm`", "fast path", "more positions", "checkpointing", "notes"], rows
+    )
 
 
 def _refused_table() -> str:

@@ -36,7 +36,8 @@ class MaskedLanguageModel(MaskedObjective):
         self.task = options.sentence_task
         self.model = source.build(AutoModelForPreTraining if self.task else AutoModelForMaskedLM)
         self.mix = options.mix_terms()
-        self.heads = torch.nn.ModuleDict({t: with_copied_head(self.model) for t in [*self.mix][1:]})
+        heads = {term: with_copied_head(self.model) for term in list(self.mix)[1:]}
+        self.mix_heads = torch.nn.ModuleDict(heads) if heads else heads
         self._become("clm" if options.name == "clm" else "mlm")
 
     def switch_to(self, name: str) -> None:
@@ -87,7 +88,7 @@ class MaskedLanguageModel(MaskedObjective):
         return {"": self.model}
 
     def extra_heads(self) -> list[Any]:
-        return list(self.heads.values())
+        return list(self.mix_heads.values())
 
     def make_batch(self, rows: Rows) -> Batch:
         if rows.scheduled.get("name", self.token_term) == "clm":
@@ -118,7 +119,8 @@ class MaskedLanguageModel(MaskedObjective):
 
     def forward(self, batch: Batch) -> Outcome:
         if "head_id" in batch.inputs:
-            return Outcome(losses_by_head({"mlm": self.model} | dict(self.heads.items()), batch))
+            models = dict(zip(self.mix, [self.model, *self.extra_heads()], strict=True))
+            return Outcome(losses_by_head(models, batch))
         masked = masked_pass(self.model, batch)
         outcome = Outcome({str(self.token_term): masked.loss}, masked.outputs)
         if self.task:

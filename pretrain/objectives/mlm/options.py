@@ -16,6 +16,16 @@ class MaskRate(Section):
     share: PositiveRatio  # Of the rows in each batch.
     weight: Positive | None = None  # Of its loss term. The default is `share`.
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.keys() - {"weight"} != {"mask_prob", "share"}:
+            raise ValueError(
+                "each entry has the keys mask_prob, share and perhaps weight. Write it as "
+                "{mask_prob: 0.5, share: 0.2}."
+            )
+        return given
+
 
 class MlmOptions(MaskingOptions):
     """BERT's masked language model."""
