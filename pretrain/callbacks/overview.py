@@ -1,5 +1,6 @@
 """The summaries that worker 0 prints at the start and at the end of a run."""
 
+import json
 import logging
 import math
 import shlex
@@ -92,6 +93,9 @@ def describe_run(trainer: Trainer) -> None:
         config.objectives_until(plan.step_count),
         parameters,
     )
+    if derived := plan.inputs.derived:
+        lines = (f"  {key}={json.dumps(value)}" for key, value in derived.items())
+        log.info("These settings are derived. You can set any of them:\n%s", "\n".join(lines))
     log.info(
         "run: %s of %s (%.3g epochs) on %s (%s, %s, %s each)",
         counted(plan.step_count, "steps"),

@@ -15,11 +15,15 @@ BEST_HISTORY_FOLDER = "best-history"
 # or under the name of the objective that has it.
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "": {
+        "scaling_rules": False,
         "phases": [],
         "probes": {},
         "finetune": {"rates": None, "seeds": 3, "epochs": 3.0, "max_steps": None, "batch_size": 32},
     },
-    "model": {"new_vocabulary": False, "accept_differences": False, "trust_code_from": None},
+    "model": {
+        **dict.fromkeys(["new_vocabulary", "accept_differences", "neighbor_init"], False),
+        **dict.fromkeys(["trust_code_from", "size"]),
+    },
     "tokenizer": {"add_tokens": None, "learn_tokens": None, "min_count": 1},
     "data": {
         **dict.fromkeys(["header", "keep_newlines", "weight_exponent"]),

@@ -21,8 +21,9 @@ from pretrain.config.yaml_reader import MAX_DEPTH, Settings, read_file, read_map
 from pretrain.errors import InputError, SettingError, did_you_mean
 from pretrain.objectives.options import CUSTOM, kind_name
 
+_PLAIN_KEYS = {"output_dir", "seed", "scaling_rules", "phases"}
 # Setting one of these mappings to null restores its defaults.
-_MAPPINGS = {*Config.model_fields, "model.config"} - {"output_dir", "seed", "phases"}
+_MAPPINGS = {*Config.model_fields, "model.config"} - _PLAIN_KEYS
 _NOT_FROM_CHECKPOINTS = (
     # A checkpoint may come from someone else, so it never chooses code to run or a place to write.
     *("output_dir", "data.cache_dir", "execution.trackers", "model.trust_code_from"),

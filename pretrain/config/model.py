@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from typing import Annotated
+
+from pydantic import Field, model_validator
 
 from pretrain.config import registry
 from pretrain.config.phases import TransformersFields
 from pretrain.config.values import (
     HubNameOrPath,
+    Integer,
     Section,
     Text,
 )
@@ -22,6 +22,13 @@ class ModelConfig(Section):
     """The transformers [model type](models.md). The default is the type of
     `model.init_from`. Without that, it is `electra` for the `rtd` objective and `bert` for the
     others. Set it for an old model whose `config.json` names no `model_type`."""
+    size: Annotated[Integer, Field(ge=10**4, le=10**11)] | None = None
+    """A new model's number of parameters, such as `12M`. Its layers, width and feed-forward size
+    are [chosen](encoder.md#the-rules) to come within 5% of it, unless `model.config` sets them."""
+    neighbor_init: bool = False
+    """Start a new ModernBERT's heads
+    [looking at each token's neighbors](encoder.md#why-it-learns-sooner). This needs
+    `model.config.attention_bias`."""
     init_from: HubNameOrPath | None = None
     """The Hugging Face Hub name or the folder of a model to start from. It supplies the weights,
     the architecture, its config and the default tokenizer. The optimizer and schedule are new.

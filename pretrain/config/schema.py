@@ -358,6 +358,9 @@ class Config(Section):
     """The folder for the logs, the checkpoints and the exported model."""
     seed: Fixed[CountOrZero] = 0
     """The seed of the initial weights, the data order, the masks and dropout."""
+    scaling_rules: Fixed[bool] = False
+    """Derive the keys that are not set from `model.size` and the run's length, by
+    [the rules of the recipe `encoder`](encoder.md#the-rules)."""
     model: Fixed[ModelConfig] = ModelConfig()
     tokenizer: Free[TokenizerConfig] = TokenizerConfig()
     data: Fixed[DataConfig]

@@ -25,6 +25,7 @@ from pydantic.fields import FieldInfo
 from pretrain.config import paths
 
 BUILTIN_PREFIX = paths.BUILTIN_PREFIX
+_POWERS = {"K": 3, "M": 6, "B": 9, "T": 12}  # A whole number may be written as 12M or 1.5B.
 _DIGITS = r"\d+(?:_\d+)*"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{{1,3}})?")
 
@@ -113,6 +114,8 @@ def describe(value: object) -> str:
 
 
 def _whole_number(value: object) -> int:
+    if short := re.fullmatch(r"([\d.]+)([kKMBT])", str(value).strip()):
+        value = f"{short[1]}e{_POWERS[short[2].upper()]}" if _NUMBER.fullmatch(short[1]) else value
     number = _decimal(value, "a whole number")
     if number != number.to_integral_value():
         raise ValueError(f"expected a whole number, got '{value}'.")

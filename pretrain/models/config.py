@@ -238,15 +238,17 @@ def new_config(architecture: str, fields: dict[str, Any], vocabulary: Any = None
         defaults |= described.new_fields(checked)
         config = type(checked)(**defaults | fields)  # The constructor derives some fields.
     _check_requirements(config, fields)
-    if vocabulary:
-        _check_can_be_built(config)
     return config
 
 
-def _check_can_be_built(config: Any) -> None:
-    """Many types check how their sizes fit together only when the model is built."""
+def parameter_count(config: Any) -> int:
+    """Many types check how their sizes fit together only here, when the model is built."""
     with _blaming_model_config(), torch.device("meta"):
-        count = AutoModelForMaskedLM.from_config(copy.deepcopy(config)).num_parameters()
+        return int(AutoModelForMaskedLM.from_config(copy.deepcopy(config)).num_parameters())
+
+
+def check_fits_memory(config: Any) -> None:
+    count = parameter_count(config)
     limits = (
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         resource.getrlimit(resource.RLIMIT_AS)[0],  # It is negative if there is no limit.

@@ -35,6 +35,7 @@ from pretrain.models.config import (
     read_fields,
 )
 from pretrain.models.custom_code import CustomCode, check_is_exact, keep_saved_classes
+from pretrain.models.neighbors import attend_to_neighbors
 from pretrain.models.resize import (
     VocabularyChange,
     copy_resized,
@@ -87,6 +88,7 @@ class ModelSource:
     key: str = INIT_FROM  # The config key that named the model. Errors name it.
     hub_name: str | None = None
     accepts_differences: bool = False
+    neighbor_init: bool = False
 
     def build(self, auto_class: Any) -> Any:
         """The model with the head of `auto_class`, such as `AutoModelForMaskedLM`."""
@@ -94,6 +96,8 @@ class ModelSource:
             model = self._trained(auto_class, self.folder)
         else:
             model = self._new(auto_class, copy.deepcopy(self.config))
+            if self.neighbor_init:
+                attend_to_neighbors(model.base_model)
             model.build_record = replace(record_of(model), new_names=list(model.state_dict()))
         # This is set only if a resume would load the same weights again, from the same place.
         model.name_or_path = "" if self.key == INIT_FROM or not self.folder else str(self.folder)

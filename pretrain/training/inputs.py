@@ -24,14 +24,17 @@ from pretrain.data.tokenizer.word_lists import digest_of_word_file
 from pretrain.errors import SettingError
 from pretrain.files import file_digest, value_digest
 from pretrain.hub import cached_commit
-from pretrain.models.architectures.registry import type_name
-from pretrain.models.config import check_model_fits, chosen_fields, new_config
+from pretrain.models.architectures.registry import type_name, usable_positions
+from pretrain.models.config import check_fits_memory, check_model_fits, chosen_fields, new_config
+from pretrain.models.neighbors import check_has_biases
 from pretrain.models.resize import require_model_tokenizer
+from pretrain.models.shape import fields_for_size
 from pretrain.models.source import ModelSource, open_source
 from pretrain.objectives.base import CoupledObjective, Objective
 from pretrain.objectives.registry import find_objective
 from pretrain.randomness import torch_seed
 from pretrain.resources import collect_as_usual
+from pretrain.training import recipe
 from pretrain.training.defaults import with_micro_batch_tokens
 
 EXAMPLES_MEASURED = 4096
@@ -84,6 +87,7 @@ class RunInputs:
     # For each config key that names a hub repository, the commit that the run began with.
     hub_commits: dict[str, str]
     model_digests: dict[str, str]  # Of frozen models and the file of added words, by config key.
+    derived: dict[str, Any] = field(default_factory=dict)  # What followed from `model.size`.
     _loaded: list[TrainingData] = field(default_factory=list)
 
     def with_data(self, data: DataConfig) -> "RunInputs":
@@ -167,16 +171,35 @@ def load_inputs(
     """With a checkpoint, `model.init_from` is unused. `weights` are by default its trained ones."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    given, config = config, recipe.with_vocabulary_size(config)
     if checkpoint:
         inputs = _stored_inputs(config, checkpoint, weights or checkpoint.weights())
     else:
         inputs = _new_inputs(config)
+    if config.scaling_rules:
+        inputs = _with_scaling_rules(inputs)
+    if config.model.size and not checkpoint:
+        inputs = replace(inputs, derived=recipe.differences(given, inputs.config))
     has_pairs = issubclass(inputs.objective_class, CoupledObjective)
     config = with_micro_batch_tokens(inputs.config, inputs.source.config, has_pairs)
     return replace(inputs, config=config)
 
 
+def _with_scaling_rules(inputs: RunInputs) -> RunInputs:
+    config, model = inputs.config, inputs.source.config
+    tokens = recipe.run_tokens(config, lambda: inputs.examples("train").corpus.counts["tokens"])
+    if tokens is None:
+        return inputs
+    config = recipe.with_row_length(config, tokens, usable_positions(model))
+    if inputs.source.folder is None:  # Trained weights are resumed or scored, which needs no more.
+        row_tokens = float(inputs.training_data(config).mean_length)
+        config = recipe.with_training_settings(config, tokens, row_tokens, model.hidden_size)
+        inputs = replace(inputs, options=_checked_objective(config)[1])
+    return replace(inputs, config=config)
+
+
 def _new_inputs(config: Config) -> RunInputs:
+    given_fields = config.model.config
     objective_class, options = _checked_objective(config)
     # The model's settings are checked first, because training a tokenizer may take minutes.
     source = _model_source(config, objective_class, None)
@@ -201,6 +224,9 @@ def _new_inputs(config: Config) -> RunInputs:
     report_extension(tokenizer, config.tokenizer)
     if folder and not config.model.new_vocabulary:
         _check_tokenizer(config, source, tokenizer, objective_class.lowercases(options, source))
+    if (size := config.model.size) and not folder:
+        shape = fields_for_size(size, type_name(source.config), given_fields, tokenizer.vocabulary)
+        config = recipe.with_model_settings(config, shape)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
     objective_class.check_second_models(options, source, config, tokenizer)
@@ -327,10 +353,11 @@ def _model_source(
 def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
     model, data = config.model, config.data
     if source.folder is None:
-        source = replace(
-            source,
-            config=new_config(str(model.architecture), model.config, tokenizer.vocabulary),
-        )
+        new = new_config(str(model.architecture), model.config, tokenizer.vocabulary)
+        check_fits_memory(new)
+        if model.neighbor_init:
+            check_has_biases(new)
+        source = replace(source, config=new, neighbor_init=model.neighbor_init)
     elif not source.is_checkpoint:
         source = source.for_tokenizer(tokenizer, model, cache_dir(data))
     # Some published configs name another padding id than their tokenizers, and were trained so.

@@ -23,6 +23,7 @@ from pretrain.probes.base import Probe
 from pretrain.probes.registry import check_probes_fit, read_probes
 from pretrain.training.defaults import repays_compiling
 from pretrain.training.inputs import RunInputs, load_inputs, with_keys_from_model
+from pretrain.training.recipe import check_new_model
 from pretrain.training.stage import MOST_STEPS, StepPlan
 from pretrain.training.timeline import Timeline
 
@@ -137,6 +138,8 @@ def plan_run(
     """A config that resumes `checkpoint` is refused unless it continues that run."""
     if checkpoint:
         check_resumable(config, checkpoint)
+    else:
+        check_new_model(config)
     probes = read_probes(config.probes, config.data)  # This is quick, and tokenizing is not.
     inputs = load_inputs(config, checkpoint)
     if inputs.config.data.max_length != config.data.max_length:  # The model has a length.
