@@ -1,10 +1,10 @@
-"""Measures the tokens and the time that a recipe needs to reach the loss of a tuned AdamW baseline.
+"""Compares the recipe `encoder` with a tuned AdamW baseline that gets three times the tokens.
 
-    python -m benchmarks.time_to_quality --corpus wikitext-2/test.txt wikitext-2/valid.txt
+    python -m benchmarks.time_to_quality novels.txt held-out.txt --tasks DATA --time --plot out.png
 
-On each corpus, the baseline's learning rate is tuned with the first seed. The baseline and the
-recipe are then trained with every seed, in turns. Every run is complete, with its learning rate
-fully decayed. Finished runs are kept in --folder, so an interrupted benchmark goes on from there.
+At each size, the baseline's learning rate is tuned with the first seed, and both are then trained
+with every seed. Every run is complete, with its learning rate fully decayed. The times are those of
+further runs, one at a time, so --device and --jobs do not affect them.
 """
 
 from __future__ import annotations
@@ -12,140 +12,192 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean
+from typing import NamedTuple
 
-from benchmarks.time_to_quality_runs import Corpus, Run, train_and_score
+from benchmarks.scored_runs import ROW_LENGTH, Run, Score, argument_parser, run_of
+from pretrain.config import scaling
 
 BASELINE = str(Path(__file__).with_name("time_to_quality_baseline.yaml"))
+TOKENS_PER_PARAMETER = 1.5  # The baseline's.
 RATE_FACTOR = 1.5
 MOST_RATES = 12
 MOST_PARAMETERS = 1.05  # The recipe's parameters, as a multiple of the baseline's.
 
 
+class Size(NamedTuple):
+    parameters: int
+    seed_count: int
+    baseline_rows: int
+    first_rate: float
+    timed_share: float  # A whole run of the larger sizes takes an hour or more on one core.
+
+
+SIZES = {
+    "1M": Size(1_000_000, 3, 16, 3e-3, 1.0),
+    "4M": Size(4_000_000, 3, 16, 2e-3, 1.0),
+    "12M": Size(12_000_000, 1, 32, 1.5e-3, 0.1),
+}
+
+
+@dataclass
+class Row:
+    size: str
+    name: str
+    tokens: int
+    runs: list[Run]  # One for each seed.
+    losses: list[float] = field(default_factory=list)
+    seconds: float | None = None
+    scores: dict[str, list[float]] = field(default_factory=dict)
+
+
+def _rate(first_rate: float, power: int) -> float:
+    return float(f"{first_rate * RATE_FACTOR**power:.2g}")
+
+
 def tune_rate(loss_at: Callable[[float], float], first_rate: float) -> dict[float, float]:
     """The loss at each rate that was tried. The best rate has a worse one on each side of it."""
-
-    def rate(power: int) -> float:
-        return float(f"{first_rate * RATE_FACTOR**power:.2g}")
-
+    rate = partial(_rate, first_rate)
     losses: dict[int, float] = {}
     best = 0
     while untried := [power for power in (best, best + 1, best - 1) if power not in losses]:
         if len(losses) == MOST_RATES:
-            raise SystemExit(f"The loss still falls at a rate of {rate(best)}. Set --first-rate.")
+            raise SystemExit(
+                f"The loss still falls at a rate of {rate(best)}. Start the tuning there."
+            )
         loss = loss_at(rate(untried[0]))
         losses[untried[0]] = math.inf if math.isnan(loss) else loss
         best = min(sorted(losses), key=losses.__getitem__)  # If all diverge, go lower.
     return {rate(power): losses[power] for power in sorted(losses)}
 
 
-def median_loss(runs: Sequence[Run]) -> float:
-    return median(run.score.loss for run in runs)
-
-
-def check_comparable(baseline: Run, run: Run) -> None:
-    if run.score.masks_sha256 != baseline.score.masks_sha256:
+def check_comparable(baseline: Score, recipe: Score) -> None:
+    if recipe.masks_sha256 != baseline.masks_sha256:
         raise SystemExit("The recipe was scored on other masks. Give it the baseline's tokenizer.")
-    if run.score.parameters > MOST_PARAMETERS * baseline.score.parameters:
+    if recipe.parameters > MOST_PARAMETERS * baseline.parameters:
         raise SystemExit(
-            f"The recipe has {run.score.parameters:,} parameters, and the baseline only "
-            f"{baseline.score.parameters:,}. Make the recipe's model smaller."
+            f"The recipe has {recipe.parameters:,} parameters, and the baseline only "
+            f"{baseline.parameters:,}. Make the recipe's model smaller."
         )
 
 
-def compare_on(corpus: Corpus, arguments: argparse.Namespace) -> None:
-    def train(config: str, seed: int, *settings: str) -> Run:
-        own = [*arguments.set, *settings, f"seed={seed}"]
-        return train_and_score(config, own, corpus, arguments.folder)
+def compare_at(name: str, arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> list[Row]:
+    size = SIZES[name]
+    tokens, seeds = round(TOKENS_PER_PARAMETER * size.parameters), range(size.seed_count)
 
-    def train_baseline(seed: int, rate: float) -> Run:
-        settings = [f"train.steps={arguments.baseline_steps}", f"optimizer.lr={rate}"]
-        return train(BASELINE, seed, *arguments.set_baseline, *settings)
+    def baseline(seed: int, rate: float, length: str = f"train.tokens={tokens}") -> Run:
+        vocabulary = f"tokenizer.train.vocab_size={scaling.vocabulary_size(size.parameters)}"
+        settings = [f"train.batch_size={size.baseline_rows}", f"optimizer.lr={rate}", vocabulary]
+        return run_of(
+            arguments, BASELINE, [f"model.size={name}", length, *settings, f"seed={seed}"]
+        )
 
-    print(f"\n## {corpus.train}\n", flush=True)
-    losses = tune_rate(lambda rate: train_baseline(0, rate).score.loss, arguments.first_rate)
-    best_rate = min(losses, key=losses.__getitem__)
+    def recipe(share: float, seeds: range) -> Row:
+        settings = [f"model.size={name}", f"train.tokens={round(share * tokens)}"]
+        runs = [run_of(arguments, "encoder", [*settings, f"seed={seed}"]) for seed in seeds]
+        return Row(name, "`encoder`", round(share * tokens), runs)
+
+    recipes = [recipe(1 / 3, seeds), *(recipe(share, seeds[:1]) for share in arguments.also)]
+    first = [baseline(0, _rate(size.first_rate, power)) for power in (0, 1, -1)]
+    list(pool.map(Run.score, [*first, *(run for row in recipes for run in row.runs)]))
+    losses = tune_rate(lambda rate: baseline(0, rate).score().loss, size.first_rate)
     tried = ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in losses.items())
-    print(f"The baseline's loss by learning rate: {tried}.\n", flush=True)
+    print(f"The baseline's loss at {name}, by learning rate: {tried}.", flush=True)
+    best = min(losses, key=losses.__getitem__)
+    rows = [
+        Row(name, "untrained", 0, [baseline(0, 0, "train.steps=1")]),
+        Row(name, "AdamW", tokens, [baseline(seed, best) for seed in seeds]),
+        *recipes,
+    ]
+    list(pool.map(Run.score, [run for row in rows for run in row.runs]))
+    for row in rows:
+        row.losses = [run.score().loss for run in row.runs]
+        check_comparable(rows[1].runs[0].score(), row.runs[0].score())
+    if arguments.tasks:
+        tasks = arguments.tasks.resolve()
+        found = [pool.map(lambda run: run.downstream(tasks), row.runs) for row in rows[:3]]
+        for row, scores in zip(rows, map(list, found), strict=False):
+            row.scores = {task: [each[task] for each in scores] for task in scores[0]}
+    for row in rows[1:3] if arguments.time else ():
+        rows_of_recipe = scaling.batch_size(row.tokens, ROW_LENGTH)
+        shorter = [f"train.tokens={round(size.timed_share * row.tokens)}"]
+        shorter += [f"train.batch_size={rows_of_recipe}"] * (row in recipes)
+        row.seconds = row.runs[0].seconds(size.timed_share, *shorter)
+    return rows
 
-    baseline: list[Run] = []
-    recipe: dict[int, list[Run]] = {steps: [] for steps in sorted(arguments.steps, reverse=True)}
-    for seed in range(arguments.seeds):
-        baseline.append(train_baseline(seed, best_rate))
-        for steps, runs in recipe.items():
-            runs.append(
-                train(arguments.recipe, seed, *arguments.set_recipe, f"train.steps={steps}")
-            )
-            check_comparable(baseline[-1], runs[-1])
-    rows = {f"{Path(arguments.recipe).stem}, {steps:,} steps": r for steps, r in recipe.items()}
-    print_table({f"baseline, {arguments.baseline_steps:,} steps": baseline, **rows})
-    print(f"\n{verdict(baseline, list(recipe.values()))}", flush=True)
 
-
-def print_table(rows: dict[str, list[Run]]) -> None:
-    columns = ["run", "parameters", "tokens", "loss", "by seed", "loss, all `[MASK]`"]
-    columns += ["seconds", "CPU seconds"]
-    print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
-    for name, runs in rows.items():
-        cells = [
-            name,
-            f"{runs[0].score.parameters:,}",
-            f"{runs[0].tokens:,}",
-            f"{median_loss(runs):.3f}",
-            ", ".join(f"{run.score.loss:.3f}" for run in runs),
-            f"{median(run.score.all_mask_loss for run in runs):.3f}",
-            f"{median(run.wall_seconds for run in runs):.0f}",
-            f"{median(run.cpu_seconds for run in runs):.0f}",
-        ]
+def print_table(rows: Sequence[Row]) -> None:
+    tasks = list(rows[0].scores)
+    columns = ["size", "run", "tokens", "seconds", "held-out loss", *tasks]
+    print(f"\n| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
+    for row in rows:
+        cells = [row.size, row.name, f"{row.tokens / 1e6:g}M" * bool(row.tokens)]
+        cells.append(f"{row.seconds:,.0f}" if row.seconds else "")
+        for values in (row.losses, *(row.scores.get(task, []) for task in tasks)):
+            half_range = f" ± {(max(values) - min(values)) / 2:.3f}" if len(values) > 1 else ""
+            cells.append(f"{mean(values):.3f}{half_range}" if values else "")
         print(f"| {' | '.join(cells)} |")
 
 
-def verdict(baseline: Sequence[Run], lengths: Sequence[Sequence[Run]]) -> str:
+def verdict(baseline: Row, recipes: Sequence[Row]) -> str:
     """Only a length that was really trained counts. Nothing is interpolated."""
-    reached = [runs for runs in lengths if median_loss(runs) <= median_loss(baseline)]
+    reached = [row for row in recipes if mean(row.losses) <= mean(baseline.losses)]
     if not reached:
-        return "The recipe does not reach the baseline's loss at these lengths."
-    shortest = min(reached, key=lambda runs: runs[0].tokens)
-    pairs = list(zip(baseline, shortest, strict=True))
-    return (
-        f"The recipe reaches the baseline's loss on {shortest[0].tokens / baseline[0].tokens:.0%} "
-        f"of the tokens, in {median(b.wall_seconds / a.wall_seconds for a, b in pairs):.0%} of the "
-        f"time and {median(b.cpu_seconds / a.cpu_seconds for a, b in pairs):.0%} of the CPU time."
+        return f"At {baseline.size}, the recipe does not reach the baseline's loss."
+    row = min(reached, key=lambda row: row.tokens)
+    time = (
+        f", in {row.seconds / baseline.seconds:.0%} of the time"
+        if row.seconds and baseline.seconds
+        else ""
     )
+    share = row.tokens / baseline.tokens
+    return (
+        f"At {row.size}, the recipe reaches the baseline's loss on {share:.0%} of the tokens{time}."
+    )
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, field_name, label in zip(
+        panels, ("tokens", "seconds"), ("tokens", "seconds on one core"), strict=True
+    ):
+        for number, size in enumerate(dict.fromkeys(row.size for row in rows)):
+            for name, marker in (("AdamW", "x"), ("`encoder`", "o")):
+                shown = [r for r in rows if (r.size, r.name) == (size, name)]
+                points = sorted((x, mean(r.losses)) for r in shown if (x := getattr(r, field_name)))
+                title = f"{size}, {name.strip('`')}"
+                axes.plot(*zip(*points, strict=True), f"C{number}{marker}-", label=title)
+                if points and name == "AdamW":
+                    axes.axhline(points[0][1], color=f"C{number}", linestyle=":", linewidth=1)
+        axes.set(xscale="log", xlabel=label)
+    panels[0].set_ylabel("held-out loss")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=110)
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     add = parser.add_argument
-    add(
-        "--corpus",
-        nargs=2,
-        type=Path,
-        action="append",
-        required=True,
-        metavar=("TRAIN", "HELD_OUT"),
-        help="two text files; repeat this option for more corpora",
-    )
-    add("--recipe", default="encoder-tiny", help="a shipped config or a YAML file")
-    add("--steps", type=int, nargs="+", default=[500], help="the lengths of the recipe's runs")
-    add("--baseline-steps", type=int, default=1500)
-    add("--seeds", type=int, default=3)
-    add("--first-rate", type=float, default=2e-3, help="where the baseline's tuning starts")
-    add("--folder", type=Path, default=Path("runs/time-to-quality"), help="where runs are kept")
-    overrides = {"--set": "both", "--set-baseline": "the baseline", "--set-recipe": "the recipe"}
-    for option, target in overrides.items():
-        add(option, nargs="+", default=[], metavar="KEY=VALUE", help=f"overrides for {target}")
+    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    add("--also", nargs="+", type=float, default=[], help="further shares of the baseline's tokens")
+    add("--tasks", type=Path, help="the folder of the downstream tasks")
+    add("--time", action="store_true", help="also time a run of each kind on one core")
+    add("--plot", type=Path, help="the file for a plot of the loss by tokens and by time")
     arguments = parser.parse_args(words)
-    if arguments.seeds < 1:
-        parser.error("--seeds must be 1 or more.")
-    for path in (path for pair in arguments.corpus for path in pair):
-        if not path.is_file():
-            parser.error(f"{path} is not a file. Give --corpus two text files.")
-    for train, held_out in arguments.corpus:
-        compare_on(Corpus(train.resolve(), held_out.resolve()), arguments)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        by_size = [compare_at(name, arguments, pool) for name in arguments.sizes]
+    rows = [row for each in by_size for row in each]
+    print_table(rows)
+    print("", *(verdict(each[1], each[2:]) for each in by_size), sep="\n")
+    if arguments.plot:
+        plot(rows, arguments.plot)
 
 
 if __name__ == "__main__":
