@@ -61,11 +61,13 @@ class Overview(Callback):
         tensorboard = Path(sys.executable).with_name("tensorboard")
         command = str(tensorboard) if tensorboard.exists() else "tensorboard"
         export = self.output_dir / EXPORT_FOLDER
+        is_causal = getattr(self.trainer.objective.networks()[""].config, "is_causal", False)
+        remark = " is causal, and its README.md says how to call it" if is_causal else ""
         lines += [
             "",
             "Curves:",
             f"  {shlex.join([command, '--logdir', str(self.output_dir / TENSORBOARD_FOLDER)])}",
-            "The trained model:",
+            f"The trained model{remark}:",
             *(f"  {line}" for line in loading_code(export, repr(str(export)))),
             "SHA-256 of the weights:",
             *(f"  {digest}  {export / name}" for name, digest in weights.tensor_files.items()),

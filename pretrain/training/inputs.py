@@ -149,6 +149,8 @@ class RunInputs:
         if self.weights:
             load_unexported(objective, self.weights.folder)
             objective.switch_to(self.weights.config.after(self.weights.state.step).objective.name)
+        else:  # A model is scored as the run's export would be. A trainer follows its own steps.
+            objective.switch_to(list(self.config.objective_names().values())[-1])
         objective.to(self.source.dtype).finish_building(self.tokenizer)
         stored = self.weights.state.digests if self.weights else {}
         for key, digest in objective.frozen_digests.items():

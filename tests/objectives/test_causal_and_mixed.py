@@ -91,8 +91,9 @@ def test_a_phase_turns_clm_into_mlm(workspace):
     assert masked.keys() - {"mask_prob"} == read_metrics(plain)[-1].keys()
     assert masked["eval/loss"] == pytest.approx(read_metrics(plain)[-1]["eval/loss"], rel=1e-6)
     assert not any("mlm" in name or "masked" in name for row in causal for name in row)
-    evaluated = json.loads(workspace.run("evaluate", *options).stdout)
-    assert evaluated["eval/loss/mlm"] == pytest.approx(masked["eval/loss"], rel=1e-6)
+    for model, row in (("export", masked), ("checkpoints/step-00000002", causal[-1])):
+        evaluated = json.loads(workspace.run("evaluate", *options, out / model).stdout)
+        assert evaluated["eval/loss"] == pytest.approx(row["eval/loss"], rel=1e-6)
     for folder in ("export", "best"):
         assert "is_causal" not in (out / folder / "config.json").read_text()
     assert "`clm, then mlm`" in (out / "export/README.md").read_text()

@@ -26,8 +26,8 @@ class Draws:
 
     indices: NDArray[np.int64]
     keys: Keys
-    # Only a training step's rows have these. They cover 0 to 1 evenly over the global batch, in a
-    # random order, so the rows with a value below 0.8 are 80% of the batch.
+    # Only a training step's rows have these. They cover 0 to 1 evenly over the global batch, so the
+    # rows with a value below 0.8 are 80% of the batch.
     quantiles: NDArray[np.float64] | None = None
 
     def __len__(self) -> int:

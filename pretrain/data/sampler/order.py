@@ -275,11 +275,15 @@ class Sampler:
         """The global batch, or some consecutive rows of it."""
         rows = range(self.batch_size) if rows is None else rows
         draws = self.order.draws(self.first_row + rows.start, len(rows))
-        # The shuffle keeps them apart from the corpora's turns, and the offset makes a share that
-        # is no whole number of rows right on average.
-        key = derive(stream(self.order.seed, "quantiles"), self.first_row)
-        ranks = shuffle(np.arange(rows.start, rows.stop), self.batch_size, key.repeat(len(rows)))
-        return replace(draws, quantiles=(ranks + uniform(key)) / self.batch_size)
+        return replace(draws, quantiles=self._quantiles(rows))
+
+    def _quantiles(self, rows: range) -> NDArray[np.float64]:
+        """A stride near the golden section spreads neighbouring rows out. The random offset makes
+        each row's value uniform, and so independent of its corpus."""
+        size = self.batch_size
+        stride = next(n for n in range(round(0.618 * size), size + 1) if math.gcd(n, size) == 1)
+        offset = uniform(derive(stream(self.order.seed, "quantiles"), self.first_row))
+        return (np.arange(rows.start, rows.stop) * stride % size / size + offset) % 1
 
     def assignments(self, rank: int, worker_count: int) -> list[Assignment]:
         count = math.ceil(self.batch_size / self.micro_batch_size)
