@@ -260,7 +260,9 @@ def _attend(
     # but takes two to seven times as long as the separate operators.
     is_slow = query.dtype == torch.bfloat16 and key.shape[2] <= MAX_STORED_KEYS
     if not (relative or (query.is_cpu and (rate or is_slow))):
-        return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, scale=scale)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, rate, is_causal=is_causal, scale=scale
+        )
     if is_causal:
         mask = query.new_full((1, 1, key.shape[2], key.shape[2]), -torch.inf).triu(1)
     if query.is_cpu and is_slow and not relative and query.numel() * key.shape[2] < SMALL_PRODUCT:
