@@ -23,6 +23,7 @@ TEST_FILES = [
     "tests/training/test_gpu_path.py",
     "tests/models/test_attention.py",
     "tests/models/test_fast_types.py",
+    "tests/objectives/test_causal_and_mixed.py",
 ]
 SHRUNKEN = [
     "model.config={hidden_size: 24, num_hidden_layers: 2, vocab_size: 2001}",

@@ -84,14 +84,14 @@ def run_inspect(arguments: Namespace) -> int:
         objective = inputs.build_objective()
         limit = sys.maxsize if arguments.save else max(arguments.rows, MOST_ROWS_COUNTED)
         if arguments.eval:
-            examples, scheduled = inputs.examples("eval"), inputs.options.held_out_values()
+            examples, scheduled = inputs.examples("eval"), objective.options.held_out_values()
             draws = evaluation_draws(config.seed, len(examples), config.data.eval_max_examples)
             size, draws = len(draws), draws[:limit]
         else:
             step = plan_with(inputs, checkpoint).step(arguments.step)
             examples, scheduled = step.examples, step.scheduled
             size, draws = step.batch_size, step.draws(range(min(step.batch_size, limit)))
-        batch = objective.make_batch(with_scheduled(examples.rows(draws), scheduled))
+        batch = objective.make_batch(with_scheduled(examples.rows(draws), scheduled, draws))
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in batch.inputs.items()}
     if arguments.save:
         with atomic_file(arguments.save) as partial, partial.open("wb") as file:

@@ -491,10 +491,9 @@ class Config(Section):
 
     def objectives_until(self, step: int) -> str:
         """The objectives of the steps so far in words, such as "clm, then mlm"."""
-        later = (each.changes("objective").get("name") for each in self.begun_phases(step).values())
-        return ", then ".join(
-            name for name, _ in groupby([self.objective.name, *filter(None, later)])
-        )
+        starts = (phase.start_step or 1 for phase in self.begun_phases(step).values())
+        names = (self.after(start).objective.name for start in (1, *starts))
+        return ", then ".join(name for name, _ in groupby(names))
 
     def changed_at(self, key: str, step: int) -> int:
         """The step from which a key has had the value that it has in `step`, or else 0."""
