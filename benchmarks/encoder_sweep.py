@@ -36,6 +36,7 @@ def variations(derived: Config) -> dict[str, list[str]]:
         "causal for 60%": ["phases.1.start_ratio=0.6"],
         "AdamW": ["optimizer.name=adamw", f"optimizer.lr={derived.optimizer.lr / 2}"],
         "head under AdamW": ["optimizer.includes_head=false"],
+        "GELU in the head": ["model.config.classifier_activation=gelu"],
         "momentum 0.95 and 0.9": ["optimizer={momentum: 0.95, betas: [0.9, 0.98]}"],
         "masks 30%": ["objective.mask_prob=0.3"],
         "masks 15%": ["objective.mask_prob=0.15"],

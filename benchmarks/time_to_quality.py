@@ -39,8 +39,10 @@ class Size(NamedTuple):
 
 SIZES = {
     "1M": Size(1_000_000, 3, 16, 3e-3, 1.0),
+    "2M": Size(2_000_000, 1, 16, 2.5e-3, 1.0),
     "4M": Size(4_000_000, 3, 16, 2e-3, 1.0),
     "12M": Size(12_000_000, 1, 32, 1.5e-3, 0.1),
+    "24M": Size(24_000_000, 1, 64, 1.2e-3, 0.1),
 }
 
 
@@ -185,7 +187,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
 def main(words: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     add = parser.add_argument
-    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    add("--sizes", nargs="+", choices=SIZES, default=["1M", "4M", "12M"])
     add("--also", nargs="+", type=float, default=[], help="further shares of the baseline's tokens")
     add("--tasks", type=Path, help="the folder of the downstream tasks")
     add("--time", action="store_true", help="also time a run of each kind on one core")

@@ -10,7 +10,7 @@ tokenizer: {train: {algorithm: bpe}}
 data:
   train: corpus/*.txt         # Your text.
 objective: {name: mlm, eval_mask_prob: 0.15}
-optimizer: {name: muon, weight_decay: 0.05}
+optimizer: {name: muon, includes_head: true, weight_decay: 0.05}
 schedule: {name: wsd, decay_ratio: 0.6}
 # train: {tokens: 100M}
 phases:                       # The run begins by predicting each next token.

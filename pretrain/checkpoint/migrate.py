@@ -12,7 +12,7 @@ BEST_HISTORY_FOLDER = "best-history"
 
 # For each key that a stored config may lack, the value under which its run goes on as it would
 # have. These are not today's defaults, which are free to change. A key is listed under its section,
-# or under the name of the objective that has it.
+# or under the name of the objective or optimizer that has it.
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "": {
         "scaling_rules": False,
@@ -46,6 +46,7 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
         "mask_duplicates": False,
     },
     "optimizer": {"averaging": None},
+    "muon": {"includes_head": False},
     "schedule": dict.fromkeys(
         ["final_ratio", "decay_shape", "decay_steps", "decay_tokens", "warmup_tokens"]
     ),
@@ -65,7 +66,8 @@ def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(stored)
     if config["objective"]["name"] == "contrastive":  # It took every labelled pair as a match.
         config["data"].setdefault("match_labels", ["all"])
-    sections = config | {"": config, config["objective"]["name"]: config["objective"]}
+    kinds = {config[section]["name"]: config[section] for section in ("objective", "optimizer")}
+    sections = config | kinds | {"": config}
     for name in _ADDED_KEYS.keys() & sections.keys():
         for key, value in _ADDED_KEYS[name].items():
             sections[name].setdefault(key, copy.copy(value))

@@ -130,6 +130,8 @@ class MuonConfig(MomentOptions):
     name: str = "muon"
     momentum: Decay = 0.95
     """The factor of Muon's Nesterov momentum."""
+    includes_head: bool = False
+    """Muon also takes the square matrix in the model's head, which comes before the logits."""
     adamw_lr_ratio: NonNegative = 1.0
     """The parameters that AdamW takes have this multiple of the learning rate."""
 

@@ -10,7 +10,7 @@ from typing import Any
 LARGEST_VOCABULARY = 50_368
 SHORTEST_ROW, LONGEST_ROW = 128, 1024
 SMALLEST_RAMP_START = 8192  # In tokens. A batch that is this small already gains nothing from one.
-CAUSAL_SHARE = 0.3
+MODERNBERT_FIELDS = {"attention_bias": True, "classifier_activation": "linear"}
 
 
 def vocabulary_size(parameters: int) -> int:
@@ -23,12 +23,12 @@ def initializer_range(width: int) -> float:
 
 
 def batch_tokens(run_tokens: float) -> float:
-    return 2 * math.sqrt(run_tokens)
+    return 3 * math.sqrt(run_tokens)
 
 
 def tokens_in_steps(step_count: int) -> int:
     """The length of the run to which `batch_tokens` gives this many steps."""
-    return 4 * step_count**2
+    return 9 * step_count**2
 
 
 def row_length(run_tokens: float) -> int:

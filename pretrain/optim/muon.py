@@ -20,8 +20,9 @@ from pretrain.data.sampler.order import assign_to_workers
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.distributed.shared_memory import SumBuffer
 from pretrain.errors import SettingError
+from pretrain.models.linear import multiply
 from pretrain.optim.adamw import ADAM_SLOTS, FusedAdamW
-from pretrain.optim.parameter_groups import hidden_matrices, weight_decay_groups
+from pretrain.optim.parameter_groups import head_matrices, hidden_matrices, weight_decay_groups
 
 ADAMW_STEP_SIZE = 0.2  # The usual root mean square of AdamW's step, at a learning rate of 1.
 MOMENTUM = "momentum_buffer"
@@ -39,6 +40,7 @@ def build(options: MuonConfig, module: torch.nn.Module) -> torch.optim.Optimizer
             "muon trains the matrices of linear layers, and this model's layers are made of "
             "convolutions. Set this key to adamw.",
         )
+    hidden |= head_matrices(module) if options.includes_head else set()
     matrices, others = weight_decay_groups(module, options.weight_decay)
     groups = [
         matrices | {"params": [p for p in matrices["params"] if p in hidden], "is_hidden": True},
@@ -151,12 +153,19 @@ def _iterate(wide: Tensor, count: int) -> Tensor:
     by the product of their factors. That product is kept as a ** count + `rest`.
     """
     a, b, c = COEFFICIENTS
-    gram = torch.bmm(wide, wide.mT)
-    rest = polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    gram = _product(wide, wide.mT)
+    rest = polynomial = _product(gram, gram).mul_(c).add_(gram, alpha=b)
     for done in range(1, count):
-        half = torch.baddbmm(gram, polynomial, gram, beta=a)
-        gram = torch.baddbmm(half, half, polynomial.mT, beta=a)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        rest = torch.baddbmm(rest, polynomial, rest, beta=a).add_(polynomial, alpha=a**done)
-    # With `out`, a transposed matrix keeps its layout, which saves a slow copy.
-    return torch.baddbmm(wide, rest, wide, beta=a**count, out=torch.empty_like(wide))
+        half = _product(polynomial, gram).add_(gram, alpha=a)
+        gram = _product(half, polynomial.mT).add_(half, alpha=a)
+        polynomial = _product(gram, gram).mul_(c).add_(gram, alpha=b)
+        rest = _product(polynomial, rest).add_(rest, alpha=a).add_(polynomial, alpha=a**done)
+    if wide.is_contiguous():
+        return _product(rest, wide).add_(wide, alpha=a**count)
+    # A transposed matrix keeps its layout, which saves a slow copy.
+    return _product(wide.mT, rest.mT).mT.add_(wide, alpha=a**count)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A CPU has one matrix in each stack, and multiplies it with its faster library."""
+    return multiply(left[0], right[0].T)[None] if left.is_cpu and len(left) == 1 else left @ right

@@ -25,3 +25,10 @@ def hidden_matrices(module: torch.nn.Module) -> set[Tensor]:
     tables = {m.weight for m in module.modules() if isinstance(m, nn.Embedding)}
     in_stacks = {parameter for stack in stacks for parameter in stack.parameters()}
     return {p for p in in_stacks - tables if p.ndim == 2 and p.requires_grad}
+
+
+def head_matrices(module: torch.nn.Module) -> set[Tensor]:
+    """The square matrices with which a head transforms the hidden states before it scores them."""
+    models = [m for m in module.modules() if isinstance(m, PreTrainedModel)]
+    in_heads = {p for m in models for p in set(m.parameters()) - set(m.base_model.parameters())}
+    return {p for p in in_heads if p.ndim == 2 and p.shape[0] == p.shape[1] and p.requires_grad}

@@ -43,7 +43,7 @@ def with_model_settings(config: Config, shape: dict[str, Any]) -> Config:
     if not config.scaling_rules:
         return config.with_values({"model.config": shape})
     is_modernbert = config.model.architecture == "modernbert"
-    fields: dict[str, Any] = {"attention_bias": True} if is_modernbert else {}
+    fields: dict[str, Any] = dict(scaling.MODERNBERT_FIELDS) if is_modernbert else {}
     fields |= {"initializer_range": scaling.initializer_range(shape["hidden_size"])} | shape
     has_biases = is_modernbert and fields["attention_bias"]
     return _filled(

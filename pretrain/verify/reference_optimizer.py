@@ -18,6 +18,8 @@ class PlainOptimizer(torch.optim.Optimizer):
         super().__init__(module.parameters(), {"lr": options.lr})
         self.options = options
         self.hidden = _matrices_of_layers(module) if options.name == "muon" else set()
+        if getattr(options, "includes_head", False):
+            self.hidden |= _square_matrices_of_heads(module)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -69,6 +71,17 @@ def _matrices_of_layers(module: torch.nn.Module) -> set[Tensor]:
         if isinstance(network, transformers.PreTrainedModel)
         for name, weights in network.base_model.named_parameters()
         if weights.dim() == 2 and re.search(r"\.\d+\.", name) and "embedding" not in name
+    }
+
+
+def _square_matrices_of_heads(module: torch.nn.Module) -> set[Tensor]:
+    """A tied output matrix is listed only once, under the name that it has in the base model."""
+    return {
+        weights
+        for network in module.modules()
+        if isinstance(network, transformers.PreTrainedModel) and network.base_model is not network
+        for name, weights in network.named_parameters()
+        if weights.shape == (len(weights),) * 2 and name.split(".")[0] != network.base_model_prefix
     }
 
 
