@@ -7,7 +7,7 @@ none of them, because they run in other processes.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pretrain.cli.python_call import TrainResult, evaluate, export, finetune, probe, train
+from pretrain.cli.python_call import TrainResult, evaluate, export, finetune, plan, probe, train
 from pretrain.config.values import Free, PerPhase
 from pretrain.distributed.environment import join_group
 from pretrain.distributed.group import Group
@@ -59,6 +59,7 @@ __all__ = [
     "gather",
     "hidden_states",
     "join_group",
+    "plan",
     "probe",
     "train",
 ]

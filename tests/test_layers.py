@@ -16,6 +16,8 @@ LAYERS = [
         "cli",
         "finetune",
         "verify",
+        "training.budget",
+        "training.costs",
         "training.run",
         "training.dry_run",
         "training.loop",

@@ -1,15 +1,18 @@
 """The commands and their flags."""
 
 import argparse
+import json
 import platform
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from pretrain import __version__
 from pretrain.errors import InputError
 
+FEWEST_HOURS, MOST_HOURS = 0.002, 10_000  # In less time, a run could not even start.
 _EPILOG = (
     "Exit status: 0 done, 2 bad config or input, 75 stopped early and saved, 1 anything else. "
     "First run: pretrain install-horovod && pretrain train quickstart-mlm -np 2"
@@ -33,6 +36,15 @@ def _counts(text: str) -> list[int]:
 
 def _count_or_zero(text: str) -> int:
     return 0 if text == "0" else _count(text)
+
+
+def _hours(text: str) -> float:
+    with suppress(ValueError):
+        if FEWEST_HOURS <= float(text) <= MOST_HOURS:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"expected a number from {FEWEST_HOURS} to {MOST_HOURS}, such as 0.5 or 24, got '{text}'"
+    )
 
 
 def _add_cluster_flags(command: argparse.ArgumentParser, is_elastic: bool) -> None:
@@ -119,6 +131,14 @@ def _build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="resume although the tokens differ from the checkpoint's, and start the data afresh",
     )
+    plan = add("plan", "time this machine, and write a config whose run takes the given hours")
+    plan.add_argument(
+        "--hours", type=_hours, required=True, metavar="H", help="the run's wall time"
+    )
+    plan.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new YAML file")
+    # The command starts its trials with the first flag, and pretrain.api uses the second.
+    plan.add_argument("--trial", choices=("alone", "launched"), help=argparse.SUPPRESS)
+    plan.add_argument("--mapping", type=json.loads, help=argparse.SUPPRESS)
     init = add("init", "copy a shipped config to a file that you can edit", takes_config=False)
     init.add_argument("name", nargs="?", metavar="NAME", help="omit it to list the shipped configs")
     init.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: NAME.yaml")
@@ -146,13 +166,13 @@ def _build_parser() -> argparse.ArgumentParser:
         help="a hub model, folder or checkpoint; repeat it for several (default: the run's result "
         "and the model that it started from)",
     )
-    for command in (train, evaluate, probe, finetune):
+    for command in (train, plan, evaluate, probe, finetune):
         command.add_argument("-np", type=_count, metavar="N", help="launch N Horovod workers")
     verify = add("verify", "check that several workers compute the same update as one device")
     verify.add_argument("-np", type=_counts, metavar="N,N", help="worker counts (default: 2,3)")
     verify.add_argument("--steps", type=_count, default=3, help="steps to compare (default: 3)")
     verify.add_argument("--json", action="store_true", help="print the results as JSON")
-    for command in (train, evaluate, probe, finetune, verify):
+    for command in (train, plan, evaluate, probe, finetune, verify):
         _add_cluster_flags(command, is_elastic=command is train)
 
     rewind = add("rewind", "make an earlier checkpoint the newest, and set the later ones aside")

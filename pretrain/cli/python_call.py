@@ -62,6 +62,25 @@ def train(
     return _result(checked, output_dir)
 
 
+def plan(
+    config: ConfigArgument,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    *,
+    hours: float,
+    out: Name,
+) -> Path:
+    """Write the new file `out`, whose run takes about `hours` on these workers, and return it."""
+    texts, path = _as_texts(overrides), Path(out).expanduser().absolute()
+    # The config may still lack its size, so the child gets it as it was given.
+    name = _read(config, texts).name
+    flags = [f"--hours={hours}", f"--out={path}", *_worker_flags(workers)]
+    if isinstance(config, Mapping):
+        flags.append(f"--mapping={as_yaml_text(config, name)}")
+    run_in_child(["plan", name, *texts, *flags], {})
+    return path
+
+
 def finetune(
     config: ConfigArgument,
     overrides: Overrides = (),

@@ -84,6 +84,7 @@ class StepBatches:
     def __init__(self, timeline: Timeline, objective: Objective, group: Group) -> None:
         self.timeline, self.objective, self.group = timeline, objective, group
         self._prefetcher: Prefetcher[list[tuple[Assignment, Prefetched]]] | None = None
+        self.most_micro_batches: int | None = None  # A trial sets it to time a part of a step.
 
     def prefetch(self, process_count: int) -> None:
         """From now on, build the batches of the next steps while the current one is computed."""
@@ -97,6 +98,7 @@ class StepBatches:
         started = time.perf_counter()
         plan = self.timeline.step(step)
         built = self._prefetcher.get(step) if self._prefetcher else self._build(step)
+        built = built[: self.most_micro_batches]
         micro_batches = [
             MicroBatch(part.finish(self.objective), plan.dropout_seed(index), index, rows)
             for (index, rows, _), part in built

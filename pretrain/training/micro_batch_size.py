@@ -36,7 +36,7 @@ def suggest_micro_batch_size(trainer: Trainer, step_number: int = 1) -> int | No
             return None
         limit = size = size // 2
     # The peak includes some memory that does not grow with the rows, so this errs on the low side.
-    largest = max(1, min(limit, int(_spare_bytes(trainer) / (peak / size))))
+    largest = max(1, min(limit, int(spare_bytes(trainer) / (peak / size))))
     return even_size(step.batch_size, trainer.group.size, largest)
 
 
@@ -102,7 +102,7 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
     return {tensor.untyped_storage() for tensor in tensors if not tensor.is_sparse}
 
 
-def _spare_bytes(trainer: Trainer) -> float:
+def spare_bytes(trainer: Trainer) -> float:
     device, workers = trainer.hardware.device, trainer.group.local_size
     # Before the first step, the optimizer has not yet allocated its two moments.
     to_come = 0 if trainer.optimizer.state else 2 * trainer.update.gradients.flat.nbytes

@@ -61,7 +61,7 @@ def test_flags_that_do_not_go_together_are_refused(workspace, flags, remedy):
 
 @pytest.mark.parametrize("megabytes", [3, 20])
 def test_the_suggested_size_fits_by_the_profilers_count(workspace, monkeypatch, megabytes):
-    monkeypatch.setattr(micro_batch_size, "_spare_bytes", lambda _: megabytes * 1e6)
+    monkeypatch.setattr(micro_batch_size, "spare_bytes", lambda _: megabytes * 1e6)
     settings = ["data.layout=blocks", "train.batch_size=4096", "execution.micro_batch_size=8"]
     size = micro_batch_size.suggest_micro_batch_size(trainer_for(workspace, *settings))
     sizes = [f"train.batch_size={size}", f"execution.micro_batch_size={size}"]

@@ -1,0 +1,230 @@
+"""Fits the length of a run, and if need be the model's size, to a budget of wall time.
+
+The speed depends on the size, and a recipe's batch and compiling depend on the length. So the
+search times a guess, corrects it, and times it again until a correction no longer changes the work
+of a step. Only the config that results depends on the clock.
+"""
+
+import logging
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pretrain.config.loader import ConfigSource
+from pretrain.config.schema import Config
+from pretrain.data.sampler.order import MixComponent
+from pretrain.data.summary import counted
+from pretrain.errors import InputError
+from pretrain.optim.schedules import DEFAULT_WARMUP_RATIO, warmup_length
+from pretrain.training.costs import Costs
+from pretrain.training.defaults import has_gpus, model_shape
+from pretrain.training.plan import Plan, plan_run
+from pretrain.training.timeline import LONGEST_RUN
+
+log = logging.getLogger(__name__)
+
+AIM = 0.95  # The share of the budget that the run should take.
+TOKENS_PER_PARAMETER = 100
+SMALLEST_SIZE, LARGEST_FIRST_SIZE, LARGEST_SIZE = 1_000_000, 100_000_000, 1_000_000_000
+BYTES_PER_PARAMETER = 40  # Weights, gradients and moments take 16, and activations the rest.
+# Repeated text is nearly as good as new text up to the first count, and worthless by the second.
+HARMLESS_EPOCHS, MOST_EPOCHS = 4, 40
+FEWEST_STEPS, MOST_TRIALS = 10, 5
+TOLERANCE = 1.25  # A size or a batch within this factor of the timed one needs no new trial.
+GPU_FLOPS, CPU_FLOPS = 1e14, 1e11  # These only give the first guess: for each GPU, or for a host.
+Measure = Callable[[ConfigSource], Costs]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The user's config with a size, unless it keeps its model, and a length."""
+
+    source: ConfigSource
+    plan: Plan
+    size: int | None
+    tokens: int
+
+    @classmethod
+    def of(cls, source: ConfigSource, size: int | None, tokens: float) -> "Draft":
+        tokens = _rounded(max(1, tokens), digits=3)
+        sized = source.with_overrides(
+            [f"train.tokens={tokens}", *[f"model.size={size}"] * bool(size)]
+        )
+        return cls(sized, plan_run(sized.validate()), size, tokens)
+
+    @property
+    def tokens_per_step(self) -> float:
+        steps = self.plan.step_count
+        return float(self.plan.timeline.amount_after(steps, "tokens") / steps)
+
+    @property
+    def compiles(self) -> bool:
+        return self.plan.config.execution.compile is True
+
+    @property
+    def corpus_tokens(self) -> int:
+        return self.plan.train_examples.corpus.counts["tokens"]
+
+    def is_timed_by(self, tried: "Draft") -> bool:
+        """Whether the two have steps of about the same work. A hopeless run needs no new trial."""
+        is_alike = _is_near(self.tokens_per_step, tried.tokens_per_step)
+        return (is_alike and self.compiles == tried.compiles) or self.plan.step_count == 1
+
+    def seconds(self, costs: Costs, steps: int) -> dict[str, float]:
+        """The time of each part of the run, if it had this many steps."""
+        execution = self.plan.config.execution
+        evaluations = 1 + math.ceil(steps / (execution.eval_every or steps))
+        intervals = [execution.checkpoint_every, execution.keep_checkpoints_every]
+        if execution.keep_best and self.plan.eval_examples is not None:
+            intervals.append(execution.eval_every)  # Each evaluation may find a best model.
+        saves = (steps - 1) // min(filter(None, intervals), default=steps)
+        saves += len(self.plan.timeline.spans()) - 1
+        return {
+            "the steps": steps * self.tokens_per_step * costs.per_token,
+            "evaluations": evaluations * costs.per_evaluation,
+            "checkpoints": saves * costs.per_checkpoint,
+            "starting and exporting": costs.once + costs.warm_up,
+        }
+
+    def tokens_in(self, seconds: float, costs: Costs) -> float:
+        """It is 0 if not even one step fits."""
+        counts = range(1, LONGEST_RUN)
+        steps = bisect_right(counts, seconds, key=lambda n: sum(self.seconds(costs, n).values()))
+        return steps * self.tokens_per_step
+
+    def warnings(self) -> list[str]:
+        """One for each corpus of a mix, or else for all of the text, if it repeats too often."""
+        epochs: Counter[str] = Counter()
+        for stage, steps in self.plan.timeline.spans():
+            mix = stage.data.mix or [MixComponent("", len(stage.data.examples), 1.0)]
+            rows = stage.rows_until(steps.stop) / sum(part.weight for part in mix)
+            epochs.update({name: rows * weight / count for name, count, weight in mix})
+        return [
+            f"The corpus data.train{f'.{name}' * bool(name)} is too small for this budget. The run "
+            f"repeats it {count:,.1f} times, and beyond about {HARMLESS_EPOCHS} times a model "
+            f"gains less and begins to memorize. Add {count / HARMLESS_EPOCHS - 1:,.0%} more text, "
+            f"or {'lower its weight' if name else 'plan for fewer hours'}."
+            for name, count in epochs.items()
+            if count > HARMLESS_EPOCHS
+        ]
+
+
+@dataclass(frozen=True)
+class Budget:
+    hours: float
+    worker_count: int
+
+    @property
+    def seconds(self) -> float:
+        """The time that the run should take."""
+        return AIM * 3600 * self.hours
+
+    def fit(
+        self, source: ConfigSource, config: Config, chooses_size: bool, measure: Measure
+    ) -> tuple[Draft, list[str]]:
+        """Returns the run, and the reasons for it. `config` is `source` at any size and length."""
+        tried, was_compiled = self._first_guess(source, config, chooses_size), False
+        reason = "is the config's"
+        for trials_left in reversed(range(MOST_TRIALS)):
+            size = f" and {tried.size:,} parameters" if tried.size else ""
+            log.info("Timing a run of %s tokens%s.", f"{tried.tokens:,}", size)
+            costs, fitted = measure(tried.source), tried
+            for _ in range(3):  # Another length may have another batch, and so other steps.
+                fitted = Draft.of(source, tried.size, fitted.tokens_in(self.seconds, costs))
+            if tried.size:
+                better, reason = best_size(tried.size, fitted.tokens, tried.corpus_tokens, costs)
+                if trials_left > 1 and not _is_near(better, tried.size):
+                    tried = Draft.of(source, better, fitted.tokens * tried.size / better)
+                    continue
+            # torch caches what it compiles, so the run will start sooner than this trial did.
+            is_cold = tried.compiles and not was_compiled and costs.warm_up > self.seconds / 20
+            was_compiled |= tried.compiles
+            if not trials_left or (fitted.is_timed_by(tried) and not is_cold):
+                break
+            tried = tried if is_cold else fitted
+        if fitted.plan.step_count < FEWEST_STEPS:
+            raise InputError(
+                f"--hours: {self.hours:g} hours are {_duration(3600 * self.hours)}, and a run of "
+                f"only {FEWEST_STEPS} steps needs {_listed(tried.seconds(costs, FEWEST_STEPS))}. "
+                "Give more hours, or lower train.batch_size, data.eval_max_examples or the size."
+            )
+        overrides, notes = (
+            [f"execution.compile={tried.compiles}"],
+            self._explain(fitted, costs, reason),
+        )
+        schedule, warmup = config.schedule, warmup_length(fitted.plan.config.schedule)
+        if (
+            schedule.warmup_steps or schedule.warmup_tokens
+        ) and warmup > fitted.plan.step_count / 4:
+            overrides.append(f"schedule.warmup_ratio={DEFAULT_WARMUP_RATIO}")
+            notes.append(f"A warm-up of {warmup:,} steps is too long, so it is a tenth of the run.")
+        return Draft.of(source.with_overrides(overrides), fitted.size, fitted.tokens), notes
+
+    def _first_guess(self, source: ConfigSource, config: Config, chooses_size: bool) -> Draft:
+        flops = GPU_FLOPS * self.worker_count if has_gpus(config.execution) else CPU_FLOPS
+        work = self.seconds * flops / 6  # This is the parameters times the tokens.
+        size = _readable_size(min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE))
+        draft = Draft.of(source, size if chooses_size else None, 1e9)
+        size = _readable_size(min(size, _largest_for(draft.corpus_tokens)))
+        inputs = draft.plan.inputs
+        layers, width = model_shape(inputs.source.config)
+        kept = width * (12 * layers * width + inputs.tokenizer.vocabulary.size)
+        return Draft.of(source, draft.size and size, work / (size if chooses_size else kept))
+
+    def _explain(self, draft: Draft, costs: Costs, reason: str) -> list[str]:
+        plan, parts = draft.plan, draft.seconds(costs, draft.plan.step_count)
+        total = sum(parts.values())
+        return [
+            f"This run is planned for {self.hours:g} hours on "
+            f"{counted(self.worker_count, 'workers')} ({costs.hardware}), at a measured "
+            f"{1 / costs.per_token:,.0f} tokens a second.",
+            f"The model has {costs.parameters:,} parameters. That size {reason}.",
+            f"train.tokens is {draft.tokens:,}, which is what fits: {plan.step_count:,} steps, and "
+            f"{draft.tokens / costs.parameters:,.2f} tokens a parameter.",
+            f"The corpus has {draft.corpus_tokens:,} tokens, and the run makes "
+            f"{plan.epochs_after(plan.step_count):,.2f} passes over it.",
+            f"The run should take {total / 3600 / self.hours:.0%} of the budget: {_listed(parts)}.",
+        ]
+
+
+def best_size(size: int, tokens: int, corpus_tokens: int, costs: Costs) -> tuple[int, str]:
+    """The size and its reason, given that a model of `size` gets through `tokens` in the budget."""
+    aim = f"about {TOKENS_PER_PARAMETER} tokens a parameter"
+    best, reason = min(
+        # A token takes time in proportion to the size.
+        (math.sqrt(size * tokens / TOKENS_PER_PARAMETER), f"gets {aim} from the budget"),
+        (_largest_for(corpus_tokens), f"gets {aim} from {MOST_EPOCHS} passes over the corpus"),
+        (size + costs.spare_bytes / BYTES_PER_PARAMETER, "is the most that safely fits in memory"),
+        (LARGEST_SIZE, "is the recipe's largest"),
+    )
+    if best < SMALLEST_SIZE:
+        reason = f"is the smallest that plan chooses, although a smaller one {reason}"
+    return _readable_size(best), reason
+
+
+def _largest_for(corpus_tokens: int) -> float:
+    return MOST_EPOCHS * corpus_tokens / TOKENS_PER_PARAMETER
+
+
+def _readable_size(size: float) -> int:
+    return _rounded(max(size, SMALLEST_SIZE), digits=2)
+
+
+def _rounded(number: float, digits: int) -> int:
+    """Rounds down, so that a limit still holds."""
+    unit: int = 10 ** max(0, len(str(int(number))) - digits)
+    return int(number) // unit * unit
+
+
+def _is_near(one: float, other: float) -> bool:
+    return max(one, other) <= TOLERANCE * min(one, other)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds:,.0f} s"
+
+
+def _listed(parts: dict[str, float]) -> str:
+    return ", ".join(f"{_duration(time)} for {name}" for name, time in parts.items() if time >= 0.5)
