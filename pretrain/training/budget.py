@@ -69,8 +69,11 @@ class Draft:
 
     def is_timed_by(self, tried: "Draft") -> bool:
         """Whether the two have steps of about the same work. A hopeless run needs no new trial."""
-        is_alike = _is_near(self.tokens_per_step, tried.tokens_per_step)
-        return (is_alike and self.compiles == tried.compiles) or self.plan.step_count == 1
+        return self.plan.step_count == 1 or (
+            _is_near(self.tokens_per_step, tried.tokens_per_step)
+            and self.compiles == tried.compiles
+            and len(self.plan.timeline.spans()) == len(tried.plan.timeline.spans())
+        )
 
     def seconds(self, costs: Costs, steps: int) -> dict[str, float]:
         """The time of each part of the run, if it had this many steps."""
@@ -104,7 +107,8 @@ class Draft:
         return [
             f"The corpus data.train{f'.{name}' * bool(name)} is too small for this budget. The run "
             f"repeats it {count:,.1f} times, and beyond about {HARMLESS_EPOCHS} times a model "
-            f"gains less and begins to memorize. Add {count / HARMLESS_EPOCHS - 1:,.0%} more text, "
+            f"gains less and begins to memorize. Add text until it is "
+            f"{math.ceil(10 * count / HARMLESS_EPOCHS) / 10:,} times as large, "
             f"or {'lower its weight' if name else 'plan for fewer hours'}."
             for name, count in epochs.items()
             if count > HARMLESS_EPOCHS

@@ -126,14 +126,23 @@ def _time_steps(trainer: Trainer, steps: Sequence[int], micro_batches: int | Non
     return _seconds_since(started, trainer.group) / len(steps)
 
 
+def _time_part(trainer: Trainer, step: int, micro_batches: int) -> tuple[float, int]:
+    """The seconds and the tokens of a step that has only so many micro-batches on each worker."""
+    trainer.token_count = 0
+    return _time_steps(trainer, [step], micro_batches), trainer.token_count
+
+
 def _seconds_per_row(trainer: Trainer, steps: range, seconds: float) -> float:
     plan = trainer.plan
     middle = plan.step(steps[len(steps) // 2])
     rounds = math.ceil(middle.micro_batch_count / trainer.group.size)
-    one = min(_time_steps(trainer, [middle.number], micro_batches=1) for _ in range(2))
+    _time_steps(trainer, [middle.number], micro_batches=1)  # A phase may have new shapes.
+    one, tokens_of_one = _time_part(trainer, middle.number, 1)
     if rounds > 3 and one * rounds > LONGEST_WHOLE_STEP:
-        three = _time_steps(trainer, [middle.number], micro_batches=3)
-        return max(three, one + (three - one) / 2 * (rounds - 1)) / middle.batch_size
+        three, tokens_of_three = _time_part(trainer, middle.number, 3)
+        per_token = (three - one) / (tokens_of_three - tokens_of_one)
+        rest = middle.batch_size * float(middle.stage.data.mean_length) - tokens_of_three
+        return (three + max(0.0, per_token * rest)) / middle.batch_size
     is_constant = plan.step(steps[0]).settings == plan.step(steps[-1]).settings
     count, total, rows = 1 if is_constant else SAMPLES_OF_A_RAMP, 0.0, 0.0
     for part in range(count):
