@@ -73,15 +73,10 @@ def run_plan(arguments: Namespace) -> int:
 def _with_open_length(source: ConfigSource) -> tuple[ConfigSource, list[str]]:
     """Remove whatever would keep the run from ending decayed at the budget, and say so."""
     values = flatten(source.settings.values)
-    keys = [
-        key
-        for key in _REPLACED_KEYS
-        if any(f"{name}.".startswith(f"{key}.") and value for name, value in values.items())
-    ]
+    stopping = {"train.early_stopping": any(v for k, v in values.items() if "early_stopping." in k)}
+    keys = [key for key in _REPLACED_KEYS if (values | stopping).get(key)]
     overrides = [f"{key}=null" for key in keys]
-    notes = [
-        f"The budget replaces {key}{f' ({values[key]})' if key in values else ''}." for key in keys
-    ]
+    notes = [f"The budget replaces the config's {key}." for key in keys]
     if values.get("schedule.name") == "constant":
         overrides.append("schedule.name=wsd")
         notes.append("The schedule is wsd in place of constant, so that the run ends decayed.")
@@ -123,20 +118,13 @@ def _run_trial(arguments: Namespace, placement: Placement | None, source: Config
 
     words = ["plan", "CONFIG", f"--hours={arguments.hours}", f"--out={arguments.out}", "--trial"]
     environment, output, started = as_environment(source), io.StringIO(), time.perf_counter()
+    command = [*run_module("pretrain"), *words, "launched"]
     try:
         if placement is None:
             run_in_child([*words, "alone"], environment, output)
-        elif (
-            launch(
-                placement,
-                [*run_module("pretrain"), *words, "launched"],
-                output,
-                environment=environment,
-            )
-            == STOPPED
-        ):
+        elif launch(placement, command, output, environment=environment) == STOPPED:
             raise KeyboardInterrupt
-    finally:
+    finally:  # A worker that is killed leaves its folder behind.
         remove_abandoned_folders(Path(source.validate().output_dir).parent)
     for line in output.getvalue().splitlines():
         if line.startswith('{"once"'):

@@ -26,6 +26,7 @@ from pretrain.training.timeline import LONGEST_RUN
 log = logging.getLogger(__name__)
 
 AIM = 0.95  # The share of the budget that the run should take.
+EVALUATION_SHARE = 0.1  # Unless the user has set their interval, evaluations get no more than this.
 TOKENS_PER_PARAMETER = 100
 SMALLEST_SIZE, LARGEST_FIRST_SIZE, LARGEST_SIZE = 1_000_000, 100_000_000, 1_000_000_000
 BYTES_PER_PARAMETER = 40  # Weights, gradients and moments take 16, and activations the rest.
@@ -49,10 +50,9 @@ class Draft:
     @classmethod
     def of(cls, source: ConfigSource, size: int | None, tokens: float) -> "Draft":
         tokens = _rounded(max(1, tokens), digits=3)
-        sized = source.with_overrides(
-            [f"train.tokens={tokens}", *[f"model.size={size}"] * bool(size)]
-        )
-        return cls(sized, plan_run(sized.validate()), size, tokens)
+        source = source.with_overrides([f"model.size={size}"] if size else [])
+        source = source.with_overrides([f"train.tokens={tokens}"])
+        return cls(source, plan_run(source.validate()), size, tokens)
 
     @property
     def tokens_per_step(self) -> float:
@@ -64,6 +64,10 @@ class Draft:
         return self.plan.config.execution.compile is True
 
     @property
+    def row_lengths(self) -> list[int]:
+        return [stage.config.data.max_length for stage, _ in self.plan.timeline.spans()]
+
+    @property
     def corpus_tokens(self) -> int:
         return self.plan.train_examples.corpus.counts["tokens"]
 
@@ -72,7 +76,7 @@ class Draft:
         return self.plan.step_count == 1 or (
             _is_near(self.tokens_per_step, tried.tokens_per_step)
             and self.compiles == tried.compiles
-            and len(self.plan.timeline.spans()) == len(tried.plan.timeline.spans())
+            and self.row_lengths == tried.row_lengths
         )
 
     def seconds(self, costs: Costs, steps: int) -> dict[str, float]:
@@ -91,11 +95,9 @@ class Draft:
             "starting and exporting": costs.once + costs.warm_up,
         }
 
-    def tokens_in(self, seconds: float, costs: Costs) -> float:
-        """It is 0 if not even one step fits."""
+    def steps_in(self, seconds: float, costs: Costs) -> int:
         counts = range(1, LONGEST_RUN)
-        steps = bisect_right(counts, seconds, key=lambda n: sum(self.seconds(costs, n).values()))
-        return steps * self.tokens_per_step
+        return bisect_right(counts, seconds, key=lambda n: sum(self.seconds(costs, n).values()))
 
     def warnings(self) -> list[str]:
         """One for each corpus of a mix, or else for all of the text, if it repeats too often."""
@@ -134,9 +136,8 @@ class Budget:
         for trials_left in reversed(range(MOST_TRIALS)):
             size = f" and {tried.size:,} parameters" if tried.size else ""
             log.info("Timing a run of %s tokens%s.", f"{tried.tokens:,}", size)
-            costs, fitted = measure(tried.source), tried
-            for _ in range(3):  # Another length may have another batch, and so other steps.
-                fitted = Draft.of(source, tried.size, fitted.tokens_in(self.seconds, costs))
+            costs = measure(tried.source)
+            fitted, changes = self._with_length(source, tried, costs)
             if tried.size:
                 better, reason = best_size(tried.size, fitted.tokens, tried.corpus_tokens, costs)
                 if trials_left > 1 and not _is_near(better, tried.size):
@@ -154,23 +155,35 @@ class Budget:
                 f"only {FEWEST_STEPS} steps needs {_listed(tried.seconds(costs, FEWEST_STEPS))}. "
                 "Give more hours, or lower train.batch_size, data.eval_max_examples or the size."
             )
-        overrides, notes = (
-            [f"execution.compile={tried.compiles}"],
-            self._explain(fitted, costs, reason),
-        )
-        schedule, warmup = config.schedule, warmup_length(fitted.plan.config.schedule)
-        if (
-            schedule.warmup_steps or schedule.warmup_tokens
-        ) and warmup > fitted.plan.step_count / 4:
-            overrides.append(f"schedule.warmup_ratio={DEFAULT_WARMUP_RATIO}")
+        source = fitted.source.with_overrides([f"execution.compile={tried.compiles}"])
+        notes = [*self._explain(fitted, costs, reason), *changes]
+        return Draft.of(source, fitted.size, fitted.tokens), notes
+
+    def _with_length(
+        self, source: ConfigSource, draft: Draft, costs: Costs
+    ) -> tuple[Draft, list[str]]:
+        """The longest run that fits at these costs, and what had to change with its length."""
+        notes, every = [], draft.plan.config.execution.eval_every
+        spacing = costs.per_evaluation / EVALUATION_SHARE / costs.per_token / draft.tokens_per_step
+        if every and every < spacing and "execution.eval_every" not in source.settings.user_keys:
+            every = _rounded(spacing, digits=2)
+            source = source.with_overrides([f"execution.eval_every={every}"])
+            notes.append(f"execution.eval_every is {every:,}, so that evaluations take less time.")
+        for _ in range(4):  # Another length may have another batch, and so other steps.
+            steps = draft.steps_in(self.seconds, costs)
+            draft = Draft.of(source, draft.size, steps * draft.tokens_per_step)
+        given, warmup = draft.plan.inputs.config.schedule, warmup_length(draft.plan.config.schedule)
+        if (given.warmup_steps or given.warmup_tokens) and warmup > draft.plan.step_count / 4:
+            source = source.with_overrides([f"schedule.warmup_ratio={DEFAULT_WARMUP_RATIO}"])
             notes.append(f"A warm-up of {warmup:,} steps is too long, so it is a tenth of the run.")
-        return Draft.of(source.with_overrides(overrides), fitted.size, fitted.tokens), notes
+        return Draft.of(source, draft.size, draft.tokens), notes
 
     def _first_guess(self, source: ConfigSource, config: Config, chooses_size: bool) -> Draft:
+        """A poor guess costs a trial, and may tokenize the corpus with another vocabulary."""
         flops = GPU_FLOPS * self.worker_count if has_gpus(config.execution) else CPU_FLOPS
         work = self.seconds * flops / 6  # This is the parameters times the tokens.
         size = _readable_size(min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE))
-        draft = Draft.of(source, size if chooses_size else None, 1e9)
+        draft = Draft.of(source, size if chooses_size else None, work / size)
         size = _readable_size(min(size, _largest_for(draft.corpus_tokens)))
         inputs = draft.plan.inputs
         layers, width = model_shape(inputs.source.config)

@@ -56,6 +56,12 @@ def test_evaluations_and_checkpoints_count(planned, workspace):
     assert config.train.tokens == (342 - 20 - 4 * 10 - 5 * 2) * 100
 
 
+def test_slow_evaluations_are_spaced_out_unless_the_user_has_set_their_interval(planned, workspace):
+    _, config = planned(workspace.with_eval, hours=10, costs=replace(COSTS, per_evaluation=300))
+    assert config.execution.eval_every == 3000
+    assert config.train.tokens == pytest.approx((34200 - 20 - 12 * 300) * 100, rel=0.005)
+
+
 def test_a_run_that_is_long_enough_to_compile_is_timed_compiled(planned, monkeypatch):
     def compiles(config):
         return config.train.tokens < 1e6  # The first guess is far longer.
@@ -74,7 +80,7 @@ def test_whatever_would_end_the_run_elsewhere_is_replaced_and_named(planned, wor
     assert config.train.steps is config.train.early_stopping is config.schedule.total_steps is None
     assert (config.schedule.name, config.schedule.warmup_ratio) == ("wsd", 0.1)
     comments = (workspace.root / "planned.yaml").read_text().replace("\n# ", " ")
-    for fragment in ("train.steps (2)", "early_stopping", "total_steps", "wsd", "warm-up of 1,000"):
+    for fragment in ("train.steps", "early_stopping", "total_steps", "wsd", "warm-up of 1,000"):
         assert fragment in result.stdout
         assert fragment in comments
 
