@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import json
 import platform
 import time
 from collections.abc import Sequence
@@ -136,9 +135,8 @@ def _build_parser() -> argparse.ArgumentParser:
         "--hours", type=_hours, required=True, metavar="H", help="the run's wall time"
     )
     plan.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new YAML file")
-    # The command starts its trials with the first flag, and pretrain.api uses the second.
+    # The command starts its trials with this flag.
     plan.add_argument("--trial", choices=("alone", "launched"), help=argparse.SUPPRESS)
-    plan.add_argument("--mapping", type=json.loads, help=argparse.SUPPRESS)
     init = add("init", "copy a shipped config to a file that you can edit", takes_config=False)
     init.add_argument("name", nargs="?", metavar="NAME", help="omit it to list the shipped configs")
     init.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: NAME.yaml")

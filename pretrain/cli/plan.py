@@ -22,8 +22,7 @@ from pretrain.checkpoint.store import Checkpoints
 from pretrain.cli.common import checking_config, config_source, hiding_warnings
 from pretrain.cli.console import show
 from pretrain.cli.launching import as_environment, requested_placement
-from pretrain.config.keys import flatten
-from pretrain.config.loader import ConfigSource, config_from_mapping
+from pretrain.config.loader import ConfigSource
 from pretrain.config.schema import Config
 from pretrain.distributed.environment import join_group, other_launcher
 from pretrain.errors import STOPPED, InputError, PretrainError, SettingError, printable
@@ -33,6 +32,7 @@ from pretrain.launcher.launch import launch, run_module
 from pretrain.launcher.placement import Placement
 
 if TYPE_CHECKING:
+    from pretrain.training.budget import Draft
     from pretrain.training.costs import Costs
 
 log = logging.getLogger(__name__)
@@ -50,43 +50,30 @@ def run_plan(arguments: Namespace) -> int:
         return _time_as_worker(arguments)
     if launcher := other_launcher():
         raise InputError(f"plan starts workers itself. Start it without {launcher}, and add -np N.")
-    mapping, out = arguments.mapping, arguments.out.expanduser().absolute()
-    given = (
-        config_from_mapping(mapping, arguments.overrides) if mapping else config_source(arguments)
-    )
-    source, changes = _with_open_length(given)
-    chooses_size = _lacks_size(source)
-    stand_ins = ["train.tokens=1e9", *["model.size=1000000"] * chooses_size]
-    with checking_config(source.with_overrides(stand_ins)) as config:
+    source, changes = _with_open_length(config_source(arguments))
+    out = arguments.out.expanduser().absolute()
+    with checking_config(source) as config:
         _check_plannable(config, out)
         measure = partial(_run_trial, arguments, requested_placement(arguments))
 
         from pretrain.training.budget import Budget
 
-        budget = Budget(arguments.hours, arguments.np or 1)
         with hiding_warnings():  # The run itself gives those that apply to its final length.
-            draft, notes = budget.fit(source, config, chooses_size, measure)
-    _write(out, draft.source.validate(), [*notes, *changes], draft.warnings(), arguments)
+            draft, notes = Budget(arguments.hours, arguments.np or 1).fit(source, measure)
+    _write(out, draft, [*notes, *changes], arguments)
     return 0
 
 
 def _with_open_length(source: ConfigSource) -> tuple[ConfigSource, list[str]]:
     """Remove whatever would keep the run from ending decayed at the budget, and say so."""
-    values = flatten(source.settings.values)
-    stopping = {"train.early_stopping": any(v for k, v in values.items() if "early_stopping." in k)}
-    keys = [key for key in _REPLACED_KEYS if (values | stopping).get(key)]
+    config = source.validate()
+    keys = [key for key in _REPLACED_KEYS if config.value_of(key)]
     overrides = [f"{key}=null" for key in keys]
     notes = [f"The budget replaces the config's {key}." for key in keys]
-    if values.get("schedule.name") == "constant":
+    if config.schedule.name == "constant":
         overrides.append("schedule.name=wsd")
         notes.append("The schedule is wsd in place of constant, so that the run ends decayed.")
     return source.with_overrides(overrides), notes
-
-
-def _lacks_size(source: ConfigSource) -> bool:
-    return source.settings.recipe == "encoder" and not flatten(source.settings.values).get(
-        "model.size"
-    )
 
 
 def _check_plannable(config: Config, out: Path) -> None:
@@ -97,7 +84,7 @@ def _check_plannable(config: Config, out: Path) -> None:
     if out.resolve() == Path(config.output_dir, "config.yaml").resolve():
         raise InputError(f"--out: the run writes its own {out}. Choose another name.")
     for number, phase in enumerate(config.phases):
-        if phase.start_ratio is None:
+        if phase.start_tokens or (phase.start_step or 1) > 1:
             raise SettingError(
                 f"phases.{number}.{'start_step' if phase.start_step else 'start_tokens'}",
                 "this start cannot move with the run's length. Give it as a share of the run, "
@@ -147,13 +134,13 @@ def _time_as_worker(arguments: Namespace) -> int:
     return 0
 
 
-def _write(
-    out: Path, config: Config, notes: list[str], warnings: list[str], arguments: Namespace
-) -> None:
-    """The file has every key that the user or a recipe has set or derived, and no default."""
+def _write(out: Path, draft: Draft, notes: list[str], arguments: Namespace) -> None:
+    """The file has every key that was set or derived, so it needs no recipe and no rules."""
+    warnings = draft.warnings()
     paragraphs = [*notes, *(f"Warning: {warning}" for warning in warnings)]
     lines = (line for text in paragraphs for line in textwrap.wrap(printable(text), 98))
-    values = config.model_dump(mode="json", exclude_unset=True)
+    values = draft.plan.inputs.config.model_dump(mode="json", exclude_unset=True)
+    values.pop("scaling_rules", None)
     keys = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     write_atomically(out, "".join(f"# {line}\n" for line in lines) + keys)
     show("\n" + "\n".join(notes))

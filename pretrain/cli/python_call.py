@@ -71,13 +71,9 @@ def plan(
     out: Name,
 ) -> Path:
     """Write the new file `out`, whose run takes about `hours` on these workers, and return it."""
-    texts, path = _as_texts(overrides), Path(out).expanduser().absolute()
-    # The config may still lack its size, so the child gets it as it was given.
-    name = _read(config, texts).name
+    source, path = _read(config, _as_texts(overrides)), Path(out).expanduser().absolute()
     flags = [f"--hours={hours}", f"--out={path}", *_worker_flags(workers)]
-    if isinstance(config, Mapping):
-        flags.append(f"--mapping={as_yaml_text(config, name)}")
-    run_in_child(["plan", name, *texts, *flags], {})
+    run_in_child(["plan", "CONFIG", *flags], as_environment(source))
     return path
 
 

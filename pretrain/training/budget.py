@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pretrain.config.loader import ConfigSource
-from pretrain.config.schema import Config
 from pretrain.data.sampler.order import MixComponent
 from pretrain.data.summary import counted
 from pretrain.errors import InputError
@@ -127,11 +126,9 @@ class Budget:
         """The time that the run should take."""
         return AIM * 3600 * self.hours
 
-    def fit(
-        self, source: ConfigSource, config: Config, chooses_size: bool, measure: Measure
-    ) -> tuple[Draft, list[str]]:
-        """Returns the run, and the reasons for it. `config` is `source` at any size and length."""
-        tried, was_compiled = self._first_guess(source, config, chooses_size), False
+    def fit(self, source: ConfigSource, measure: Measure) -> tuple[Draft, list[str]]:
+        """Returns the run, and the reasons for it. `source` must have no length."""
+        tried, was_compiled = self._first_guess(source), False
         reason = "is the config's"
         for trials_left in reversed(range(MOST_TRIALS)):
             size = f" and {tried.size:,} parameters" if tried.size else ""
@@ -155,6 +152,7 @@ class Budget:
                 f"only {FEWEST_STEPS} steps needs {_listed(tried.seconds(costs, FEWEST_STEPS))}. "
                 "Give more hours, or lower train.batch_size, data.eval_max_examples or the size."
             )
+        # At the threshold for compiling, the last correction may have crossed it.
         source = fitted.source.with_overrides([f"execution.compile={tried.compiles}"])
         notes = [*self._explain(fitted, costs, reason), *changes]
         return Draft.of(source, fitted.size, fitted.tokens), notes
@@ -178,17 +176,20 @@ class Budget:
             notes.append(f"A warm-up of {warmup:,} steps is too long, so it is a tenth of the run.")
         return Draft.of(source, draft.size, draft.tokens), notes
 
-    def _first_guess(self, source: ConfigSource, config: Config, chooses_size: bool) -> Draft:
+    def _first_guess(self, source: ConfigSource) -> Draft:
         """A poor guess costs a trial, and may tokenize the corpus with another vocabulary."""
+        config = source.validate()
         flops = GPU_FLOPS * self.worker_count if has_gpus(config.execution) else CPU_FLOPS
         work = self.seconds * flops / 6  # This is the parameters times the tokens.
-        size = _readable_size(min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE))
-        draft = Draft.of(source, size if chooses_size else None, work / size)
-        size = _readable_size(min(size, _largest_for(draft.corpus_tokens)))
-        inputs = draft.plan.inputs
+        if config.scaling_rules and not config.model.size:
+            size = _readable_size(min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE))
+            corpus_tokens = Draft.of(source, size, work / size).corpus_tokens
+            size = _readable_size(min(size, _largest_for(corpus_tokens)))
+            return Draft.of(source, size, work / size)
+        inputs = Draft.of(source, None, work / (config.model.size or SMALLEST_SIZE)).plan.inputs
         layers, width = model_shape(inputs.source.config)
-        kept = width * (12 * layers * width + inputs.tokenizer.vocabulary.size)
-        return Draft.of(source, draft.size and size, work / (size if chooses_size else kept))
+        parameters = width * (12 * layers * width + inputs.tokenizer.vocabulary.size)
+        return Draft.of(source, None, work / parameters)
 
     def _explain(self, draft: Draft, costs: Costs, reason: str) -> list[str]:
         plan, parts = draft.plan, draft.seconds(costs, draft.plan.step_count)
