@@ -28,6 +28,7 @@ AIM = 0.95  # The share of the budget that the run should take.
 EVALUATION_SHARE = 0.1  # Unless the user has set their interval, evaluations get no more than this.
 TOKENS_PER_PARAMETER = 100
 SMALLEST_SIZE, LARGEST_FIRST_SIZE, LARGEST_SIZE = 1_000_000, 100_000_000, 1_000_000_000
+NARROWEST_WIDTH = 128  # A chosen size has room for embeddings of about this width.
 BYTES_PER_PARAMETER = 40  # Weights, gradients and moments take 16, and activations the rest.
 # Repeated text is nearly as good as new text up to the first count, and worthless by the second.
 HARMLESS_EPOCHS, MOST_EPOCHS = 4, 40
@@ -69,6 +70,27 @@ class Draft:
     @property
     def corpus_tokens(self) -> int:
         return self.plan.train_examples.corpus.counts["tokens"]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.plan.inputs.tokenizer.vocabulary.size
+
+    def best_size(self, for_budget: float, for_memory: float) -> tuple[int, str]:
+        """The size and its reason, given the sizes that the budget and the memory allow."""
+        aim = f"gets about {TOKENS_PER_PARAMETER} tokens a parameter"
+        for_corpus = MOST_EPOCHS * self.corpus_tokens / TOKENS_PER_PARAMETER
+        size, reason = min(
+            (for_budget, f"{aim} from the budget"),
+            (for_corpus, f"{aim} from {MOST_EPOCHS} passes over the corpus"),
+            (for_memory, "safely fits in memory"),
+            (LARGEST_SIZE, "the recipe covers"),
+        )
+        smallest = max(SMALLEST_SIZE, NARROWEST_WIDTH * self.vocabulary_size)
+        if size < smallest:
+            return _rounded(
+                smallest, 2
+            ), f"the smallest that plan chooses. Only a smaller one {reason}"
+        return _rounded(size, 2), f"the largest that {reason}"
 
     def is_timed_by(self, tried: "Draft") -> bool:
         """Whether the two have steps of about the same work. A hopeless run needs no new trial."""
@@ -129,14 +151,17 @@ class Budget:
     def fit(self, source: ConfigSource, measure: Measure) -> tuple[Draft, list[str]]:
         """Returns the run, and the reasons for it. `source` must have no length."""
         tried, was_compiled = self._first_guess(source), False
-        reason = "is the config's"
+        reason = "the config's"
         for trials_left in reversed(range(MOST_TRIALS)):
             size = f" and {tried.size:,} parameters" if tried.size else ""
             log.info("Timing a run of %s tokens%s.", f"{tried.tokens:,}", size)
             costs = measure(tried.source)
             fitted, changes = self._with_length(source, tried, costs)
             if tried.size:
-                better, reason = best_size(tried.size, fitted.tokens, tried.corpus_tokens, costs)
+                # A token takes time in proportion to the size.
+                for_budget = math.sqrt(tried.size * fitted.tokens / TOKENS_PER_PARAMETER)
+                for_memory = tried.size + costs.spare_bytes / BYTES_PER_PARAMETER
+                better, reason = tried.best_size(for_budget, for_memory)
                 if trials_left > 1 and not _is_near(better, tried.size):
                     tried = Draft.of(source, better, fitted.tokens * tried.size / better)
                     continue
@@ -182,14 +207,16 @@ class Budget:
         flops = GPU_FLOPS * self.worker_count if has_gpus(config.execution) else CPU_FLOPS
         work = self.seconds * flops / 6  # This is the parameters times the tokens.
         if config.scaling_rules and not config.model.size:
-            size = _readable_size(min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE))
-            corpus_tokens = Draft.of(source, size, work / size).corpus_tokens
-            size = _readable_size(min(size, _largest_for(corpus_tokens)))
+            guess = min(math.sqrt(work / TOKENS_PER_PARAMETER), LARGEST_FIRST_SIZE)
+            # A vocabulary that does not follow the size may be too large for a small model.
+            trained = config.tokenizer.train
+            follows = trained and "vocab_size" not in trained.model_fields_set
+            size = _rounded(max(guess, SMALLEST_SIZE), 2) if follows else LARGEST_FIRST_SIZE
+            size, _ = Draft.of(source, size, work / size).best_size(guess, math.inf)
             return Draft.of(source, size, work / size)
-        inputs = Draft.of(source, None, work / (config.model.size or SMALLEST_SIZE)).plan.inputs
-        layers, width = model_shape(inputs.source.config)
-        parameters = width * (12 * layers * width + inputs.tokenizer.vocabulary.size)
-        return Draft.of(source, None, work / parameters)
+        draft = Draft.of(source, None, work / (config.model.size or SMALLEST_SIZE))
+        layers, width = model_shape(draft.plan.inputs.source.config)
+        return Draft.of(source, None, work / width / (12 * layers * width + draft.vocabulary_size))
 
     def _explain(self, draft: Draft, costs: Costs, reason: str) -> list[str]:
         plan, parts = draft.plan, draft.seconds(costs, draft.plan.step_count)
@@ -198,36 +225,13 @@ class Budget:
             f"This run is planned for {self.hours:g} hours on "
             f"{counted(self.worker_count, 'workers')} ({costs.hardware}), at a measured "
             f"{1 / costs.per_token:,.0f} tokens a second.",
-            f"The model has {costs.parameters:,} parameters. That size {reason}.",
+            f"The model has {costs.parameters:,} parameters. That size is {reason}.",
             f"train.tokens is {draft.tokens:,}, which is what fits: {plan.step_count:,} steps, and "
             f"{draft.tokens / costs.parameters:,.2f} tokens a parameter.",
             f"The corpus has {draft.corpus_tokens:,} tokens, and the run makes "
             f"{plan.epochs_after(plan.step_count):,.2f} passes over it.",
             f"The run should take {total / 3600 / self.hours:.0%} of the budget: {_listed(parts)}.",
         ]
-
-
-def best_size(size: int, tokens: int, corpus_tokens: int, costs: Costs) -> tuple[int, str]:
-    """The size and its reason, given that a model of `size` gets through `tokens` in the budget."""
-    aim = f"about {TOKENS_PER_PARAMETER} tokens a parameter"
-    best, reason = min(
-        # A token takes time in proportion to the size.
-        (math.sqrt(size * tokens / TOKENS_PER_PARAMETER), f"gets {aim} from the budget"),
-        (_largest_for(corpus_tokens), f"gets {aim} from {MOST_EPOCHS} passes over the corpus"),
-        (size + costs.spare_bytes / BYTES_PER_PARAMETER, "is the most that safely fits in memory"),
-        (LARGEST_SIZE, "is the recipe's largest"),
-    )
-    if best < SMALLEST_SIZE:
-        reason = f"is the smallest that plan chooses, although a smaller one {reason}"
-    return _readable_size(best), reason
-
-
-def _largest_for(corpus_tokens: int) -> float:
-    return MOST_EPOCHS * corpus_tokens / TOKENS_PER_PARAMETER
-
-
-def _readable_size(size: float) -> int:
-    return _rounded(max(size, SMALLEST_SIZE), digits=2)
 
 
 def _rounded(number: float, digits: int) -> int:

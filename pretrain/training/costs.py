@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -30,7 +31,7 @@ from pretrain.training.saving import state_of
 from pretrain.training.stop import StopControl
 from pretrain.training.trainer import Trainer
 
-SAMPLES_OF_A_RAMP = 4
+SAMPLES_OF_A_RAMP = 3
 LONGEST_WHOLE_STEP = 10.0  # A step of more seconds is estimated from a few of its micro-batches.
 # The rest of the held-out text is timed apart, and a tracker must not get a record of a trial.
 _IN_A_TRIAL = {"data.eval_max_examples": 2, "execution.trackers": [], "execution.profile": False}
@@ -48,6 +49,13 @@ class Costs:
     parameters: int
     spare_bytes: float  # The memory that a worker has left for a larger model.
     hardware: str
+
+
+class _Part(NamedTuple):
+    """A step in which each worker has computed only its first few micro-batches."""
+
+    seconds: float
+    tokens: int
 
 
 def measure_costs(config: Config, group: Group, seconds: float, has_launcher: bool) -> Costs:
@@ -74,13 +82,17 @@ def _measure(run: Run, seconds: float, eval_max_examples: int | None) -> Costs:
     trainer, plan, hardware = run.trainer, run.trainer.plan, run.trainer.hardware
     timed, loop = partial(_timed, trainer.group), Loop(run, build_callbacks(run), None)
     started, spans = time.perf_counter(), plan.timeline.spans()
-    first, again = (_time_steps(trainer, [1], micro_batches=1) for _ in range(2))
-    training = 0.0
+    warm_up = training = held_out = 0.0
+    seconds /= len(spans)
     for stage, steps in spans:
-        per_row = _seconds_per_row(trainer, steps, seconds / len(spans))
+        middle = steps[len(steps) // 2]
+        first, again = (_time_part(trainer, middle, micro_batches=1) for _ in range(2))
+        warm_up += max(0.0, first.seconds - again.seconds)
+        per_row = _seconds_per_row(trainer, steps, again, seconds)
         training += stage.rows_until(steps.stop) * per_row
-    # Evaluating is about three times as fast as training, so this takes a sixth of `seconds`.
-    held_out = _held_out_seconds(trainer, math.ceil(seconds / 2 / per_row), eval_max_examples)
+        # Evaluating is about three times as fast as training, so this takes a sixth of `seconds`.
+        evaluation = _held_out_seconds(trainer, math.ceil(seconds / 2 / per_row), eval_max_examples)
+        held_out += evaluation * len(steps) / plan.step_count
     copying = timed(lambda: run.saver.save(state_of(trainer), True, False, None))
     writing = timed(run.saver.wait)  # It runs in the background, which only a CPU's steps feel.
     last_step = _time_steps(trainer, [plan.step_count], micro_batches=1)
@@ -91,7 +103,7 @@ def _measure(run: Run, seconds: float, eval_max_examples: int | None) -> Costs:
     probes = timed(run.measure)  # The loop's evaluation has paid for the imports.
     return Costs(
         once=-(measuring + last_step + 2 * probes),
-        warm_up=max(0.0, first - again),
+        warm_up=warm_up,
         per_token=training / float(plan.timeline.amount_after(plan.step_count, "tokens")),
         per_evaluation=held_out + probes,
         per_checkpoint=copying + writing * (hardware.device.type == "cpu"),
@@ -126,23 +138,21 @@ def _time_steps(trainer: Trainer, steps: Sequence[int], micro_batches: int | Non
     return _seconds_since(started, trainer.group) / len(steps)
 
 
-def _time_part(trainer: Trainer, step: int, micro_batches: int) -> tuple[float, int]:
-    """The seconds and the tokens of a step that has only so many micro-batches on each worker."""
+def _time_part(trainer: Trainer, step: int, micro_batches: int) -> _Part:
     trainer.token_count = 0
-    return _time_steps(trainer, [step], micro_batches), trainer.token_count
+    return _Part(_time_steps(trainer, [step], micro_batches), trainer.token_count)
 
 
-def _seconds_per_row(trainer: Trainer, steps: range, seconds: float) -> float:
+def _seconds_per_row(trainer: Trainer, steps: range, one: _Part, seconds: float) -> float:
+    """`one` is the middle one of the `steps`, with one micro-batch on each worker."""
     plan = trainer.plan
     middle = plan.step(steps[len(steps) // 2])
     rounds = math.ceil(middle.micro_batch_count / trainer.group.size)
-    _time_steps(trainer, [middle.number], micro_batches=1)  # A phase may have new shapes.
-    one, tokens_of_one = _time_part(trainer, middle.number, 1)
-    if rounds > 3 and one * rounds > LONGEST_WHOLE_STEP:
-        three, tokens_of_three = _time_part(trainer, middle.number, 3)
-        per_token = (three - one) / (tokens_of_three - tokens_of_one)
-        rest = middle.batch_size * float(middle.stage.data.mean_length) - tokens_of_three
-        return (three + max(0.0, per_token * rest)) / middle.batch_size
+    if rounds > 3 and one.seconds * rounds > LONGEST_WHOLE_STEP:
+        three = _time_part(trainer, middle.number, micro_batches=3)
+        per_token = (three.seconds - one.seconds) / (three.tokens - one.tokens)
+        rest = middle.batch_size * float(middle.stage.data.mean_length) - three.tokens
+        return (three.seconds + max(0.0, per_token * rest)) / middle.batch_size
     is_constant = plan.step(steps[0]).settings == plan.step(steps[-1]).settings
     count, total, rows = 1 if is_constant else SAMPLES_OF_A_RAMP, 0.0, 0.0
     for part in range(count):

@@ -8,9 +8,10 @@ import yaml
 from pretrain import api
 from pretrain.cli import plan
 from pretrain.config.loader import load_config
-from pretrain.training.budget import TOKENS_PER_PARAMETER, best_size
+from pretrain.training import budget
 from pretrain.training.costs import Costs
-from support.workspace import assert_refused, read_metrics, run_command
+from pretrain.training.plan import plan_run
+from support.workspace import VOCABULARY, assert_refused, read_metrics, run_command
 
 # Rows of 10 tokens in batches of 10, so that a step takes one second at these costs.
 BLOCKS = ["data={layout: blocks, max_length: 10}", "train.batch_size=10"]
@@ -30,13 +31,13 @@ COSTS = Costs(
 def planned(workspace, monkeypatch):
     """Runs the command with `costs`, or what it returns for a config, in place of the trials."""
 
-    def run(*overrides, hours=0.1, costs=COSTS):
+    def run(*overrides, hours=0.1, costs=COSTS, rows=BLOCKS):
         def trial(arguments, placement, source):
             return costs(source.validate()) if callable(costs) else costs
 
         monkeypatch.setattr(plan, "_run_trial", trial)
         out = workspace.root / "planned.yaml"
-        result = workspace.run("plan", *BLOCKS, *overrides, "--hours", hours, "--out", out)
+        result = workspace.run("plan", *rows, *overrides, "--hours", hours, "--out", out)
         return result, load_config(out) if result.status == 0 else None
 
     return run
@@ -94,24 +95,57 @@ def test_only_a_corpus_that_repeats_over_four_times_gets_a_warning(planned, work
     assert "lower its weight" in result.stderr
 
 
+@pytest.fixture
+def planned_encoder(planned, workspace):
+    """The machine gets through 1e14 tokens times parameters in a second."""
+    settings = yaml.safe_load((workspace.root / "run.yaml").read_text())
+    kept = {key: settings[key] for key in ("tokenizer", "data")} | {"extends": "encoder"}
+    workspace.write("run.yaml", yaml.safe_dump(kept))
+
+    def run(*overrides, seconds=100, spare_bytes=1e12):
+        def costs(config):
+            size = config.model.size
+            return Costs(0, 0, size / 1e14, 0, 0, size, spare_bytes - 40 * size, "cpu")
+
+        return planned(*overrides, hours=seconds / 0.95 / 3600, costs=costs, rows=[])
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("tokens_per_parameter", "corpus_tokens", "spare_bytes", "size", "reason"),
-    [
-        (9 * TOKENS_PER_PARAMETER, 1e12, 1e12, 30e6, "from the budget"),
-        (2 * TOKENS_PER_PARAMETER, 1e12, 1e12, 14e6, "from the budget"),
-        (0.01, 1e12, 1e12, 1e6, "the smallest"),
-        (1e4, TOKENS_PER_PARAMETER * 1e5, 1e12, 4e6, "40 passes"),
-        (1e4, 1e12, 4e8, 20e6, "memory"),
-        (1e9, 1e15, 1e15, 1e9, "largest"),
-    ],
+    ("parameters", "spare_bytes", "size", "reason"),
+    [(30.5e6, 1e12, 30e6, "from the budget"), (30e6, 4e8, 10e6, "fits in memory")],
 )
-def test_the_size_after_a_trial_of_10m_parameters(
-    tokens_per_parameter, corpus_tokens, spare_bytes, size, reason
+def test_the_size_is_what_the_budget_and_the_memory_allow(
+    planned_encoder, monkeypatch, parameters, spare_bytes, size, reason
 ):
-    costs = replace(COSTS, spare_bytes=spare_bytes)
-    found = best_size(10**7, tokens_per_parameter * 10**7, corpus_tokens, costs)
-    assert found[0] == size
-    assert reason in found[1]
+    monkeypatch.setattr(budget, "MOST_EPOCHS", 1e9)
+    seconds = budget.TOKENS_PER_PARAMETER * parameters**2 / 1e14
+    result, config = planned_encoder(seconds=seconds, spare_bytes=spare_bytes)
+    assert config.model.size == size
+    assert config.train.tokens == pytest.approx(seconds * 1e14 / size, rel=0.01)
+    assert reason in result.stdout
+
+
+def test_a_small_corpus_gets_the_smallest_model_that_holds_its_vocabulary(
+    planned_encoder, workspace
+):
+    workspace.write("vocab.txt", "\n".join([*VOCABULARY, *map(str, range(30000))]))
+    result, config = planned_encoder()
+    assert config.model.size == 3.8e6
+    assert "40 passes over the corpus" in result.stdout
+    assert "data.train is too small" in result.stderr
+
+
+def test_a_given_size_stays_and_the_file_needs_no_rules(planned_encoder, workspace):
+    _, config = planned_encoder("model.size=2M")
+    assert (config.model.size, config.scaling_rules) == (2e6, False)
+    by_rules = workspace.config("model.size=2M", f"train.tokens={config.train.tokens}")
+    written, derived = (
+        plan_run(each).config.model_dump(exclude={"output_dir", "scaling_rules"})
+        for each in (config, by_rules)
+    )
+    assert written == derived
 
 
 @pytest.mark.parametrize("hours", ["0", "-1", "nan", "inf", "2h", "0.0001"])
