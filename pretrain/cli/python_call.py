@@ -62,6 +62,21 @@ def train(
     return _result(checked, output_dir)
 
 
+def plan(
+    config: ConfigArgument,
+    overrides: Overrides = (),
+    workers: int | None = None,
+    *,
+    hours: float,
+    out: Name,
+) -> Path:
+    """Write the new file `out`, whose run takes about `hours` on these workers, and return it."""
+    source, path = _read(config, _as_texts(overrides)), Path(out).expanduser().absolute()
+    flags = [f"--hours={hours}", f"--out={path}", *_worker_flags(workers)]
+    run_in_child(["plan", "CONFIG", *flags], as_environment(source))
+    return path
+
+
 def finetune(
     config: ConfigArgument,
     overrides: Overrides = (),
