@@ -94,7 +94,7 @@ class Run:
     def score(self) -> Score:
         def train_and_score() -> dict[str, Any]:
             self._pretrain("train")
-            return asdict(score_export(self._output_dir / "export", self.held_out, self.device))
+            return asdict(score_export(self.output_dir / "export", self.held_out, self.device))
 
         return Score(**self._kept("score", train_and_score))
 
@@ -112,7 +112,7 @@ class Run:
 
         def measure() -> dict[str, float]:
             self.score()
-            model = f"--model={self._output_dir / 'export'}"
+            model = f"--model={self.output_dir / 'export'}"
             tuned = self._pretrain("finetune", f"probes={json.dumps(probes)}", FINETUNING, model)
             probed = self._pretrain("probe", f"probes.grammar={json.dumps(grammar)}", model)
             metrics = json.loads(tuned) | json.loads(probed)
@@ -131,7 +131,7 @@ class Run:
         """
 
         def measure() -> dict[str, float]:
-            folder = self._output_dir.with_name(f"{self._output_dir.name}-timed")
+            folder = self.output_dir.with_name(f"{self.output_dir.name}-timed")
             shutil.rmtree(folder, ignore_errors=True)  # A resumed run would be timed only in part.
             settings = [*shortening, f"output_dir={folder}", "execution.device=cpu"]
             self._pretrain("prepare", *settings)
@@ -144,7 +144,7 @@ class Run:
         return float(self._kept(f"seconds-{share:g}", measure)["seconds"])
 
     @property
-    def _output_dir(self) -> Path:
+    def output_dir(self) -> Path:
         config = load_config(self.config, self.settings)
         values = config.model_dump(
             mode="json", exclude_unset=True, exclude={"output_dir": True, "data": {"train"}}
@@ -153,7 +153,7 @@ class Run:
         return self.folder / f"{Path(self.config).stem}-{digest[:12]}"
 
     def _kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        record = Path(f"{self._output_dir}.{name}.json")
+        record = Path(f"{self.output_dir}.{name}.json")
         if not record.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(record, json.dumps({"settings": self.settings, "result": measure()}))
@@ -163,7 +163,7 @@ class Run:
         execution = "threads: 1, prefetch_processes: 0, checkpoint_every: null, log_every: 100"
         arguments = [
             *(command, self.config, *self.settings, f"data.train={self.train}"),
-            f"output_dir={self._output_dir}",
+            f"output_dir={self.output_dir}",
             f"execution={{device: {self.device}, {execution}}}",
             *words,
         ]

@@ -1,17 +1,10 @@
 # A small ModernBERT, trained on the English text that ships with Python. Nothing is downloaded.
-extends: encoder-tiny
+extends: encoder
 output_dir: runs/quickstart-mlm
-tokenizer:
-  train: {vocab_size: 2000}
+model: {size: 500k}
 data:
   train: builtin:python-docs-train
   eval: builtin:python-docs-eval
-  max_length: 32
-objective:
-  mask_prob: {from: 0.3, to: 0.15, ratio: 1.0}
-train: {steps: 1000, batch_size: 64}
-execution:
-  micro_batch_size: 32
-  log_every: 50
-  eval_every: 250
-  checkpoint_every: 250
+  max_length: 64
+train: {tokens: 1M}
+execution: {log_every: 25, eval_every: 100, checkpoint_every: 100}

@@ -38,7 +38,7 @@ LAYERS = [
     *("hub", "files", "signals", "resources", "randomness", "errors"),
 ]
 # These may name an objective: its folder, its reference, the registry, the keys' descriptions, the
-# public names, and the migration, which knows the keys of earlier releases.
+# public names, the migration, which knows the keys of earlier releases, and the recipe's rules.
 KNOW_THE_OBJECTIVES = (
     "api.py",
     "objectives/",
@@ -47,6 +47,7 @@ KNOW_THE_OBJECTIVES = (
     "config/model.py",
     "config/schema.py",
     "checkpoint/migrate.py",
+    "training/recipe.py",
 )
 CONCRETE_OBJECTIVE = re.compile(
     r"(?<![a-z-])(mlm|rtd|contrastive)(?![a-z_])|(?-i:discriminator)|objectives\.mask"

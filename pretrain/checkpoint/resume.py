@@ -37,8 +37,9 @@ def note_inherited_keys(given: ConfigSource, config: Config) -> None:
         plain, values = settings_of(given.validate()), settings_of(config)
     except InputError:  # The config is complete only with the checkpoint's keys.
         return
+    derived = ("tokenizer.train.vocab_size", "schedule.warmup_ratio") * config.scaling_rules
     keys = [key for key in values if values[key] != plain.get(key) and mark_of(config, key).is_free]
-    keys = [key for key in keys if key not in _CHOSEN_BY_THE_RUN]
+    keys = [key for key in keys if key not in _CHOSEN_BY_THE_RUN + derived]
     if keys := list(dict.fromkeys(".".join(key.split(".")[:2]) for key in keys)):
         log.info(
             "The config does not set %s, so the run keeps what its checkpoint has. To remove a "

@@ -263,6 +263,13 @@ def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None
         given = {key.split(".")[2] for key in base.user_keys if key.startswith("model.config.")}
         for name in fields.keys() - given:
             del fields[name]
+    name = _value_at(layer.values, "objective.name")
+    has_other_objective = name not in (None, _value_at(base.values, "objective.name"))
+    has_users_phases = any(key.partition(".")[0] == "phases" for key in base.user_keys)
+    if is_users and has_other_objective and not has_users_phases and "phases" in base.values:
+        # The user's objective holds for the whole run, so the recipe's phases must not change it.
+        phases = base.values["phases"]
+        base.values["phases"] = [each for each in phases if not _value_at(each, "objective.name")]
     values = dict(layer.values)
     if isinstance(values.get("phases"), dict) and all(map(str.isdecimal, values["phases"])):
         values["phases"] = _edited_phases(base.values.get("phases"), values["phases"], layer)

@@ -13,6 +13,7 @@ from pretrain.config.keys import flatten
 from pretrain.config.schema import Config
 from pretrain.config.values import Section, final_value
 from pretrain.errors import SettingError
+from pretrain.objectives.mlm.options import INTERCHANGEABLE
 
 
 def check_new_model(config: Config) -> None:
@@ -74,7 +75,8 @@ def with_training_settings(config: Config, tokens: float, row_tokens: float, wid
     schedule = config.schedule
     if schedule.warmup_steps is None and schedule.warmup_tokens is None:
         values["schedule.warmup_ratio"] = scaling.warmup_ratio(steps)
-    values["objective.mask_prob"] = scaling.mask_rates(tokens / (config.model.size or 1))
+    if config.objective.name in INTERCHANGEABLE:  # Such high rates do not suit a discriminator.
+        values["objective.mask_prob"] = scaling.mask_rates(tokens / (config.model.size or 1))
     return _filled(config, values)
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from benchmarks.step_counts import counting_graphs
-from benchmarks.time_to_quality import BASELINE
 from pretrain.callbacks.overview import stage_summaries
 from pretrain.config.loader import load_config, shipped_configs
 from pretrain.training.dry_run import most_checkpoints
@@ -144,17 +143,6 @@ def test_ettin_goes_through_all_its_phases_in_a_short_run(workspace):
     assert logged == [(16, 0.3)] * 34 + [(32, 0.3)] * 5 + [(32, 0.15)]
 
 
-@pytest.mark.parametrize("vocab_size", [2000, 4096, 30522])
-def test_encoder_tiny_is_at_most_5_percent_larger_than_the_baseline(workspace, vocab_size):
-    def parameters(name):
-        overrides = [*own_text(workspace), f"model.config.vocab_size={vocab_size}"]
-        with torch.device("meta"):
-            objective = load_inputs(load_config(name, overrides)).build_objective()
-        return objective.networks()[""].num_parameters()
-
-    assert parameters("encoder-tiny") <= 1.05 * parameters(BASELINE)
-
-
 @pytest.mark.parametrize("name", shipped_configs())
 @pytest.mark.slow
 def test_copied_config_trains_once_it_is_made_small(workspace, monkeypatch, name):
@@ -167,6 +155,7 @@ def test_copied_config_trains_once_it_is_made_small(workspace, monkeypatch, name
         workspace.data("documents.txt"),
         "data={max_length: 32, eval_copies: keep}",
         "train={steps: 2, batch_size: 8}",
+        *["model.size=20k"] * load_config(name).scaling_rules,
     ]
     with counting_graphs():  # The GPU recipes are traced, and no kernels are built for them.
         result = run_command("train", f"{name}.yaml", *small)
