@@ -198,10 +198,13 @@ def _settable_fields(config: Any) -> list[str]:
     return list(dict.fromkeys([*declared, *undeclared, *_translations(config)]))
 
 
+def head_count(width: int, head_size: int = HEAD_SIZE) -> int:
+    return max(n for n in range(1, max(1, width // head_size) + 1) if width % n == 0)
+
+
 def sizes_for_width(hidden_size: int, architecture: str = "electra") -> dict[str, int]:
     """The head count and the feed-forward size, in the proportions of the published models."""
-    heads = max(n for n in range(1, max(1, hidden_size // HEAD_SIZE) + 1) if hidden_size % n == 0)
-    ratio = ARCHITECTURES[architecture].intermediate_ratio
+    heads, ratio = head_count(hidden_size), ARCHITECTURES[architecture].intermediate_ratio
     return {"num_attention_heads": heads, "intermediate_size": round(ratio * hidden_size)}
 
 
@@ -374,12 +377,11 @@ def _set_fields(config: Any, fields: dict[str, Any]) -> None:
         for field in field_names_for(config, name):
             if field == name or field not in fields:
                 _set_field(config, field, value, f"model.config.{name}")
-    head_count = getattr(config, "num_attention_heads", None)
-    if head_count and getattr(config, "hidden_size", 0) % head_count:
+    heads = getattr(config, "num_attention_heads", None)
+    if heads and getattr(config, "hidden_size", 0) % heads:
         raise SettingError(
             "model.config.num_attention_heads",
-            f"{head_count} heads do not divide hidden_size {config.hidden_size}. "
-            "Change one of them.",
+            f"{heads} heads do not divide hidden_size {config.hidden_size}. Change one of them.",
         )
 
 

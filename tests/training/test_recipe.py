@@ -1,6 +1,7 @@
 """The recipe `encoder`: the size that it builds, what it derives, and what a user can override."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def count_in_transformers(model_config):
     [
         ("300k", 3e5, 2000, "modernbert"),
         ("1M", 1e6, 4096, "modernbert"),
-        ("1M", 1e6, 30522, "modernbert"),
+        ("2M", 2e6, 30522, "modernbert"),
         ("2.5M", 2.5e6, 16000, "modernbert"),
         ("4000000", 4e6, 30522, "modernbert"),
         ("1.2e7", 12e6, 8192, "modernbert"),
@@ -152,11 +153,7 @@ def test_new_heads_look_at_the_token_before_the_one_after_and_their_own(workspac
 def test_printed_settings_repeat_the_run_and_the_export_is_plain(workspace):
     brief = ["model.size=30k", "train.tokens=3000", "data.max_length=16"]
     result = run_command("train", "encoder", *settings(workspace, *brief))
-    printed = [
-        line.strip()
-        for line in result.stderr.splitlines()
-        if "=" in line.partition("  ")[2][:45] and " = " not in line
-    ]
+    printed = re.findall(r"(?m)^  ([\w.]+=.+)$", result.stdout)
     assert "optimizer.lr" in {line.partition("=")[0] for line in printed}
     plain = settings(
         workspace, *brief, *printed, "scaling_rules=false", "model.size=null", name="plain"
@@ -178,12 +175,12 @@ def test_resume_keeps_what_was_derived_although_the_rules_have_changed(workspace
     assert run_command("train", "encoder", *options, "execution.checkpoint_every=7").status == 0
     out = workspace.root / "out"
     whole, before = read_weights(out / "export"), yaml.safe_load((out / "config.yaml").read_text())
-    assert run_command("rewind", out, "--to-step", 7).status == 0
+    assert run_command("rewind", "encoder", *options, "--step", 7).status == 0
     monkeypatch.setattr("pretrain.config.scaling.batch_tokens", lambda tokens: 1000)
     monkeypatch.setattr("pretrain.models.shape.WIDTH_PER_LAYER", 5)
     result = run_command("train", "encoder", *options)
-    assert "Resuming from" in result.stderr
-    assert "does not set tokenizer" not in result.stderr
+    assert "Resuming from" in result.stdout
+    assert "warmup_ratio" not in result.stdout
     assert yaml.safe_load((out / "config.yaml").read_text()) == before
     assert all(
         torch.equal(whole[name], value) for name, value in read_weights(out / "export").items()
