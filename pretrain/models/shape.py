@@ -11,6 +11,7 @@ from pretrain.models.config import HEAD_SIZE, head_count, new_config, parameter_
 WIDTH_PER_LAYER, LEAST_WIDTH_PER_LAYER = 36, 24
 WIDTHS = (*range(32, 96, 16), *range(96, 256, 32), *range(256, 512, 64), *range(512, 8193, 128))
 MOST_LAYERS = 128
+MOST_EMBEDDINGS = 0.85  # Of all parameters. The layers need the rest.
 TOLERANCE = 0.05
 _SHAPE = ("hidden_size", "num_hidden_layers", "intermediate_size")
 
@@ -46,12 +47,13 @@ def fields_for_size(
         wanted = inner + (size - total) / (layer_count * per_unit)
         rounded = step * max(1, round(wanted / step))
         inner, total = rounded, total + (rounded - inner) * layer_count * per_unit
-    if abs(total / size - 1) > TOLERANCE and not given.keys() & _SHAPE:
+    is_unfit = abs(total / size - 1) > TOLERANCE or token_count * width > MOST_EMBEDDINGS * size
+    if is_unfit and not given.keys() & _SHAPE:
         raise SettingError(
             "model.size",
-            f"no {architecture} with {token_count:,} tokens was found within 5% of {size:,} "
-            f"parameters, and the nearest has {total:,}. Raise the size, use a smaller vocabulary, "
-            "or set model.config.hidden_size.",
+            f"a {architecture} with {token_count:,} tokens has no usable shape within 5% of "
+            f"{size:,} parameters. Raise the size, use a smaller vocabulary, or set "
+            "model.config.hidden_size.",
         )
     return dict(zip(_SHAPE, (width, layer_count, inner), strict=True)) | heads | given
 
@@ -61,7 +63,7 @@ def _best_width(size: int, token_count: int, ratio: float, given: dict[str, Any]
         """A layer has 4 squares of its width for attention, and about 4.5 or 8 for the rest."""
         layer_count = given.get("num_hidden_layers", max(1, width / WIDTH_PER_LAYER))
         estimate = token_count * width + layer_count * (4 + min(3 * ratio, 8)) * width**2
-        return token_count * width > 0.85 * size, abs(math.log(estimate / size))
+        return token_count * width > MOST_EMBEDDINGS * size, abs(math.log(estimate / size))
 
     divisible = [
         width for width in WIDTHS if width % (2 * given.get("num_attention_heads", 1)) == 0
