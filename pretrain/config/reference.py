@@ -30,11 +30,11 @@ A command takes a YAML file or a shipped config's name, then any number of overr
 - A list replaces the inherited one. To change one phase, number it from 0, as in
   `phases.0.optimizer.lr=1e-4`. The next free number adds a phase, and `null` removes one.
 - Changing `objective.name` or `optimizer.name` drops the inherited keys that the new choice lacks.
-  A custom objective inherits none.
+  A custom objective inherits none. Another objective also drops a recipe's phases that name one.
 - All other paths are relative to the working directory. `~`, `$NAME` and `${NAME}` are expanded,
   unless something exists under the literal name. An unset variable or a URL is refused.
 - A key's type decides what its text means: `5e-4`, `1e6` and `1_000_000` are numbers, and `no` is a
-  valid folder name.
+  valid folder name. A whole number may end in `k`, `M`, `B` or `T`, as in `1.5M`.
 - A config can have at most 1 MB and 16 levels of nesting. With its YAML aliases expanded, it can
   have at most 100,000 values and 16 MB.
 
