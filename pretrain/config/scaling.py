@@ -19,7 +19,7 @@ def vocabulary_size(parameters: int) -> int:
 
 
 def initializer_range(width: int) -> float:
-    return _two_digits(0.6 / math.sqrt(width))
+    return _two_digits(0.5 / math.sqrt(width))
 
 
 def batch_tokens(run_tokens: float) -> float:
@@ -47,7 +47,7 @@ def optimizer_settings(width: int, step_count: float) -> dict[str, Any]:
     """The gradient changes quickly in a short run, so the momentum must forget quickly too."""
     forgetting = min(0.2, max(0.05, 4 / math.sqrt(step_count)))
     return {
-        "lr": _two_digits(1 / width),
+        "lr": _two_digits(0.011 * (128 / width) ** 1.25),
         "momentum": round(1 - forgetting, 2),
         "betas": [round(1 - 2 * forgetting, 2), 0.98],
     }
@@ -60,7 +60,7 @@ def warmup_ratio(step_count: float) -> float:
 def mask_rates(tokens_per_parameter: float) -> dict[str, float]:
     """A short run needs many targets. By 1,000 tokens a parameter, these are Ettin's rates."""
     length = min(1, max(0, math.log10(tokens_per_parameter) / 3))
-    return {"from": round(0.5 - 0.2 * length, 2), "to": round(0.3 - 0.15 * length, 2), "ratio": 1}
+    return {"from": round(0.55 - 0.25 * length, 2), "to": round(0.3 - 0.15 * length, 2), "ratio": 1}
 
 
 def _easily_divided(count: float) -> int:
