@@ -26,7 +26,7 @@ class ModelConfig(Section):
     """A new model's number of parameters, such as `12M`. Its layers, width and feed-forward size
     are [chosen](encoder.md#the-rules) to come within 5% of it, unless `model.config` sets them."""
     neighbor_init: bool = False
-    """Start a new ModernBERT's heads
+    """Start the first layers of a new ModernBERT
     [looking at each token's neighbors](encoder.md#why-it-learns-sooner). This needs
     `model.config.attention_bias`."""
     init_from: HubNameOrPath | None = None

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 LARGEST_VOCABULARY = 50_368
+BATCH_FACTOR = 2.25
 SHORTEST_ROW, LONGEST_ROW = 128, 1024
 SMALLEST_RAMP_START = 8192  # In tokens. A batch that is this small already gains nothing from one.
 MODERNBERT_FIELDS = {"attention_bias": True, "classifier_activation": "linear"}
@@ -23,12 +24,12 @@ def initializer_range(width: int) -> float:
 
 
 def batch_tokens(run_tokens: float) -> float:
-    return 3 * math.sqrt(run_tokens)
+    return BATCH_FACTOR * math.sqrt(run_tokens)
 
 
 def tokens_in_steps(step_count: int) -> int:
     """The length of the run to which `batch_tokens` gives this many steps."""
-    return 9 * step_count**2
+    return round((BATCH_FACTOR * step_count) ** 2)
 
 
 def row_length(run_tokens: float) -> int:

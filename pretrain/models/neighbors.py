@@ -29,7 +29,8 @@ def check_has_biases(config: Any) -> None:
 
 @torch.no_grad()
 def attend_to_neighbors(base: Any) -> None:
-    for layer in base.layers:
+    # The later layers must be free to find a repeated phrase anywhere in the row.
+    for layer in base.layers[: len(base.layers) // 3 + 1]:
         projection, head_size = layer.attn.Wqkv, layer.attn.head_dim
         frequencies = getattr(base.rotary_emb, f"{layer.attention_type}_inv_freq").double()
         is_fast = frequencies >= SLOWEST_FREQUENCY

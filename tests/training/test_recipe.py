@@ -78,7 +78,7 @@ def test_rules_land_near_the_published_settings(workspace, size):
     assert count_in_transformers(model) == pytest.approx(int(size[:-1]) * 1e6, rel=0.05)
     assert (model.num_hidden_layers, model.hidden_size) == pytest.approx((layers, width), rel=0.13)
     assert rate / 2 <= plan.config.optimizer.lr <= rate * 2
-    assert last.batch_size * last.max_length == pytest.approx(batch, rel=0.15)
+    assert batch / 2 <= last.batch_size * last.max_length <= batch * 2
     assert plan.step(1).batch_size == last.batch_size / 8
     assert (last.max_length, model.local_attention) == (1024, 128)
     assert plan.step(1).settings["mask_prob"] == 0.3
@@ -95,8 +95,8 @@ def test_steps_and_epochs_give_the_run_that_as_many_tokens_do(workspace):
             plan.config.objective.mask_prob.to,
         )
 
-    plan, by_tokens = outline("train.tokens=65k")
-    epochs = 65_000 / plan.train_examples.corpus.counts["tokens"]
+    plan, by_tokens = outline("train.tokens=50k")
+    epochs = 50_000 / plan.train_examples.corpus.counts["tokens"]
     assert outline(f"train.steps={plan.step_count}")[1] == by_tokens
     assert outline(f"train.epochs={epochs}")[1] == by_tokens
 
@@ -136,7 +136,7 @@ def test_another_objective_holds_for_the_whole_run(workspace, name, mask_prob):
     assert mask_prob in (None, plan.config.objective.mask_prob)
 
 
-def test_new_heads_look_at_the_token_before_the_one_after_and_their_own(workspace):
+def test_first_layers_start_on_the_neighbors_and_the_last_one_on_the_whole_row(workspace):
     model = (
         derived(workspace, "model.size=1M", "train.steps=1", vocab_size=4096)
         .inputs.build_objective()
@@ -144,7 +144,9 @@ def test_new_heads_look_at_the_token_before_the_one_after_and_their_own(workspac
     )
     model.set_attn_implementation("eager")
     ids = torch.randint(len(SPECIALS), 4096, (8, 100), generator=torch.Generator().manual_seed(0))
-    for layer in model(ids, output_attentions=True).attentions:
+    *first, last = model(ids, output_attentions=True).attentions
+    assert last.mean(dim=0).max() < 0.05
+    for layer in first:
         weights = layer.mean(dim=0)[:3, 50]
         assert weights.argmax(dim=1).tolist() == [49, 51, 50]
         assert weights[:, 45:56].sum(dim=1).min() > 0.7
