@@ -34,15 +34,14 @@ class Size(NamedTuple):
     seed_count: int
     baseline_rows: int
     first_rate: float
-    timed_share: float  # A whole run of the larger sizes takes an hour or more on one core.
+    timed_share: float  # A whole baseline of 12M takes about two hours on one core.
 
 
 SIZES = {
     "1M": Size(1_000_000, 3, 16, 3e-3, 1.0),
     "2M": Size(2_000_000, 1, 16, 2.5e-3, 1.0),
-    "4M": Size(4_000_000, 3, 16, 2e-3, 1.0),
-    "12M": Size(12_000_000, 1, 32, 1.5e-3, 0.1),
-    "24M": Size(24_000_000, 1, 64, 1.2e-3, 0.1),
+    "4M": Size(4_000_000, 3, 16, 2e-3, 0.2),
+    "12M": Size(12_000_000, 1, 32, 1.5e-3, 0.05),
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 LARGEST_VOCABULARY = 50_368
 BATCH_FACTOR = 2.25
+SMALLEST_BATCH = 2048  # In tokens. With fewer, the fixed costs of a step take much of its time.
 SHORTEST_ROW, LONGEST_ROW = 128, 1024
 SMALLEST_RAMP_START = 8192  # In tokens. A batch that is this small already gains nothing from one.
 MODERNBERT_FIELDS = {"attention_bias": True, "classifier_activation": "linear"}
@@ -24,12 +25,12 @@ def initializer_range(width: int) -> float:
 
 
 def batch_tokens(run_tokens: float) -> float:
-    return BATCH_FACTOR * math.sqrt(run_tokens)
+    return max(SMALLEST_BATCH, BATCH_FACTOR * math.sqrt(run_tokens))
 
 
 def tokens_in_steps(step_count: int) -> int:
     """The length of the run to which `batch_tokens` gives this many steps."""
-    return round((BATCH_FACTOR * step_count) ** 2)
+    return max(SMALLEST_BATCH * step_count, round((BATCH_FACTOR * step_count) ** 2))
 
 
 def row_length(run_tokens: float) -> int:

@@ -95,8 +95,8 @@ def test_steps_and_epochs_give_the_run_that_as_many_tokens_do(workspace):
             plan.config.objective.mask_prob.to,
         )
 
-    plan, by_tokens = outline("train.tokens=50k")
-    epochs = 50_000 / plan.train_examples.corpus.counts["tokens"]
+    plan, by_tokens = outline("train.tokens=1M")
+    epochs = 1_000_000 / plan.train_examples.corpus.counts["tokens"]
     assert outline(f"train.steps={plan.step_count}")[1] == by_tokens
     assert outline(f"train.epochs={epochs}")[1] == by_tokens
 
@@ -153,7 +153,7 @@ def test_first_layers_start_on_the_neighbors_and_the_last_one_on_the_whole_row(w
 
 
 def test_printed_settings_repeat_the_run_and_the_export_is_plain(workspace):
-    brief = ["model.size=30k", "train.tokens=3000", "data.max_length=16"]
+    brief = ["model.size=30k", "train.tokens=20k", "data.max_length=16"]
     result = run_command("train", "encoder", *settings(workspace, *brief))
     printed = re.findall(r"(?m)^  ([\w.]+=.+)$", result.stdout)
     assert "optimizer.lr" in {line.partition("=")[0] for line in printed}
@@ -173,7 +173,7 @@ def test_printed_settings_repeat_the_run_and_the_export_is_plain(workspace):
 
 
 def test_resume_keeps_what_was_derived_although_the_rules_have_changed(workspace, monkeypatch):
-    options = settings(workspace, "model.size=30k", "train.tokens=3000", "data.max_length=16")
+    options = settings(workspace, "model.size=30k", "train.tokens=20k", "data.max_length=16")
     assert run_command("train", "encoder", *options, "execution.checkpoint_every=7").status == 0
     out = workspace.root / "out"
     whole, before = read_weights(out / "export"), yaml.safe_load((out / "config.yaml").read_text())
