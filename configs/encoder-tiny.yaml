@@ -1,6 +1,6 @@
-# Our best recipe for two CPU cores: a ModernBERT of under 1M parameters, trained with Muon.
+# A ModernBERT of under 1M parameters with fixed settings, trained with Muon.
 # The ramp and the schedule are shares of the run, so you can change train.steps alone.
-# docs/training.md explains the settings, and docs/measurements.md compares the recipe with AdamW.
+# The recipe encoder learns sooner, and derives its settings for any size.
 output_dir: runs/encoder-tiny
 model:
   architecture: modernbert

@@ -13,6 +13,6 @@ objective: {name: mlm, eval_mask_prob: 0.15}
 optimizer: {name: muon, includes_head: true, weight_decay: 0.05}
 schedule: {name: wsd, decay_ratio: 0.6}
 # train: {tokens: 100M}
-phases:                       # The run begins by predicting each next token.
+phases:                       # The run begins by predicting each next token. [] leaves that out.
   - {start_step: 1, objective: {name: clm}}
   - {start_ratio: 0.3, objective: {name: mlm}}

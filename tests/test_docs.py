@@ -48,9 +48,8 @@ def test_readme_table_lists_every_docs_page_once():
     assert sorted(listed) == [page.name for page in DOCS_PAGES]
 
 
-def test_readme_config_has_ten_lines_and_loads(tmp_path):
+def test_readme_config_loads_and_uses_the_recipe(tmp_path):
     text = re.search(r"(?s)```yaml\n(.*?)```", README.read_text(encoding="utf-8"))[1]
-    assert len(text.splitlines()) == 10
     (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     config = load_config(str(tmp_path / "run.yaml"))
-    assert (config.objective.name, config.train.steps) == ("rtd", 1000)
+    assert (config.scaling_rules, config.model.size, config.train.tokens) == (True, 1e6, 3e6)

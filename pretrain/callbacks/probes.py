@@ -67,7 +67,10 @@ class Probes(Callback):
             self.run.stop.interrupt_evaluation,
         )
         similarity = SimilarityFunction(trainer.objective.similarity_function)
+        # The scores of step 0 are what the trained model is compared with.
+        trainer.objective.switch_to(self.plan.objective_at(self.step or self.plan.step_count))
         scores = score_probes(probes, encoder, similarity)
+        trainer.objective.switch_to(self.plan.objective_at(self.step))
         if self.step == 0:
             self.state.at_step_0 = scores_by_digest(probes, scores)
         return scores | step_0_metrics(probes, self.state.at_step_0)

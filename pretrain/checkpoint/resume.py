@@ -245,7 +245,8 @@ def refusal(key: str, cause: str, checkpoint: Checkpoint, setting: str = "") -> 
         ):
             remedy += f" To change it from here on, add a phase with start_step: {step + 1}."
         folder = checkpoint.weights().model_folder
-        remedy += f" To start a new run from these weights, add model.init_from={folder}"
+        if not checkpoint.config.model.size:  # A config that sizes a new model cannot take them.
+            remedy += f" To start a new run from these weights, add model.init_from={folder}"
     return SettingError(key, f"cannot resume from step {step}: {cause}. {remedy}")
 
 

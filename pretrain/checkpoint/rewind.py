@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from itertools import count
+from math import inf
 from pathlib import Path
 
 from pretrain.checkpoint.output_folder import (
@@ -16,7 +17,7 @@ from pretrain.checkpoint.output_folder import (
 )
 from pretrain.checkpoint.state import DamagedCheckpointError
 from pretrain.checkpoint.store import Checkpoint, Checkpoints
-from pretrain.config.schema import Config, ScheduleConfig
+from pretrain.config.schema import PHASE_SCHEMA, Config, ScheduleConfig
 from pretrain.config.values import Ramp
 from pretrain.errors import InputError, SettingError
 from pretrain.files import atomic_folder
@@ -93,9 +94,16 @@ def decay_config(config: Config, checkpoint: Checkpoint, decay_steps: int, folde
 
     The run gets another length, so everything that was a share of it is taken from the checkpoint,
     which has it in steps. Phases that had not begun are left out, and so is early stopping, which
-    could cut the decay short.
+    could cut the decay short. Only the run's last objective still comes, for the whole decay.
     """
     stored = checkpoint.config
+    phases, name = (
+        [*stored.begun_phases(checkpoint.step).values()],
+        stored.after(inf).objective.name,
+    )
+    if name != stored.after(checkpoint.step).objective.name:
+        switch = {"start_step": checkpoint.step + 1, "objective": {"name": name}}
+        phases.append(PHASE_SCHEMA.model_validate(switch))
     changes = {
         "output_dir": str(folder),
         "schedule": _decay_schedule(config.schedule, checkpoint, decay_steps),
@@ -104,7 +112,7 @@ def decay_config(config: Config, checkpoint: Checkpoint, decay_steps: int, folde
         "train.tokens": None,
         "train.batch_size": stored.train.batch_size,
         "train.early_stopping": None,
-        "phases": list(stored.begun_phases(checkpoint.step).values()),
+        "phases": phases,
     }
     ramps = {key: value for key, value in stored.objective if isinstance(value, Ramp | dict)}
     return config.with_values(changes | {f"objective.{key}": ramp for key, ramp in ramps.items()})

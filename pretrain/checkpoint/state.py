@@ -74,7 +74,9 @@ class Criterion(_Strict):
 
     def comparable_from(self, config: Config, step: int) -> int:
         """The first step whose value compares with that of `step`. A probe's rows never change."""
-        return 0 if self.metric.startswith(METRIC_PREFIX) else config.held_out_changed_at(step)
+        if self.metric.startswith(METRIC_PREFIX):
+            return config.changed_at("objective.name", step)
+        return config.held_out_changed_at(step)
 
 
 def measured_key(metric: str) -> str:

@@ -50,7 +50,7 @@ def run_prepare(arguments: Namespace) -> int:
     if target:
         run_data, splits = inputs.run_data, () if config.data.prepared else ("train", "eval")
         raw = [corpus for each in splits for corpus in run_data.corpora(each, config.data).values()]
-        save_prepared(target, run_data.opened, raw, inputs.tokenizer, config.tokenizer)
+        save_prepared(target, run_data.opened, raw, inputs.tokenizer, inputs.config.tokenizer)
         show(f"Prepared in {target}. You can move that folder. Set data.prepared to its path.")
     else:
         show(f"Prepared in {config.data.prepared or cache_dir(config.data)}")

@@ -300,7 +300,11 @@ def load_model(
         config = with_keys_from_model(config, checkpoint)
         _check_same_objective(config, checkpoint)
     elif is_named:
-        config = _without_vocabulary_changes(config)
+        # It is scored as the run's export would be, and need not suit the run's earlier objectives.
+        name = [*config.objective_names().values()][-1]
+        config = _without_vocabulary_changes(config).with_values({"objective.name": name})
+        phases = [each for each in config.phases if "name" not in each.changes("objective")]
+        config = config.with_values({"phases": phases})
     # The run's own evaluation of these weights had the model's fields and the rows of their step.
     if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
         stored, length = run.config, run.config.after(run.step).data.max_length
@@ -323,7 +327,7 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
     if checkpoint := checkpoint_at(name):
         trained = checkpoint.config.objective
         if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
-            return config.with_values({"objective": trained})
+            return config.with_values({"objective": trained, "phases": []})
     elif not (model := read_sentence_model(open_source(name, as_it_is))):
         return config
     elif for_probes and "max_length" not in config.data.model_fields_set:

@@ -78,6 +78,9 @@ class ConfigSource:
         given, user_keys = self.settings.values, self.settings.user_keys
         if recipe and self.settings.recipe not in (None, recipe):
             user_keys = user_keys | set(_leaf_keys(given))
+        if (kept := self.settings.kept_phases) and (phases := given.get("phases")):
+            users = [each for each in phases if each not in kept]
+            given = given | {"phases": users + _objective_phases(stored["phases"])}
         if (output_dir := self.output_dir()) and output_dir != stored["output_dir"]:
             stored = _with_moved_paths(stored, stored["output_dir"], output_dir)
         layer = _selected(given, {*user_keys, *_NOT_FROM_CHECKPOINTS})
@@ -249,7 +252,9 @@ def _with_bases(layer: Settings, path: Path, children: tuple[Path, ...]) -> Sett
 
 
 def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None:
+    values = dict(layer.values)
     if is_users:
+        _fit_recipe_to(values, base)
         base.user_keys.update(_leaf_keys(layer.values))
     for section, new in layer.values.items():
         old = base.values.get(section)
@@ -263,18 +268,33 @@ def _apply_layer(base: Settings, layer: Settings, is_users: bool = True) -> None
         given = {key.split(".")[2] for key in base.user_keys if key.startswith("model.config.")}
         for name in fields.keys() - given:
             del fields[name]
-    name = _value_at(layer.values, "objective.name")
-    has_other_objective = name not in (None, _value_at(base.values, "objective.name"))
-    has_users_phases = any(key.partition(".")[0] == "phases" for key in base.user_keys)
-    if is_users and has_other_objective and not has_users_phases and "phases" in base.values:
-        # The user's objective holds for the whole run, so the recipe's phases must not change it.
-        phases = base.values["phases"]
-        base.values["phases"] = [each for each in phases if not _value_at(each, "objective.name")]
-    values = dict(layer.values)
     if isinstance(values.get("phases"), dict) and all(map(str.isdecimal, values["phases"])):
         values["phases"] = _edited_phases(base.values.get("phases"), values["phases"], layer)
     _merge(base.values, values, "")
     base.places |= layer.places
+
+
+def _fit_recipe_to(values: dict[str, Any], base: Settings) -> None:
+    """Keep or drop what a recipe has set, so that the user's `values` mean what they say."""
+    schedule = base.values.get("schedule")
+    if isinstance(schedule, dict) and _value_at(values, "schedule.name") not in (None, "wsd"):
+        for key in (*DECAY_LENGTH_KEYS, "decay_shape"):
+            if f"schedule.{key}" not in base.user_keys:
+                schedule.pop(key, None)
+    if any(key.partition(".")[0] == "phases" for key in base.user_keys):
+        return
+    # A recipe's phases that name an objective belong to its objective, and not to its other phases.
+    phases, given = base.values.get("phases") or [], values.get("phases")
+    switches = _objective_phases(phases)
+    name = _value_at(values, "objective.name")
+    if switches and name not in (None, _value_at(base.values, "objective.name")):
+        base.values["phases"] = [each for each in phases if each not in switches]
+    elif given and isinstance(given, list) and not _objective_phases(given):
+        values["phases"], base.kept_phases = given + switches, switches
+
+
+def _objective_phases(phases: list[Any]) -> list[Any]:
+    return [each for each in phases if _value_at(each, "objective.name")]
 
 
 def _keys_to_drop(section: str, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -28,9 +28,11 @@ A command takes a YAML file or a shipped config's name, then any number of overr
   `tokenizer.source` and `tokenizer.train`, and the ways to give the length of the run, the warm-up,
   the decay or a ramp.
 - A list replaces the inherited one. To change one phase, number it from 0, as in
-  `phases.0.optimizer.lr=1e-4`. The next free number adds a phase, and `null` removes one.
+  `phases.0.optimizer.lr=1e-4`. The next free number adds a phase, and `null` removes one. A
+  recipe's phases that name an objective are kept after yours, unless your list is empty or names
+  an objective, or you change `objective.name`.
 - Changing `objective.name` or `optimizer.name` drops the inherited keys that the new choice lacks.
-  A custom objective inherits none. Another objective also drops a recipe's phases that name one.
+  A custom objective inherits none.
 - All other paths are relative to the working directory. `~`, `$NAME` and `${NAME}` are expanded,
   unless something exists under the literal name. An unset variable or a URL is refused.
 - A key's type decides what its text means: `5e-4`, `1e6` and `1_000_000` are numbers, and `no` is a

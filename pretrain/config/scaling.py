@@ -45,11 +45,11 @@ def batch_size(run_tokens: float, row_tokens: float) -> int | dict[str, float]:
     return {"from": first, "to": rows, "ratio": 0.05} if first < rows else rows
 
 
-def optimizer_settings(width: int, step_count: float) -> dict[str, Any]:
+def optimizer_settings(width: int, step_count: float, is_muon: bool) -> dict[str, Any]:
     """The gradient changes quickly in a short run, so the momentum must forget quickly too."""
     forgetting = min(0.2, max(0.05, 4 / math.sqrt(step_count)))
     return {
-        "lr": _two_digits(0.011 * (128 / width) ** 1.25),
+        "lr": _two_digits((0.011 if is_muon else 0.0055) * (128 / width) ** 1.25),
         "momentum": round(1 - forgetting, 2),
         "betas": [round(1 - 2 * forgetting, 2), 0.98],
     }

@@ -510,7 +510,7 @@ class Config(Section):
         """The first step whose held-out metrics measure the same as those of `step`."""
         return max(self.changed_at(key, step) for key in ("data.max_length", "objective.name"))
 
-    def after(self, step: int) -> Config:
+    def after(self, step: float) -> Config:
         """The settings that hold once the phases up to `step` have begun."""
         return reduce(Config.with_phase, self.begun_phases(step).values(), self)
 

@@ -30,6 +30,7 @@ class Settings:
     # The dotted keys whose whole value comes from the user's files and overrides, not a recipe.
     user_keys: set[str] = field(default_factory=set)
     recipe: str | None = None  # The name of the shipped config that the user chose, if any.
+    kept_phases: list[Any] = field(default_factory=list)  # The recipe's, after the user's own.
 
 
 def read_file(path: Path, shown_name: str) -> Settings:

@@ -20,7 +20,7 @@ from pretrain.data.sampler.order import assign_to_workers
 from pretrain.distributed.group import Group, SingleWorker
 from pretrain.distributed.shared_memory import SumBuffer
 from pretrain.errors import SettingError
-from pretrain.models.linear import multiply
+from pretrain.models.linear import multiply, onednn_is_faster
 from pretrain.optim.adamw import ADAM_SLOTS, FusedAdamW
 from pretrain.optim.parameter_groups import head_matrices, hidden_matrices, weight_decay_groups
 
@@ -153,19 +153,28 @@ def _iterate(wide: Tensor, count: int) -> Tensor:
     by the product of their factors. That product is kept as a ** count + `rest`.
     """
     a, b, c = COEFFICIENTS
-    gram = _product(wide, wide.mT)
-    rest = polynomial = _product(gram, gram).mul_(c).add_(gram, alpha=b)
+    gram = multiply(wide[0], wide[0])[None] if _suits_onednn(wide) else torch.bmm(wide, wide.mT)
+    rest = polynomial = _add_product(gram, gram, gram, beta=b, alpha=c)
     for done in range(1, count):
-        half = _product(polynomial, gram).add_(gram, alpha=a)
-        gram = _product(half, polynomial.mT).add_(half, alpha=a)
-        polynomial = _product(gram, gram).mul_(c).add_(gram, alpha=b)
-        rest = _product(polynomial, rest).add_(rest, alpha=a).add_(polynomial, alpha=a**done)
+        half = _add_product(gram, polynomial, gram, beta=a)
+        gram = _add_product(half, half, polynomial.mT, beta=a)
+        polynomial = _add_product(gram, gram, gram, beta=b, alpha=c)
+        rest = _add_product(rest, polynomial, rest, beta=a).add_(polynomial, alpha=a**done)
     if wide.is_contiguous():
-        return _product(rest, wide).add_(wide, alpha=a**count)
+        return _add_product(wide, rest, wide, beta=a**count)
     # A transposed matrix keeps its layout, which saves a slow copy.
-    return _product(wide.mT, rest.mT).mT.add_(wide, alpha=a**count)
+    return _add_product(wide.mT, wide.mT, rest.mT, beta=a**count).mT
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """A CPU has one matrix in each stack, and multiplies it with its faster library."""
-    return multiply(left[0], right[0].T)[None] if left.is_cpu and len(left) == 1 else left @ right
+def _add_product(
+    base: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float = 1
+) -> Tensor:
+    """beta * base + alpha * left @ right, for stacks of matrices."""
+    if not _suits_onednn(base):
+        return torch.baddbmm(base, left, right, beta=beta, alpha=alpha)
+    product = multiply(left[0], right[0].T)[None]
+    return (product if alpha == 1 else product.mul_(alpha)).add_(base, alpha=beta)
+
+
+def _suits_onednn(stack: Tensor) -> bool:
+    return len(stack) == 1 and stack.is_cpu and onednn_is_faster()

@@ -189,6 +189,8 @@ def load_inputs(
 
 def _with_scaling_rules(inputs: RunInputs) -> RunInputs:
     config, model = inputs.config, inputs.source.config
+    if inputs.source.folder and "max_length" in config.data.model_fields_set:
+        return inputs
     tokens = recipe.run_tokens(config, lambda: inputs.examples("train").corpus.counts["tokens"])
     if tokens is None:
         return inputs

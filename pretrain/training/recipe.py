@@ -70,9 +70,13 @@ def with_row_length(config: Config, tokens: float, longest: int) -> Config:
 
 def with_training_settings(config: Config, tokens: float, row_tokens: float, width: int) -> Config:
     config = _filled(config, {"train.batch_size": scaling.batch_size(tokens, row_tokens)})
-    steps = max(1, tokens / (final_value(config.train.batch_size) * row_tokens))
-    values = {f"optimizer.{k}": v for k, v in scaling.optimizer_settings(width, steps).items()}
-    schedule = config.schedule
+    schedule, step_tokens = config.schedule, final_value(config.train.batch_size) * row_tokens
+    steps = schedule.total_steps or config.train.steps or max(1, tokens / step_tokens)
+    if steps == 1:  # The only step must not be spent on a causal start.
+        phases = [each for each in config.phases if "name" not in each.changes("objective")]
+        config = config.with_values({"phases": phases})
+    settings = scaling.optimizer_settings(width, steps, config.optimizer.name == "muon")
+    values = {f"optimizer.{key}": value for key, value in settings.items()}
     if schedule.warmup_steps is None and schedule.warmup_tokens is None:
         values["schedule.warmup_ratio"] = scaling.warmup_ratio(steps)
     if config.objective.name in INTERCHANGEABLE:  # Such high rates do not suit a discriminator.
@@ -82,9 +86,17 @@ def with_training_settings(config: Config, tokens: float, row_tokens: float, wid
 
 def differences(given: Config, derived: Config) -> dict[str, Any]:
     """The keys that only `derived` sets, with values that could be given as overrides."""
-    before, after = (each.model_dump(mode="json", exclude_unset=True) for each in (given, derived))
-    keys = flatten(after).keys() - flatten(before).keys()
-    return {key: value for key, value in flatten(after).items() if key in keys}
+    before, after = (
+        flatten(each.model_dump(mode="json", exclude_unset=True)) for each in (given, derived)
+    )
+    found: dict[str, Any] = {}
+    for key in (key for key in after if key not in before):
+        parent, _, name = key.rpartition(".")
+        if f"{parent}.from" in after:  # A ramp is given whole.
+            found.setdefault(parent, {})[name] = after[key]
+        else:
+            found[key] = after[key]
+    return found
 
 
 def _filled(config: Config, values: dict[str, Any]) -> Config:

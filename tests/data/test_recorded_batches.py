@@ -2,7 +2,8 @@
 
 `fixtures/batches-0.3.0.json` has what `hashes_of_step` returned with that release (commit f75f18c)
 installed. Its hashes are never regenerated, and the inputs below must stay as they are. A config
-that is added later needs an entry in `OVERRIDES`, and hashes from the commit that adds it.
+that is added later needs an entry in `OVERRIDES`, and hashes from the commit that adds it, which
+are in `batches-0.4.0.json`.
 """
 
 import hashlib
@@ -18,6 +19,8 @@ from support.published_tokenizers import save_esm
 from support.workspace import run_command
 
 RECORDED = json.loads((TESTS / "fixtures/batches-0.3.0.json").read_text())
+RECORDED["quickstart-mlm of 0.3.0"] = RECORDED["quickstart-mlm"]
+RECORDED |= json.loads((TESTS / "fixtures/batches-0.4.0.json").read_text())
 SHIPPED = {path.stem for path in (TESTS.parent / "configs").glob("*.yaml")}
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
@@ -49,6 +52,8 @@ OVERRIDES = {
     "electra-small": OFFLINE,
     # The model gives this length to training, but `inspect` in release 0.3.0 did not take it.
     "embeddings": ["model.init_from=embedder"],
+    "encoder": [*OFFLINE, "model.size=20k", "train.tokens=500k"],
+    "encoder-gpu": [*OFFLINE, "model.size=20k", "train.tokens=100M"],
     "encoder-tiny": [SMALL_MODEL, UNCASED],
     "esm2-adaptation": ["model.init_from=esm"],
     "ettin-17m": [*OFFLINE, "train.batch_size={from: 36, to: 288}", SMALLER_PHASE],
@@ -58,6 +63,10 @@ OVERRIDES = {
     "modernbert-base-published": [*OFFLINE, "train.batch_size={from: 48, to: 288}", SMALLER_PHASE],
     "quickstart": [*MADE_UP_TEXT, *WORDPIECE],
     "quickstart-mlm": [*MADE_UP_TEXT, *WORDPIECE],
+    "quickstart-mlm of 0.3.0": [
+        *(*MADE_UP_TEXT, *WORDPIECE, "tokenizer.train.vocab_size=2000", "data.max_length=32"),
+        *("objective.mask_prob.from=0.3", "train={steps: 1000, batch_size: 64}"),
+    ],
 }
 
 
@@ -123,7 +132,8 @@ def write_models(root):
 
 def hashes_of_step(name, step):
     """Hash the shape and the values of each array. The working directory must hold the inputs."""
-    result = run_command("inspect", name, *OVERRIDES[name], "--step", step, "--save", "batch.npz")
+    config = name if name in SHIPPED else "encoder-tiny"  # The earlier quickstart extended it.
+    result = run_command("inspect", config, *OVERRIDES[name], "--step", step, "--save", "batch.npz")
     assert result.status == 0, result.stderr
     with np.load("batch.npz") as arrays:
         return {key: hash_of_array(array) for key, array in arrays.items()}
@@ -143,7 +153,7 @@ def inputs(tmp_path_factory):
 
 
 def test_every_shipped_config_has_recorded_batches():
-    assert {name for name, steps in RECORDED.items() if steps} == SHIPPED
+    assert {name for name, steps in RECORDED.items() if steps} >= SHIPPED
 
 
 @pytest.mark.parametrize("name", RECORDED)

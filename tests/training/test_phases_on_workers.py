@@ -10,12 +10,14 @@ from support.workspace import CONTRASTIVE, DROPOUT, ELECTRA, MODERNBERT
 MASK_RAMP = "objective.mask_prob={from: 0.5, to: 0.2, ratio: 0.75}"
 ROPE = "phases.0.model.config={rope_parameters: {full_attention: {rope_theta: 50}}}"
 MIX = "objective.mask_mix=[{mask_prob: 0.2, share: 0.8}, {mask_prob: 0.6, share: 0.2, weight: 1}]"
+NEIGHBORS = ["model={neighbor_init: true, config: {attention_bias: true}}"]
 VARIANTS = {
     "mlm": [*DROPOUT, MASK_RAMP, "phases.1.objective.mask_prob=0.4"],
     "rtd": [*DROPOUT, *ELECTRA, MASK_RAMP],
     "contrastive": [*DROPOUT, *CONTRASTIVE],
     "modernbert": [*MODERNBERT, MASK_RAMP, ROPE],
     "clm-then-mix": [*MODERNBERT, MIX, "objective.name=clm", "phases.0.objective.name=mlm"],
+    "neighbors": [*MODERNBERT, *NEIGHBORS, "optimizer={name: muon, includes_head: true}"],
     "mix-then-clm": [*DROPOUT, MIX, "phases.1.objective.name=clm", "data.layout=packed"],
 }
 

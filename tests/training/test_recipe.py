@@ -11,7 +11,7 @@ from transformers import AutoModelForMaskedLM, ModernBertForMaskedLM
 from pretrain.config.loader import load_config
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
-from support.workspace import SPECIALS, assert_refused, read_weights, run_command
+from support.workspace import SPECIALS, assert_refused, read_metrics, read_weights, run_command
 
 # Layers, width, peak learning rate and tokens a step of Ettin, whose runs have 2T tokens.
 PUBLISHED = {
@@ -189,6 +189,16 @@ def test_resume_keeps_what_was_derived_although_the_rules_have_changed(workspace
     )
 
 
+def test_phase_can_be_added_at_a_resume(workspace):
+    options = settings(workspace, *SMALL, "schedule.total_steps=10")
+    assert run_command("train", "encoder", *options, "train.steps=2").status == 0
+    phase = "phases=[{start_step: 6, train: {batch_size: 2}}]"
+    assert run_command("train", "encoder", *options, phase, "execution.log_every=1").status == 0
+    rows = read_metrics(workspace.root / "out")[-8:]
+    assert [row["batch_size"] for row in rows] == [4] * 3 + [2] * 5
+    assert ["loss/clm" in row for row in rows] == [True] + [False] * 7
+
+
 def test_named_export_and_checkpoint_are_scored_as_the_run_is(workspace):
     trained = [
         "tokenizer.train.algorithm=bpe",
@@ -217,9 +227,61 @@ def test_named_export_and_checkpoint_are_scored_as_the_run_is(workspace):
         ([*SMALL, "model.config.vocab_size=5000"], "use a smaller vocabulary"),
         ([*SMALL, "model.config.hidden_size=wide"], "model.config.hidden_size: expected"),
         ([*SMALL, "model.init_from=."], "is for a new model"),
-        ([*SMALL, "model={neighbor_init: true, architecture: bert}"], "model.neighbor_init"),
+        (
+            [*SMALL, "model={neighbor_init: true, architecture: bert, size: 1M}"],
+            "model.neighbor_init",
+        ),
     ],
 )
 def test_config_that_the_rules_cannot_serve_is_refused(workspace, overrides, message):
     assert_refused(run_command("train", "encoder", *settings(workspace, *overrides)), message)
     assert not (workspace.root / "out/checkpoints").exists()
+
+
+def is_causal(export):
+    return "is_causal" in json.loads((export / "config.json").read_text())
+
+
+def test_prepared_folder_serves_the_config_that_wrote_it(workspace):
+    options = settings(workspace, *SMALL, "tokenizer.train.algorithm=bpe", "model.size=60k")
+    folder = workspace.root / "prepared"
+    assert run_command("prepare", "encoder", *options, "--out", folder).status == 0
+    result = run_command("train", "encoder", *options, f"data.prepared={folder}")
+    assert result.status == 0, result.stderr
+
+
+def test_run_of_one_step_and_branch_from_the_causal_start_are_bidirectional(workspace):
+    single = settings(workspace, *SMALL, "train.steps=1", name="single")
+    options, branch = settings(workspace, *SMALL), workspace.root / "branch"
+    for words in (single, options):
+        assert run_command("train", "encoder", *words).status == 0
+    flags = ["--step", 3, "--decay-steps", 2, "--into", branch]
+    assert run_command("branch", "encoder", *options, *flags).status == 0
+    assert run_command("train", branch / "decay.yaml").status == 0
+    assert is_causal(workspace.root / "out/checkpoints/step-00000003/model")
+    assert not is_causal(workspace.root / "single/export")
+    assert not is_causal(branch / "export")
+
+
+def test_users_phases_and_schedule_keep_the_causal_start_unless_they_replace_it(workspace):
+    def objectives(*overrides):
+        plan = derived(workspace, *SMALL, *overrides)
+        return "".join(plan.objective_at(step)[0] for step in range(1, 11))
+
+    own = "phases=[{start_step: 8, optimizer: {lr: 1e-4}}]"
+    assert objectives(own, "schedule.name=linear") == "cccmmmmmmm"
+    assert objectives("phases=[]") == "m" * 10
+    assert objectives("phases=[{start_step: 9, objective: {name: clm}}]") == "mmmmmmmmcc"
+
+
+def test_probes_of_step_0_and_the_best_model_do_not_come_from_the_causal_start(workspace):
+    lines = (workspace.root / "train.txt").read_text().splitlines()
+    pairs = [{"sentence_good": a, "sentence_bad": b} for a in lines[:12] for b in lines[12:24]]
+    pairs = [each for each in pairs if len({len(text.split()) for text in each.values()}) == 1]
+    path = workspace.write("pairs.jsonl", "".join(json.dumps(each) + "\n" for each in pairs))
+    options = [*SMALL, f"probes.grammar={{kind: minimal_pairs, test: {path}}}", "optimizer.lr=0"]
+    options.append("execution={eval_every: 1, keep_best: probe/grammar/accuracy}")
+    assert run_command("train", "encoder", *settings(workspace, *options)).status == 0
+    scores = [row["probe/grammar/accuracy"] for row in read_metrics(workspace.root / "out")]
+    assert scores[0] == scores[-1] != scores[1]
+    assert not is_causal(workspace.root / "out/best")
