@@ -133,8 +133,8 @@ def test_the_iteration_is_accurate_at_any_scale_and_under_autocast(shape):
 
 def test_a_feed_forward_matrix_takes_two_thirds_of_the_plain_iterations_flops():
     with FlopCounterMode(display=False) as counter:
-        orthogonalize(torch.ones(1, 128, 32, device="meta"))
-    plain = 5 * 2 * (2 * 32 * 32 * 128 + 32**3)
+        orthogonalize(torch.ones(2, 128, 32))
+    plain = 2 * 5 * 2 * (2 * 32 * 32 * 128 + 32**3)
     assert counter.get_total_flops() == plain * 2 // 3
 
 
