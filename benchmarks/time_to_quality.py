@@ -24,6 +24,7 @@ from pretrain.config import scaling
 
 BASELINE = str(Path(__file__).with_name("time_to_quality_baseline.yaml"))
 TOKENS_PER_PARAMETER = 1.5  # The baseline's.
+LONGER_SHARES = (0.4, 0.5, 0.7, 1.0)  # Of those tokens, for a recipe that a third is too few for.
 RATE_FACTOR = 1.5
 MOST_RATES = 12
 MOST_PARAMETERS = 1.05  # The recipe's parameters, as a multiple of the baseline's.
@@ -102,9 +103,9 @@ def compare_at(name: str, arguments: argparse.Namespace, pool: ThreadPoolExecuto
         runs = [run_of(arguments, "encoder", [*settings, f"seed={seed}"]) for seed in seeds]
         return Row(name, "`encoder`", round(share * tokens), runs)
 
-    recipes = [recipe(1 / 3, seeds), *(recipe(share, seeds[:1]) for share in arguments.also)]
+    third = recipe(1 / 3, seeds)
     first = [baseline(0, _rate(size.first_rate, power)) for power in (0, 1, -1)]
-    list(pool.map(Run.score, [*first, *(run for row in recipes for run in row.runs)]))
+    list(pool.map(Run.score, [*first, *third.runs]))
     losses = tune_rate(lambda rate: baseline(0, rate).score().loss, size.first_rate)
     tried = ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in losses.items())
     print(f"The baseline's loss at {name}, by learning rate: {tried}.", flush=True)
@@ -112,12 +113,16 @@ def compare_at(name: str, arguments: argparse.Namespace, pool: ThreadPoolExecuto
     rows = [
         Row(name, "untrained", 0, [baseline(0, 0, "train.steps=1")]),
         Row(name, "AdamW", tokens, [baseline(seed, best) for seed in seeds]),
-        *recipes,
+        third,
     ]
     list(pool.map(Run.score, [run for row in rows for run in row.runs]))
     for row in rows:
         row.losses = [run.score().loss for run in row.runs]
         check_comparable(rows[1].runs[0].score(), row.runs[0].score())
+    for share in LONGER_SHARES:
+        if mean(rows[-1].losses) > mean(rows[1].losses):
+            rows.append(longer := recipe(share, seeds[:1]))
+            longer.losses = [longer.runs[0].score().loss]
     if arguments.tasks:
         tasks = arguments.tasks.resolve()
         found = [pool.map(lambda run: run.downstream(tasks), row.runs) for row in rows[:3]]
@@ -126,7 +131,7 @@ def compare_at(name: str, arguments: argparse.Namespace, pool: ThreadPoolExecuto
     for row in rows[1:3] if arguments.time else ():
         rows_of_recipe = scaling.batch_size(row.tokens, ROW_LENGTH)
         shorter = [f"train.tokens={round(size.timed_share * row.tokens)}"]
-        shorter += [f"train.batch_size={rows_of_recipe}"] * (row in recipes)
+        shorter += [f"train.batch_size={rows_of_recipe}"] * (row is third)
         row.seconds = row.runs[0].seconds(size.timed_share, *shorter)
     return rows
 
@@ -187,7 +192,6 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     add = parser.add_argument
     add("--sizes", nargs="+", choices=SIZES, default=["1M", "4M", "12M"])
-    add("--also", nargs="+", type=float, default=[], help="further shares of the baseline's tokens")
     add("--tasks", type=Path, help="the folder of the downstream tasks")
     add("--time", action="store_true", help="also time a run of each kind on one core")
     add("--plot", type=Path, help="the file for a plot of the loss by tokens and by time")
