@@ -68,4 +68,4 @@ def _best_width(size: int, token_count: int, ratio: float, given: dict[str, Any]
     divisible = [
         width for width in WIDTHS if width % (2 * given.get("num_attention_heads", 1)) == 0
     ]
-    return min(divisible or WIDTHS, key=misfit)
+    return int(min(divisible or WIDTHS, key=misfit))
