@@ -39,10 +39,15 @@ def _trainer(group, config_file, overrides):
     return Trainer(plan_run(load_config(config_file, overrides)), group, prefetch=False)
 
 
+def _linear_flops(rows_shape, weight_shape, *_, **__):
+    return 2 * rows_shape[0] * rows_shape[1] * weight_shape[0]
+
+
 def optimizer_flops(group, config_file, overrides):
     trainer = _trainer(group, config_file, overrides)
     trainer.begin_step()
-    with FlopCounterMode(display=False) as counter:
+    onednn = {torch.ops.mkldnn._linear_pointwise: _linear_flops}  # The counter does not know it.
+    with FlopCounterMode(display=False, custom_mapping=onednn) as counter:
         trainer.apply_update()
     return counter.get_total_flops()
 
