@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 AIM = 0.95  # The share of the budget that the run should take.
 EVALUATION_SHARE = 0.1  # Unless the user has set their interval, evaluations get no more than this.
-TOKENS_PER_PARAMETER = 100
+TOKENS_PER_PARAMETER = 100  # Five times what suits a decoder. It has not been measured here.
 SMALLEST_SIZE, LARGEST_FIRST_SIZE, LARGEST_SIZE = 1_000_000, 100_000_000, 1_000_000_000
 NARROWEST_WIDTH = 128  # A chosen size has room for embeddings of about this width.
 BYTES_PER_PARAMETER = 40  # Weights, gradients and moments take 16, and activations the rest.
