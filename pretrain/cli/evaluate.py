@@ -301,10 +301,8 @@ def load_model(
         _check_same_objective(config, checkpoint)
     elif is_named:
         # It is scored as the run's export would be, and need not suit the run's earlier objectives.
-        name = [*config.objective_names().values()][-1]
-        config = _without_vocabulary_changes(config).with_values({"objective.name": name})
-        phases = [each for each in config.phases if "name" not in each.changes("objective")]
-        config = config.with_values({"phases": phases})
+        config = config.with_values({"objective.name": config.last_objective})
+        config = _without_vocabulary_changes(config).without_objective_phases()
     # The run's own evaluation of these weights had the model's fields and the rows of their step.
     if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
         stored, length = run.config, run.config.after(run.step).data.max_length

@@ -481,6 +481,14 @@ class Config(Section):
         names = {f"phases.{number}.objective.name": name for number, name in later if name}
         return {"objective.name": self.objective.name} | names
 
+    @property
+    def last_objective(self) -> str:
+        return [*self.objective_names().values()][-1]
+
+    def without_objective_phases(self) -> Config:
+        phases = [each for each in self.phases if "name" not in each.changes("objective")]
+        return self.with_values({"phases": phases})
+
     def begun_phases(self, step: float) -> dict[int, Phase]:
         """The phases that have begun by `step`, by their number, in the order of the run.
 

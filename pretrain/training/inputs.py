@@ -154,7 +154,7 @@ class RunInputs:
             load_unexported(objective, self.weights.folder)
             objective.switch_to(self.weights.config.after(self.weights.state.step).objective.name)
         else:  # A model is scored as the run's export would be. A trainer follows its own steps.
-            objective.switch_to(list(self.config.objective_names().values())[-1])
+            objective.switch_to(self.config.last_objective)
         objective.to(self.source.dtype).finish_building(self.tokenizer)
         stored = self.weights.state.digests if self.weights else {}
         for key, digest in objective.frozen_digests.items():

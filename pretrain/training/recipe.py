@@ -73,8 +73,7 @@ def with_training_settings(config: Config, tokens: float, row_tokens: float, wid
     schedule, step_tokens = config.schedule, final_value(config.train.batch_size) * row_tokens
     steps = schedule.total_steps or config.train.steps or max(1, tokens / step_tokens)
     if steps == 1:  # The only step must not be spent on a causal start.
-        phases = [each for each in config.phases if "name" not in each.changes("objective")]
-        config = config.with_values({"phases": phases})
+        config = config.without_objective_phases()
     settings = scaling.optimizer_settings(width, steps, config.optimizer.name == "muon")
     values = {f"optimizer.{key}": value for key, value in settings.items()}
     if schedule.warmup_steps is None and schedule.warmup_tokens is None:
