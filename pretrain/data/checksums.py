@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # Shards, indexes and prepared folders share this number. From format 2 on, they have checksums.
 FORMAT_VERSION = 2
+# Only a shard with texts or scores has this format, and a prepared folder that holds such a shard.
+NEWEST_FORMAT = 3
 # Every name in the cache depends on this. Raise it when the same files would give other tokens.
 CACHE_VERSION = 5
 MAX_HEADER_BYTES = 1 << 28
@@ -43,8 +45,8 @@ def cache_entry(parent: Path, identity: object) -> Path:
     return parent / value_digest([CACHE_VERSION, identity])
 
 
-def write_header(path: Path, fields: Header) -> None:
-    fields = fields | {"format_version": FORMAT_VERSION}
+def write_header(path: Path, fields: Header, version: int = FORMAT_VERSION) -> None:
+    fields = fields | {"format_version": version}
     path.write_text(json.dumps(fields | {"checksum": value_digest(fields)}, indent=1))
 
 
@@ -63,9 +65,9 @@ def read_header(
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int) or version < 1:
         raise DamagedDataError(f"{path} is damaged (it has no format version)")
-    if version > FORMAT_VERSION:
+    if version > NEWEST_FORMAT:
         raise DamagedDataError(
-            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"{path} has format {version}, and this release reads up to {NEWEST_FORMAT}. "
             "Upgrade horovod-pretrain, unless the file is damaged"
         )
     checksum = fields.pop("checksum", None)

@@ -172,7 +172,7 @@ def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: P
     places = shard.places.read(0, len(documents)) if shard.places else np.zeros_like(documents)
     counts = Counter({name: n for name, n in shard.counts.items() if name not in _RECOUNTED})
     with ExitStack() as stack:
-        writer = ShardWriter(folder, stack, tokenizer, counts)
+        writer = ShardWriter(folder, stack, tokenizer, counts, bool(shard.texts))
         for _, group in groupby(kept.tolist(), key=lambda line: bounds[line, 0] // AT_ONCE):
             starts, ends = bounds[some := list(group)].T
             chosen = np.repeat(starts - starts[0], ends - starts) + positions_in_groups(
@@ -181,7 +181,10 @@ def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: P
             tokens, flags = (
                 read(starts[0], ends[-1]) for read in (shard.tokens, shard.word_starts)
             )
-            fragments = [Fragment("", line, documents[line], places[line]) for line in some]
+            fragments = [
+                Fragment(shard.text_of(n) if shard.texts else "", n, documents[n], places[n])
+                for n in some
+            ]
             writer.add(fragments, Encoded(tokens[chosen], flags[chosen], ends - starts))
         if others := shard.other_positives:
             writer.add_other_positives(others.read(0, others.length)[np.unique(documents[kept])])

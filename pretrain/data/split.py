@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pretrain.config.corpora import later_corpora
 from pretrain.config.phases import Phase
@@ -40,6 +40,14 @@ log = logging.getLogger(__name__)
 FILES_SAMPLED = 8
 
 
+class Mode(NamedTuple):
+    """How an objective has its files read and stored."""
+
+    as_pairs: bool
+    rows_span_lines: bool = False
+    with_texts: bool = False
+
+
 class RunData:
     """What the splits of one run share: the prepared folder, and the corpora that are open."""
 
@@ -54,7 +62,7 @@ class RunData:
         # This maps the key of each corpus opened so far to its reading settings and its shards.
         self.opened: dict[str, tuple[dict[str, Any], list[Shard]]] = {}
         # For each way to read them, this has the held-out corpora without copies, by key.
-        self._held_out: dict[tuple[bool, bool], dict[str, list[Shard]]] = {}
+        self._held_out: dict[Mode, dict[str, list[Shard]]] = {}
         # Each entry keeps the settings whose id is in its key, so that the id stays theirs.
         self._holds_pairs: dict[tuple[str, int], tuple[bool, DataConfig]] = {}
 
@@ -156,25 +164,27 @@ class RunData:
             return [(g, (c.weight or 0) / total) for g, c in zip(groups, corpora, strict=True)]
         return [([file for group in groups for file in group], 1.0)]
 
-    def _check_fraction(self, as_pairs: bool) -> None:
+    def _check_fraction(self, as_pairs: bool, with_texts: bool = False) -> None:
         """Tokenizing takes long, so a fraction that holds nothing out is refused before it."""
         if isinstance(self.data.eval, float) and not self.opened:
             corpora = self.corpora("eval", self.data).values()
             files = [file for corpus in corpora for file in corpus.recognized_files()]
-            as_read = (replace(file, is_pairs=as_pairs and file.has_fields) for file in files)
+            as_read = (
+                replace(file, is_pairs=as_pairs and file.has_fields, with_texts=with_texts)
+                for file in files
+            )
             if not any(has_text(file, cache_dir(self.data)) for file in as_read):
                 raise _no_documents(self.data.eval, "data.eval", files)
 
-    def held_out(
-        self, split: "Split", as_pairs: bool, rows_span_lines: bool
-    ) -> dict[str, list[Shard]]:
+    def held_out(self, split: "Split", mode: Mode) -> dict[str, list[Shard]]:
         """The shards of each held-out corpus. One pass over the training text serves them all."""
-        if (mode := (as_pairs, rows_span_lines)) not in self._held_out:
+        if mode not in self._held_out:
             corpora = self.corpora("eval", split.data).values()
-            groups = {c.key: self.shards(c, split.tokenizer, *mode) for c in corpora}
+            groups = {c.key: self.shards(c, split.tokenizer, mode) for c in corpora}
             if split.data.eval_copies == "remove":
                 shards = [shard for group in groups.values() for shard in group]
-                left = iter(without_copies(shards, self._trained_on(split), split.tokenizer, *mode))
+                trained, rules = self._trained_on(split), (mode.as_pairs, mode.rows_span_lines)
+                left = iter(without_copies(shards, trained, split.tokenizer, *rules))
                 before, groups = groups, {k: [next(left) for _ in g] for k, g in groups.items()}
                 _report_copies(before, groups, isinstance(split.data.eval, float))
             self._held_out[mode] = groups
@@ -194,18 +204,17 @@ class RunData:
                 trained = split.build(replace(split, name="train", data=data, only=None))
                 yield from trained.corpus.shards
 
-    def shards(
-        self, corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
-    ) -> list[Shard]:
+    def shards(self, corpus: CorpusFiles, tokenizer: Tokenizer, mode: Mode) -> list[Shard]:
         """Open a corpus, unless it is open already with the same settings."""
         # A prepared folder stores these, so their names are part of its format.
         settings = {
             "files": list(map(portable_path, corpus.patterns)),
             **corpus.options.model_dump(mode="json"),
             "held-out fraction": corpus.hold_out and corpus.hold_out.fraction,
-            "pairs": as_pairs,
-            "a row a line": not rows_span_lines,
+            "pairs": mode.as_pairs,
+            "a row a line": not mode.rows_span_lines,
             "special_tokens": "token" if tokenizer.reads_special_tokens else None,
+            **({"texts": True} if mode.with_texts else {}),
         }
         if corpus.key not in self.opened or self.opened[corpus.key][0] != settings:
             if self.prepared:
@@ -213,8 +222,8 @@ class RunData:
                 shards = self.prepared.shards(corpus.key, settings)
                 self.prepared.note_if_changed(corpus)
             else:
-                self._check_fraction(as_pairs)
-                shards = _tokenize(corpus, tokenizer, as_pairs, rows_span_lines)
+                self._check_fraction(mode.as_pairs, mode.with_texts)
+                shards = _tokenize(corpus, tokenizer, mode)
             for shard in shards:
                 shard.corpus_key = corpus.key
             _check_has_text(corpus, shards)
@@ -240,13 +249,19 @@ class Split:
     def corpora(self) -> list[CorpusFiles]:
         return list(self._run_data.corpora(self.name, self.data, self.only).values())
 
-    def corpus(self, as_pairs: bool = False, rows_span_lines: bool = False) -> Corpus:
-        """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs."""
-        run_data, mode = self._run_data, (as_pairs, rows_span_lines)
+    def corpus(
+        self, as_pairs: bool = False, rows_span_lines: bool = False, with_texts: bool = False
+    ) -> Corpus:
+        """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs.
+
+        `with_texts` is for rows of one line. It makes `Shard.text_of` work, and reads each text of
+        a pair as a line.
+        """
+        run_data, mode = self._run_data, Mode(as_pairs, rows_span_lines, with_texts)
         groups = [
-            run_data.held_out(self, *mode)[corpus.key]
+            run_data.held_out(self, mode)[corpus.key]
             if self.name == "eval"
-            else run_data.shards(corpus, self.tokenizer, *mode)
+            else run_data.shards(corpus, self.tokenizer, mode)
             for corpus in self.corpora()
         ]
         shards = [shard for group in groups for shard in group]
@@ -272,14 +287,19 @@ class Split:
         return SegmentPairs(*layout, sentence_task)
 
 
-def _tokenize(
-    corpus: CorpusFiles, tokenizer: Tokenizer, as_pairs: bool, rows_span_lines: bool
-) -> list[Shard]:
+def _tokenize(corpus: CorpusFiles, tokenizer: Tokenizer, mode: Mode) -> list[Shard]:
+    as_pairs, rows_span_lines, with_texts = mode
     # A vocabulary such as ProtBert's knows a residue only as a word of its own.
     joined, spaced = (each.ids for each in tokenizer.encode_batch(["ACGT", "A C G T"]))
     spaces = tokenizer.unknown_id in joined and tokenizer.unknown_id not in spaced
     files = [
-        replace(file, is_pairs=as_pairs, joins_lines=not rows_span_lines, spaces_letters=spaces)
+        replace(
+            file,
+            is_pairs=as_pairs,
+            joins_lines=not rows_span_lines,
+            spaces_letters=spaces,
+            with_texts=with_texts,
+        )
         for file in corpus.recognized_files()
     ]
     if as_pairs and (plain := next((f for f in files if not f.has_fields), None)):

@@ -248,8 +248,8 @@ def test_prepared_data_moves_and_trains_without_text_tokenizer_or_cache(workspac
         assert_refused(workspace.run("train", *options, change), fragment)
     os.truncate(next(moved.glob("shards/*/lines.bin")), 8)
     assert_refused(workspace.run("train", *options), "Copy the folder again")
-    (moved / "prepared.json").write_text('{"format_version": 3}')
-    assert_refused(workspace.run("train", *options), "has format 3")
+    (moved / "prepared.json").write_text('{"format_version": 4}')
+    assert_refused(workspace.run("train", *options), "has format 4")
 
 
 @pytest.mark.slow

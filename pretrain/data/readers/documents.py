@@ -28,6 +28,7 @@ from pretrain.data.readers.fragments import (
     select_split,
 )
 from pretrain.data.readers.input_file import BAD_BYTE, InputFile, Place, Reader, Record
+from pretrain.data.readers.pair_layouts import each_text, has_several_texts
 from pretrain.data.readers.pairs import read_pairs
 from pretrain.errors import InputError
 
@@ -104,7 +105,8 @@ def _plain_chunks(reader: Reader) -> Iterator[Chunk]:
 
 
 def _record_chunks(reader: Reader) -> Iterator[Chunk]:
-    sample, records = peek_records(read_records(reader))
+    takes_all = reader.file.with_texts and has_several_texts(reader.file)
+    sample, records = peek_records(each_text(reader) if takes_all else read_records(reader))
     names = _choose_fields(sample, reader)
     del sample
     rule, keeps_newlines = reader.options.document, reader.file.keeps_newlines

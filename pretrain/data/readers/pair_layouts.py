@@ -172,6 +172,29 @@ def holds_pairs(file: InputFile) -> bool:
     return bool(first_present(["anchor", "positive"], layout.columns) or layout.pair_fields())
 
 
+def has_several_texts(file: InputFile) -> bool:
+    """Whether the records are pairs, or have several fields of text and none is the obvious one."""
+    if file.options.text_field or not file.has_fields:
+        return False
+    layout = _layout_of(file)
+    is_unclear = len(layout.texts) > 1 and not first_present(["text"], layout.columns)
+    return bool(layout.texts) and (is_unclear or bool(layout.pair_fields()))
+
+
+def each_text(reader: Reader) -> Iterator[Record]:
+    """A record for each distinct text of each of the file's records, whatever its role."""
+    pairs_reader = Reader(replace(reader.file, is_pairs=True), reader.is_quiet)
+    pairs_reader.counts = reader.counts
+    layout = Layout(pairs_reader)
+    for place, fields in layout.records:
+        items = [fields]
+        if isinstance(fields, dict):
+            values = map(layout.opened(fields).get, layout.texts)
+            items = [item for value in values for item in items_of(value, layout.is_table)]
+        for item in {str(item): item for item in items}.values():
+            yield Record(place, {"text": item})
+
+
 def check_is_plain_text(file: InputFile) -> None:
     """Refuse a file that was not recognized as pairs, but could hold some."""
     if not file.has_fields and not file.options.format:

@@ -22,6 +22,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.checksums import (
+    FORMAT_VERSION,
     DamagedDataError,
     Header,
     check_digests,
@@ -150,7 +151,12 @@ def save_prepared(
             "digests": {f"tokenizer/{name}": digest for name, digest in tokenizer_digests.items()},
             "shard_digests": {shard.folder.name: shard.digest for shard in all_shards},
         }
-        write_header(folder / MANIFEST, manifest)
+        version = max(_version_of_copy(shard.arrays) for shard in all_shards)
+        write_header(folder / MANIFEST, manifest, version)
+
+
+def _version_of_copy(arrays: ArrayFolder) -> int:
+    return max(FORMAT_VERSION, int(arrays.header["format_version"]))
 
 
 def _copy_once(arrays: ArrayFolder, target: Path, header_name: str) -> None:
@@ -161,7 +167,7 @@ def _copy_once(arrays: ArrayFolder, target: Path, header_name: str) -> None:
         with (target / name).open("wb") as file:
             file.writelines(arrays.scan(name))
     write_checksums(target, target, list(arrays.sizes), arrays.digest)
-    write_header(target / header_name, arrays.header)
+    write_header(target / header_name, arrays.header, _version_of_copy(arrays))
 
 
 class PreparedFolder:
@@ -240,6 +246,10 @@ class PreparedFolder:
         names = corpora[key]["shards"]
         with self._refusing_damage():
             shards = list(map(self._open_shard, names, sample_sizes(len(names))))
+        if settings.get("texts") and not all(shard.texts for shard in shards):
+            raise self._error(
+                f"has only the tokens of {key}, and this objective needs its texts too. {_REMEDY}"
+            )
         # A release that read no labels took every labelled pair as a match.
         had_labels = any(shard.field_roles and shard.field_roles.labels for shard in shards)
         implied = {"match_labels": ["all"] if had_labels else settings["match_labels"]}

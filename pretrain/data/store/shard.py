@@ -8,6 +8,8 @@ A shard is a folder of flat little-endian arrays:
     documents.bin     int64: the number of lines up to the end of each document
     places.bin        int64: where in the file each line was read, as the number of a `Place`
     positives.bin     int64: each pair's positives after its first; only if any pair has several
+    texts.bin         the UTF-8 text of every line; only if the objective asks for the texts
+    text_starts.bin   int64: where each line starts in texts.bin
     checksums.bin     a checksum of each block of those arrays, as `arrays.py` describes
     shard.json        format version, token type, counts, a digest of the arrays, and for a file
                       of pairs what became of its fields
@@ -15,7 +17,7 @@ A shard is a folder of flat little-endian arrays:
 Nothing in it depends on the row length, so one shard serves every run. The places are optional and
 outside the digest, because the same text in another layout on disk is still the same corpus.
 Format 1 has the same digest, but no places and no checksums. Its checksums are computed once, and
-kept in the cache.
+kept in the cache. A shard with texts has format 3, and any other has format 2.
 """
 
 import copy
@@ -43,6 +45,7 @@ HEADER_FILE = "shard.json"
 ARRAY_FILES = ("tokens.bin", "word_starts.bin", "lines.bin", "documents.bin")
 PLACES_FILE = "places.bin"
 POSITIVES_FILE = "positives.bin"
+TEXTS_FILE, TEXT_STARTS_FILE = TEXT_FILES = ("texts.bin", "text_starts.bin")
 Size = Annotated[int, Field(ge=0, lt=2**60)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -56,7 +59,7 @@ class _Header(BaseModel):
 
 
 def digest_of_arrays(folder: Path) -> str:
-    optional = [POSITIVES_FILE] * (folder / POSITIVES_FILE).exists()
+    optional = [name for name in (POSITIVES_FILE, *TEXT_FILES) if (folder / name).exists()]
     return value_digest([file_digest(folder / name) for name in (*ARRAY_FILES, *optional)])
 
 
@@ -73,6 +76,8 @@ def _read_header(folder: Path) -> Header:
         expected[PLACES_FILE] = 8 * lines
     if header["counts"].get("other_positives"):
         expected[POSITIVES_FILE] = 8 * documents
+    if TEXTS_FILE in header["sizes"]:
+        expected |= {TEXTS_FILE: header["sizes"][TEXTS_FILE], TEXT_STARTS_FILE: 8 * lines}
     are_ordered = tokens >= lines >= documents >= min(1, tokens)
     if header["sizes"] != expected or not are_ordered:
         raise DamagedDataError(f"{folder / HEADER_FILE} is damaged (its counts and sizes disagree)")
@@ -124,10 +129,10 @@ class Shard:
         self._word_starts = Array(self.arrays, "word_starts.bin", "u1")
         self.line_bounds = Array(self.arrays, "lines.bin", "<i8")  # Starts and ends alternate.
         self.document_array = Array(self.arrays, "documents.bin", "<i8")
-        has_places = PLACES_FILE in self.arrays.sizes
-        self.places = Array(self.arrays, PLACES_FILE, "<i8") if has_places else None
-        has_positives = POSITIVES_FILE in self.arrays.sizes
-        self.other_positives = Array(self.arrays, POSITIVES_FILE, "<i8") if has_positives else None
+        self.places = self._optional(PLACES_FILE, "<i8")
+        self.other_positives = self._optional(POSITIVES_FILE, "<i8")
+        self.texts = self._optional(TEXTS_FILE, "u1")
+        self._text_starts = self._optional(TEXT_STARTS_FILE, "<i8")
         roles = header.get("field_roles")
         self.field_roles = FieldRoles.model_validate(roles) if roles else None
         # A shard is stored under its content, so whoever opens it says what it stands for.
@@ -136,6 +141,9 @@ class Shard:
         self.length = self.token_array.length
         self.indexes: dict[str, ArrayFolder] = {}  # These have been opened so far, by name.
         self.shipped_indexes: Collection[str] = ()  # These are part of its prepared folder.
+
+    def _optional(self, name: str, dtype: str) -> Array | None:
+        return Array(self.arrays, name, dtype) if name in self.arrays.sizes else None
 
     def of_file(self, name: str | None) -> "Shard":
         """Files with the same content share their arrays and indexes, and differ in this name."""
@@ -149,6 +157,14 @@ class Shard:
     def line_at(self, position: int) -> int:
         """The last line that starts at or before `position`."""
         return (self.line_bounds.count_up_to(position) - 1) // 2
+
+    def text_of(self, line: int) -> str:
+        """The text that a line's tokens were made from."""
+        texts, starts = self.texts, self._text_starts
+        if not (texts and starts):
+            raise ValueError("This shard has no texts. Open its corpus with with_texts=True.")
+        start, end, *_ = *starts.read(line, min(line + 2, starts.length)).tolist(), texts.length
+        return texts.read(start, end).tobytes().decode(errors="replace")
 
     def tokens(self, start: int, end: int) -> NDArray[np.int64]:
         return self.token_array.read(start, min(end, self.length)).astype(np.int64)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.data.checksums import write_header
+from pretrain.data.checksums import FORMAT_VERSION, NEWEST_FORMAT, write_header
 from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.fragments import Fragment
 from pretrain.data.readers.input_file import InputFile, Place, Reader
@@ -24,6 +24,9 @@ from pretrain.data.store.shard import (
     HEADER_FILE,
     PLACES_FILE,
     POSITIVES_FILE,
+    TEXT_FILES,
+    TEXT_STARTS_FILE,
+    TEXTS_FILE,
     digest_of_arrays,
 )
 from pretrain.data.tokenizer.base import Encoded, Tokenizer
@@ -55,7 +58,7 @@ def write_shard(
     if file.format == "fasta":
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
-        writer = ShardWriter(folder, stack, tokenizer, counts)
+        writer = ShardWriter(folder, stack, tokenizer, counts, file.with_texts)
         coverage = CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
@@ -201,10 +204,17 @@ class ShardWriter:
     """A line or document is closed when the next one begins, or by `finish`."""
 
     def __init__(
-        self, folder: Path, stack: ExitStack, tokenizer: Tokenizer, counts: Counter[str]
+        self,
+        folder: Path,
+        stack: ExitStack,
+        tokenizer: Tokenizer,
+        counts: Counter[str],
+        with_texts: bool,
     ) -> None:
         self.folder = folder
-        names = (*ARRAY_FILES, PLACES_FILE, POSITIVES_FILE)
+        extras = TEXT_FILES * with_texts
+        self.version = NEWEST_FORMAT if extras else FORMAT_VERSION
+        names = (*ARRAY_FILES, PLACES_FILE, POSITIVES_FILE, *extras)
         self.files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         self.token_type = "<u2" if tokenizer.vocabulary.size <= 1 << 16 else "<u4"
         self.sep_id = tokenizer.vocabulary.sep_id
@@ -214,8 +224,11 @@ class ShardWriter:
         self.pending_bits: NDArray[np.bool_] = np.empty(0, bool)
         self.last_line = self.last_document = -1  # They follow the last fragment that had a token.
         self.last_line_seen, self.lines_seen = -1, 0
+        self.pending_text = ""  # This is the start of a line that has had no token yet.
 
     def add(self, fragments: Sequence[Fragment], encoded: Encoded) -> None:
+        if TEXTS_FILE in self.files:
+            self._add_texts(fragments, encoded.lengths.tolist())
         lines = np.array([fragment.line_number for fragment in fragments])
         documents = np.array([fragment.document_number for fragment in fragments])
         self.lines_seen += int(np.count_nonzero(np.diff(lines, prepend=self.last_line_seen)))
@@ -249,6 +262,21 @@ class ShardWriter:
             unknown_tokens=int(np.count_nonzero(encoded.tokens == self.unknown_id)),
         )
         self.last_line, self.last_document = lines[-1], documents[-1]
+
+    def _add_texts(self, fragments: Sequence[Fragment], lengths: Sequence[int]) -> None:
+        texts, seen, kept = self.files[TEXTS_FILE], self.last_line_seen, self.last_line
+        starts = []
+        for fragment, length in zip(fragments, lengths, strict=True):
+            line = fragment.line_number
+            self.pending_text = (self.pending_text if line == seen else "") + fragment.text
+            seen = line
+            if length and line != kept:
+                starts.append(texts.tell())
+                kept = line
+            if line == kept:
+                texts.write(self.pending_text.encode())
+                self.pending_text = ""
+        self._write(TEXT_STARTS_FILE, starts, "<i8")
 
     def add_positives(self, fragments: Sequence[Fragment]) -> None:
         """A batch has whole pairs, and each of their texts has a token."""
@@ -296,4 +324,4 @@ class ShardWriter:
         }
         if field_roles:
             header["field_roles"] = field_roles
-        write_header(self.folder / HEADER_FILE, header)
+        write_header(self.folder / HEADER_FILE, header, self.version)
