@@ -73,7 +73,7 @@ class Probes(Callback):
         trainer.objective.switch_to(self.plan.objective_at(self.step))
         if self.step == 0:
             self.state.at_step_0 = scores_by_digest(probes, scores)
-        return scores | step_0_metrics(probes, self.state.at_step_0)
+        return scores | metrics_of_tasks(probes, self.state.at_step_0, STEP_0_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -195,10 +195,12 @@ def scores_by_digest(probes: Mapping[str, Probe], metrics: Mapping[str, float]) 
     }
 
 
-def step_0_metrics(probes: Mapping[str, Probe], at_step_0: ScoresByDigest) -> dict[str, float]:
+def metrics_of_tasks(
+    probes: Mapping[str, Probe], scores: ScoresByDigest, prefix: str
+) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, probe in probes.items():
-        metrics |= _named(STEP_0_PREFIX, name, at_step_0.get(probe.digest, {}))
+        metrics |= _named(prefix, name, scores.get(probe.digest, {}))
     return metrics
 
 
@@ -208,5 +210,6 @@ def _named(prefix: str, probe_name: str, scores: Mapping[str, float]) -> dict[st
 
 def stored_step_0_metrics(probes: Mapping[str, Probe], state: State) -> dict[str, float]:
     with suppress(ValueError):
-        return step_0_metrics(probes, Probes.State(**state.callbacks.get("probes", {})).at_step_0)
+        scores = Probes.State(**state.callbacks.get("probes", {})).at_step_0
+        return metrics_of_tasks(probes, scores, STEP_0_PREFIX)
     return {}

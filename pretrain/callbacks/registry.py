@@ -11,6 +11,7 @@ from pretrain.callbacks.progress import Progress
 from pretrain.callbacks.selection import BestModel, EarlyStopping
 from pretrain.callbacks.spikes import SpikeWarning
 from pretrain.callbacks.step_metrics import NormsByLayer, Window
+from pretrain.callbacks.teacher import Teacher
 from pretrain.callbacks.trackers.processes import Trackers
 
 # A checkpoint stores each callback's state under its name. The order only arranges the output.
@@ -24,6 +25,7 @@ CALLBACKS: dict[str, type[Callback]] = {
     "probes": Probes,
     "early_stopping": EarlyStopping,
     "samples": Samples,
+    "teacher": Teacher,
     "overview": Overview,
     "best_model": BestModel,
     "json_log": JsonLog,

@@ -14,7 +14,14 @@ from pretrain.config.values import Count, FilePatterns, Integer, OneOrMore, Sect
 METRIC_PREFIX = "probe/"
 # The baselines of a score have its name, with one of these in place of its prefix.
 STEP_0_PREFIX, CHANCE_PREFIX, BASELINE_PREFIX = "probe_step_0/", "probe_chance/", "probe_baseline/"
-BASELINES = {"step 0": STEP_0_PREFIX, "chance": CHANCE_PREFIX, "no network": BASELINE_PREFIX}
+TEACHER_PREFIX = "probe_teacher/"
+BASELINES = {
+    "teacher": TEACHER_PREFIX,
+    "step 0": STEP_0_PREFIX,
+    "chance": CHANCE_PREFIX,
+    "no network": BASELINE_PREFIX,
+}
+OF_TEACHER = "_of_teacher"  # A teacher's held-out metric has the student's name, and then this.
 
 
 def _two_fields(value: object) -> object:

@@ -12,6 +12,7 @@ from pretrain.config import optimizers
 from pretrain.config.values import Section
 from pretrain.errors import did_you_mean
 from pretrain.objectives.contrastive.options import ContrastiveOptions
+from pretrain.objectives.distillation.options import DistillEmbeddingsOptions, DistillMlmOptions
 from pretrain.objectives.mlm.options import ClmOptions, MlmOptions
 from pretrain.objectives.options import ClassificationOptions, RegressionOptions, TaggingOptions
 from pretrain.objectives.rtd.options import RtdOptions
@@ -57,6 +58,11 @@ OBJECTIVES: dict[str, tuple[type[Section] | None, str]] = {
     "clm": (ClmOptions, "pretrain.objectives.mlm.objective:MaskedLanguageModel"),
     "rtd": (RtdOptions, "pretrain.objectives.rtd.objective:ReplacedTokenDetection"),
     "contrastive": (ContrastiveOptions, "pretrain.objectives.contrastive.objective:Contrastive"),
+    "distill_mlm": (DistillMlmOptions, "pretrain.objectives.distillation.masked:DistillMlm"),
+    "distill_embeddings": (
+        DistillEmbeddingsOptions,
+        "pretrain.objectives.distillation.embeddings:DistillEmbeddings",
+    ),
     "classification": (ClassificationOptions, "pretrain.objectives.classification:Classification"),
     "regression": (RegressionOptions, "pretrain.objectives.regression:Regression"),
     "tagging": (TaggingOptions, "pretrain.objectives.tagging:Tagging"),

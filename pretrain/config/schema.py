@@ -413,14 +413,19 @@ class Config(Section):
                 "with train.early_stopping, it is not known in advance which steps are the last. "
                 "Remove one of the two keys, or use optimizer.averaging.ema_decay.",
             )
-        return self
+        return self._with_tokenizer()
 
-    def _check_model_combinations(self) -> None:
-        has_tokenizer = self.tokenizer.source or self.tokenizer.train
-        if not (has_tokenizer or self.model.init_from):
+    def _with_tokenizer(self) -> Config:
+        if self.tokenizer.source or self.tokenizer.train or self.model.init_from:
+            return self
+        if not (source := self.objective.default_tokenizer()):
             raise SettingError(
                 "tokenizer", "none is given. Set tokenizer.source or tokenizer.train.vocab_size."
             )
+        return self.with_values({"tokenizer.source": source})
+
+    def _check_model_combinations(self) -> None:
+        has_tokenizer = self.tokenizer.source or self.tokenizer.train
         if self.model.new_vocabulary and not has_tokenizer:
             raise SettingError(
                 "model.new_vocabulary",

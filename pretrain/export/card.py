@@ -15,6 +15,7 @@ from pretrain.checkpoint.store import Weights
 from pretrain.config.keys import shareable
 from pretrain.config.probes import BASELINES, METRIC_PREFIX
 from pretrain.errors import InputError, first_line
+from pretrain.export.comparison import Comparison
 from pretrain.files import value_digest, write_atomically
 from pretrain.models.architectures.registry import ARCHITECTURES
 from pretrain.models.sentence_folder import MODULES_FILE
@@ -44,7 +45,7 @@ def write_model_card(folder: Path, weights: Weights) -> None:
     history = _logged_history(weights.output_dir, weights.state)
     sections = _history_sections(history, weights.state.held_out, _write_curves(folder, history))
     code = loading_code(folder, '"path/to/this/folder"')
-    text = _render(weights, model_class_in(folder), code, note, list(sections))
+    text = _render(weights, model_class_in(folder), code, note, [*_teacher_section(weights.state), *sections])
     write_atomically(path, text + _CHECKSUM_LINE.format(value_digest(text)))
 
 
@@ -184,13 +185,13 @@ def _history_sections(
     """`held_out` has the metrics of the exported weights. Without them, no value is printed."""
     if scores := [name for name in held_out if name.startswith(METRIC_PREFIX)]:
         yield "## Probes\n\nThese tasks were scored on the frozen encoder. Higher is better.\n"
-        yield f"| score | this model | {' | '.join(BASELINES)} |"
-        yield "| --- " * (len(BASELINES) + 2) + "|"
-        for name in scores:
-            score = name.removeprefix(METRIC_PREFIX)
-            cells = (_cell(held_out.get(prefix + score)) for prefix in PROBE_PREFIXES)
-            yield f"| `{name}` | {' | '.join(cells)} |"
-        yield ""
+        prefixes = {"this model": METRIC_PREFIX} | BASELINES
+        del prefixes["teacher"]  # A teacher has a section of its own.
+        rows = [
+            [f"`{name}`", *(_cell(held_out.get(name.replace(METRIC_PREFIX, p, 1))) for p in prefixes.values())]
+            for name in scores
+        ]
+        yield _table([["score", *prefixes], *rows])
     columns = headline_metrics(held_out)
     evaluations = [row for row in history if row.keys() & columns]
     if has_picture or len(evaluations) > 1:
@@ -198,11 +199,25 @@ def _history_sections(
     if has_picture:
         yield f"![The run's metrics against its steps]({CURVES_FILE})\n"
     if len(evaluations) > 1:
-        yield f"| step | {' | '.join(f'`{name}`' for name in columns)} |"
-        yield "| --- " * (len(columns) + 1) + "|"
-        for row in _evenly_chosen(evaluations, _MOST_EVALUATIONS_LISTED):
-            yield f"| {row['step']:,} | {' | '.join(_cell(row.get(name)) for name in columns)} |"
-        yield ""
+        rows = [
+            [f"{row['step']:,}", *(_cell(row.get(name)) for name in columns)]
+            for row in _evenly_chosen(evaluations, _MOST_EVALUATIONS_LISTED)
+        ]
+        yield _table([["step", *(f"`{name}`" for name in columns)], *rows])
+
+
+def _teacher_section(state: State) -> Iterator[str]:
+    with suppress(ValueError):  # Only a run with a teacher has a comparison.
+        comparison = Comparison.model_validate(state.callbacks.get("teacher", {}).get("comparison"))
+        yield "## Beside its teacher\n\nThe config below names the teacher.\n"
+        yield _table(comparison.table(state.held_out))
+        yield f"{comparison.method}\n"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading."""
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def _evenly_chosen(rows: Sequence[Row], count: int) -> list[Row]:

@@ -98,7 +98,7 @@ def inputs_to_device(inputs: Mapping[str, Tensor], device: torch.device) -> dict
     moved = {name: to_device(tensor, device) for name, tensor in inputs.items()}
     for name, tensor in inputs.items():
         if tensor.is_cpu and not moved[name].is_cpu and tensor.ndim == 2:
-            if name == "document_ids":
+            if name.endswith("document_ids"):
                 _attach(Layout(tensor.numpy(), device, is_packed=True), moved[name])
             elif name.endswith("attention_mask"):
                 _attach(Layout(tensor.bool().numpy(), device, is_packed=False), moved[name])

@@ -14,7 +14,7 @@ from typing import TypeVar
 from pydantic_core import from_json
 
 from pretrain.checkpoint.migrate import with_times
-from pretrain.config.probes import BASELINES, METRIC_PREFIX
+from pretrain.config.probes import BASELINES, METRIC_PREFIX, OF_TEACHER
 from pretrain.config.schema import Mode
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def known_mode(metric: str) -> Mode | None:
 
 def headline_metrics(names: Iterable[str]) -> list[str]:
     """The training loss, and the held-out metrics and probe scores that can be better or worse."""
-    names = list(names)
+    names = [name for name in names if not name.endswith(OF_TEACHER)]
     chosen = [name for name in names if name == "loss"]
     for name in names:
         parent = name.rpartition("/")[0]

@@ -92,17 +92,21 @@ class Objective(torch.nn.Module, ABC):
         self.vocabulary = vocabulary
         # They are not submodules, so they stay in eval mode, and are not trained, saved or counted.
         self.frozen: dict[str, Any] = {}
-        for key, auto_class in self.frozen_models.items():
+        for key in self.frozen_models:
             if name := getattr(options, key):
-                model = source.load(name, f"objective.{key}").build(auto_class)
-                if not source.accepts_differences:
-                    require_trained(model, f"objective.{key}")
+                model = self.build_frozen(key, source.load(name, f"objective.{key}"))
                 self.frozen[key] = model.eval().requires_grad_(False)
+                network = model.networks()[""] if isinstance(model, Objective) else model
+                if not source.accepts_differences:
+                    require_trained(network, f"objective.{key}")
         is_named = str(source.folder) in map(str, vars(options).values())
         self._frozen_modules = FrozenModules(None if is_named else str(source.folder))
         if carried := self._carried_model(source):
             head = SentenceHead(carried, source.folder, source.dtype)
             self._frozen_modules.sentence_head = head.eval().requires_grad_(False)
+
+    def build_frozen(self, key: str, source: ModelSource) -> Any:
+        return source.build(self.frozen_models[key])
 
     @classmethod
     def _carried_model(cls, source: ModelSource) -> SentenceModel | None:
@@ -213,6 +217,10 @@ class Objective(torch.nn.Module, ABC):
 
     def extra_heads(self) -> list[Any]:
         """Further models on the main model's encoder. They are trained and saved, not exported."""
+        return []
+
+    def frozen_networks(self) -> list[Any]:
+        """The transformers models that are only run, and that get the fast forward pass too."""
         return []
 
     @abstractmethod

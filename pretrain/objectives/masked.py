@@ -125,23 +125,21 @@ def pad_tokens(values: Tensor, count: int, filler: int = 0) -> Tensor:
     return F.pad(values, [0, 0] * (values.ndim - 1) + [0, count - len(values)], value=filler)
 
 
-def losses_by_head(models: Mapping[str, Any], batch: Batch) -> dict[str, Tensor]:
-    """The models share one encoder, and the batch lists its masked tokens term by term.
+def states_by_head(models: Mapping[str, Any], batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    """The hidden states and the targets of each term's masked tokens, with padding.
 
-    A head without tokens gets only padding, so that every micro-batch has the same graph.
+    The models share one encoder, and the batch lists its masked tokens term by term. A head without
+    tokens gets only padding, so that every micro-batch has the same graph.
     """
     counts = [batch.counts[term] for term in models]
     sizes = [round_count(max(2, count)) for count in counts]
     positions = map(pad_tokens, batch.extras["masked_positions"].split(counts), sizes)
     first = next(iter(models.values()))
     hidden = hidden_states_at(first, encoder_inputs(batch), torch.cat(list(positions)))
-    parts = zip(
-        models.items(), hidden.split(sizes), batch.extras["masked_ids"].split(counts), strict=True
-    )
-    loss = vocabulary_head_of(first).summed_loss
+    parts = zip(models, hidden.split(sizes), batch.extras["masked_ids"].split(counts), strict=True)
     return {
-        term: loss(model, states, pad_tokens(targets, len(states), IGNORED_LABEL))[0]
-        for (term, model), states, targets in parts
+        term: (states, pad_tokens(targets, len(states), IGNORED_LABEL))
+        for term, states, targets in parts
     }
 
 

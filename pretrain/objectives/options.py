@@ -50,6 +50,14 @@ class ObjectiveOptions(Section):
     def check_config(self, config: Any) -> None:
         """Raise `SettingError` if the objective cannot work with the rest of the config."""
 
+    def default_tokenizer(self) -> str | None:
+        """The `tokenizer.source` of a new model whose config names no tokenizer."""
+        return None
+
+    def for_probes(self) -> "ObjectiveOptions":
+        """The objective under which a model from outside the run is scored as it is."""
+        return self
+
     def with_defaults_of(self, options: "ObjectiveOptions") -> Self:
         """This section with all of the class's `options`, so that a checkpoint stores them."""
         return self

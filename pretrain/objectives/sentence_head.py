@@ -59,15 +59,14 @@ class NormalizeLayer(nn.Module):
 
 class SentenceHead(nn.Module):
     def __init__(self, model: SentenceModel, transformer: Path | None, dtype: torch.dtype) -> None:
-        """`transformer` is the folder of the source's transformer, if the model is not new."""
+        """`transformer` is the folder of the source's transformer. Without it, the layers are new."""
         super().__init__()
         self.model = model
         # For each role, the number of first tokens that the pooling leaves out.
         self.skipped_tokens: dict[str, int] = {}
         self.layers = nn.ModuleList(map(_build, model.layers.values())).to(dtype)
         for path, layer in zip(model.layers, self.layers, strict=True):
-            if layer.state_dict():
-                assert transformer is not None
+            if transformer and layer.state_dict():
                 _load(layer, modules_folder(transformer) / path)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -78,7 +77,7 @@ class SentenceHead(nn.Module):
 
     def forward(self, hidden: Tensor, mask: Tensor, view: str) -> Tensor:
         """The export's embeddings at unit length, as the cosine needs."""
-        mask, layers = self._pooled_tokens(mask, view), list(self.layers)
+        mask, layers = self.pooled_tokens(mask, view), list(self.layers)
         if self.model.pooling == ("mean",) and not self.layers_with_weights():
             # The sum has the direction of the mean, and normalizing keeps only the direction.
             embeddings = (hidden * mask[..., None]).sum(dim=1)
@@ -92,10 +91,12 @@ class SentenceHead(nn.Module):
         """The embeddings that the export gives."""
         inputs = tokenize([self.model.prompt_of(role) + text for text in texts])
         hidden = at_least_float32(hidden_states(network, inputs))
-        pooled = self._pool(hidden, self._pooled_tokens(inputs["attention_mask"], role))
-        return self._through(list(self.layers), pooled)
+        return self.embed_states(hidden, self.pooled_tokens(inputs["attention_mask"], role))
 
-    def _pooled_tokens(self, mask: Tensor, role: str) -> Tensor:
+    def embed_states(self, hidden: Tensor, pooled_tokens: Tensor) -> Tensor:
+        return self._through(list(self.layers), self._pool(hidden, pooled_tokens))
+
+    def pooled_tokens(self, mask: Tensor, role: str) -> Tensor:
         if not (count := self.skipped_tokens.get(role)):
             return mask
         # The last token always stays, so that there is something to pool.

@@ -177,6 +177,13 @@ class SentenceModel:
         size = sizes[-1] if sizes else width * len(self.pooling)
         return min(size, self.settings.truncate_dim or size)
 
+    def has_modules_of(self, other: "SentenceModel") -> bool:
+        """Whether the two have the same pooling and the same kinds and sizes of layers."""
+        ours, theirs = (
+            [(type(layer), layer.to_json()) for layer in each.layers.values()] for each in (self, other)
+        )
+        return (self.pooling, ours) == (other.pooling, theirs)
+
     def prompt_of(self, role: str) -> str:
         """A text that is neither an anchor nor a candidate gets the default prompt."""
         prompts = self.settings.training_prompts or Prompts()
@@ -188,10 +195,7 @@ class SentenceModel:
 
     def files(self, transformer: Any) -> dict[str, Any]:
         """The JSON files of an export, by path."""
-        # A model with custom code may have another name for its width.
-        width = getattr(transformer.config, "hidden_size", None)
-        width = width or transformer.get_input_embeddings().embedding_dim
-        paths = ["", "1_Pooling", *self.exported_paths()]
+        paths, width = ["", "1_Pooling", *self.exported_paths()], width_of(transformer)
         kinds = [path.partition("_")[2] or "Transformer" for path in paths]
         files: dict[str, Any] = {
             MODULES_FILE: [
@@ -222,6 +226,12 @@ class SentenceModel:
             return {"pooling_mode": list(self.pooling)} | keys  # Flags cannot state this order.
         modes = [mode for mode in _POOLING_FLAGS if mode in ("cls", "mean", *self.pooling)]
         return {_POOLING_FLAGS[mode]: mode in self.pooling for mode in modes} | keys
+
+
+def width_of(transformer: Any) -> int:
+    """A model with custom code may have another name for it."""
+    width = getattr(transformer.config, "hidden_size", None)
+    return int(width or transformer.get_input_embeddings().embedding_dim)
 
 
 def read_sentence_model(source: ModelSource) -> SentenceModel | None:

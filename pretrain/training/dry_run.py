@@ -20,6 +20,7 @@ from pretrain.checkpoint.store import is_due
 from pretrain.config.schema import Config, ExecutionConfig
 from pretrain.distributed.group import Group
 from pretrain.errors import PretrainError
+from pretrain.objectives.distillation.base import Distillation
 from pretrain.optim.registry import optimizer_tensors
 from pretrain.training.hardware import explaining_out_of_memory, idle_warning, is_out_of_memory
 from pretrain.training.micro_batch_size import suggest_micro_batch_size
@@ -96,7 +97,10 @@ def _time_steps(trainer: Trainer, step: StepPlan) -> dict[str, Any]:
     timed: list[tuple[StepReport, float]] = []
     # If the settings change in the course of the run, the steps after this one may be unlike it.
     stride = 0 if _has_changes(trainer) else 1
+    student = trainer.objective if isinstance(trainer.objective, Distillation) else None
     for count in range(1 + TIMED_STEPS):
+        if student and count == 1:
+            student.teacher_seconds = 0.0
         trainer.step = step.number + stride * count - 1
         report = trainer.take_step()
         if not report.is_finite:
@@ -110,6 +114,7 @@ def _time_steps(trainer: Trainer, step: StepPlan) -> dict[str, Any]:
         log.warning(warning)
     return {
         "host": statistics.median(report.data_wait_seconds for report, _ in timed),
+        "teacher": ((student and student.teacher_seconds) or 0) / TIMED_STEPS,
         "device": statistics.median(total - report.data_wait_seconds for report, total in timed),
     }
 
@@ -126,13 +131,17 @@ def _stage_estimates(trainer: Trainer, trial: dict[str, Any]) -> dict[str, Any]:
     step_seconds = max(seconds) if overlaps else sum(seconds)
     # During a ramp, a step's time is taken to follow its batch size.
     row_count = step.stage.rows_until(steps.stop)
+    total = row_count / step.batch_size * step_seconds
+    if isinstance(trainer.objective, Distillation) and trainer.objective.stored_bytes():
+        repeated_rows = max(0, row_count - len(step.examples))  # The teacher reads each only once.
+        total -= repeated_rows / step.batch_size * min(trial["teacher"], step_seconds)
     return {
         "host_seconds": trial["host"],
         "device_seconds": trial["device"],
         "step_seconds": step_seconds,
         "micro_batch_size": step.sampler.micro_batch_size,
         "suggested_micro_batch_size": trial["suggested"],
-        "hours": row_count / step.batch_size * step_seconds / 3600,
+        "hours": total / 3600,
     }
 
 
@@ -160,6 +169,7 @@ def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> d
         "parameters": sum(p.numel() for p in objective.parameters()),
         "exported_parameters": networks[""].num_parameters() + sum(p.numel() for p in in_modules),
         **timed[0],
+        **_teacher_estimates(trainer, trials[0]),
         "peak_memory_bytes": memory,
         "epochs": plan.epochs_after(plan.step_count),
         "hours": sum(stage["hours"] for stage in timed),
@@ -168,6 +178,17 @@ def _estimates(trainer: Trainer, trials: list[dict[str, Any]], memory: int) -> d
         "checkpoint_bytes": checkpoint,
         "disk_bytes": kept * checkpoint + exports * export,
         "free_disk_bytes": shutil.disk_usage(existing).free,
+    }
+
+
+def _teacher_estimates(trainer: Trainer, trial: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(student := trainer.objective, Distillation):
+        return {}
+    return {
+        "teacher_parameters": sum(p.numel() for p in student.teacher.parameters()),
+        "teacher_bytes": _bytes(student.teacher.parameters()),
+        "teacher_seconds": trial["teacher"],
+        "teacher_cache_bytes": student.stored_bytes() * len(trial["step"].examples),
     }
 
 
@@ -191,6 +212,14 @@ def _report(trainer: Trainer, results: dict[str, Any]) -> None:
         f"{_size(results['checkpoint_bytes'])} and the export; "
         f"{_size(results['free_disk_bytes'])} is free",
     }
+    if "teacher_seconds" in results:
+        lines["teacher"] = (
+            f"{results['teacher_parameters']:,} parameters. It takes "
+            f"{_size(results['teacher_bytes'])} of the memory above for its weights, and "
+            f"{results['teacher_seconds']:.3g} s of each step"
+        )
+        if cached := results["teacher_cache_bytes"]:
+            lines["teacher"] += f" in the first epoch. The cache keeps {_size(cached)} of its results"
     if len(stages := results["phases"]) > 1:
         lines |= {
             "micro-batch": "The table has each phase's size, and the largest that should fit. "

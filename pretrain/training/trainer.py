@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -295,6 +295,8 @@ def attach_encoders(objective: Objective, execution: ExecutionConfig) -> None:
         attach_encoder(network, options, [] if subfolder else objective.extra_heads())
         if objective.allows_sparse_gradients and network.device.type == "cpu":
             network.get_input_embeddings().sparse = True
+    for network in objective.frozen_networks():
+        attach_encoder(network, replace(options, activation_checkpointing=False))
 
 
 def all_but_embeddings(objective: Objective) -> list[torch.nn.Parameter]:

@@ -24,7 +24,9 @@ class Term(NamedTuple):
     summed_loss: Callable[[Chunk], Tensor]
 
 
-def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str, Term]:
+def reference_terms(
+    options: Any, objective: Any, rows_at_once: int, tokenizer: Any = None
+) -> dict[str, Term]:
     """The built-in losses are written again here. A custom objective supplies its sums."""
     networks = objective.networks()
     if options.name == "clm":
@@ -41,6 +43,10 @@ def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str
         if options.sentence_task:
             terms[options.sentence_task] = _sentences(networks[""], options.sentence_weight)
         return terms
+    if options.name == "distill_mlm":
+        return _masked_tokens_with_teacher(options, objective, tokenizer)
+    if options.name == "distill_embeddings":
+        return {"distill": _teachers_embeddings(options, objective)}
     if options.name == "rtd":
         return {
             "mlm": _masked_tokens(networks["generator"], options.mlm_weight),
@@ -98,6 +104,73 @@ def _masked_tokens(model: Any, weight: float, head_id: int | None = None) -> Ter
         return F.cross_entropy(logits, labels(chunk).flatten(), reduction="sum")
 
     return Term(weight, lambda chunk: int((labels(chunk) != -100).sum()), summed_loss)
+
+
+def _masked_tokens_with_teacher(options: Any, objective: Any, tokenizer: Any) -> dict[str, Term]:
+    models, teacher = {"mlm": objective.model, **objective.mix_heads}, objective.teacher.model
+    rates, temperature = options.mask_mix or [], options.temperature
+    weights = [rate.weight or rate.share for rate in rates] or [1.0]
+    taught = list(range(len(models)))
+    if rates and options.distill_rates == "lowest":
+        taught = [min(taught, key=lambda head_id: rates[head_id].mask_prob)]
+    theirs = objective.teacher_tokenizer.token_ids
+    tokens = map(tokenizer.encoder.id_to_token, range(tokenizer.vocabulary.size))
+    ids = [theirs.get(token, objective.teacher.vocabulary.pad_id) for token in tokens]
+    if tokenizer.token_ids == theirs and teacher.config.vocab_size == models["mlm"].config.vocab_size:
+        ids = list(range(teacher.config.vocab_size))
+
+    def chosen(chunk: Chunk, head_id: int) -> Tensor:
+        is_masked: Tensor = chunk.inputs["labels"] != -100
+        return is_masked & (chunk.inputs["head_id"][:, None] == head_id) if rates else is_masked
+
+    def divergence(chunk: Chunk) -> Tensor:
+        inputs, sums = chunk.inputs["input_ids"], []
+        wanted = _token_logits(teacher, chunk, inputs.new_tensor(ids)[inputs])[:, ids]
+        for head_id in taught:
+            found = _token_logits([*models.values()][head_id], chunk, inputs)[:, : len(ids)]
+            logits = (each[chosen(chunk, head_id).flatten()] for each in (found, wanted))
+            student, target = (F.log_softmax(each.double() / temperature, 1) for each in logits)
+            sums.append(F.kl_div(student, target, reduction="sum", log_target=True))
+        return torch.stack(sums).sum().mul(temperature**2)
+
+    return {
+        name: _masked_tokens(model, options.mlm_weight * weights[n], n if rates else None)
+        for n, (name, model) in enumerate(models.items())
+    } | {
+        "distill": Term(
+            options.distill_weight * sum(weights[head_id] for head_id in taught),
+            lambda chunk: sum(int(chosen(chunk, head_id).sum()) for head_id in taught),
+            divergence,
+        )
+    }
+
+
+def _teachers_embeddings(options: Any, objective: Any) -> Term:
+    """Each text is run alone, and both of its embeddings are computed anew."""
+    teacher, tokenizer = objective.teacher, objective.teacher_tokenizer
+
+    def embed(model: Any, ids: Tensor, role: str) -> Tensor:
+        states = model.encoder(input_ids=ids[None]).last_hidden_state[0]
+        with torch.autocast(states.device.type, enabled=False):
+            return embed_text(model.head, states, role)
+
+    def distance(chunk: Chunk, row: int) -> Tensor:
+        (_, text, role), real = chunk.texts[row], chunk.inputs["attention_mask"][row] == 1
+        prompted = getattr(options.prompts, role, "") + text
+        most = min(chunk.text_set.max_length, teacher.head.model.max_length)
+        ids = tokenizer.encoder.encode(prompted, add_special_tokens=False).ids[: most - 2]
+        ids = [tokenizer.vocabulary.cls_id, *ids, tokenizer.vocabulary.sep_id]
+        found = embed(objective, chunk.inputs["input_ids"][row, real], role)
+        wanted = embed(teacher, torch.tensor(ids, device=found.device), role)
+        if options.distance == "l2":
+            return (found - wanted).square().sum().sqrt()
+        return (found * wanted).sum().div(found.norm() * wanted.norm()).neg() + 1
+
+    return Term(
+        1.0,
+        lambda chunk: len(chunk.texts),
+        lambda chunk: torch.stack([distance(chunk, row) for row in range(len(chunk.texts))]).sum(),
+    )
 
 
 def _next_tokens(model: Any) -> Term:
@@ -300,8 +373,7 @@ def embed_text(head: Any, states: Tensor, view: str) -> Tensor:
             vector = scaled * weights["norm.weight"] + weights["norm.bias"]
         else:
             vector = vector / vector.norm()
-    vector = vector[: model.settings.truncate_dim]
-    return vector.div(vector.norm())
+    return vector[: model.settings.truncate_dim]
 
 
 def _pool(states: Tensor, first: int, mode: str) -> Tensor:

@@ -63,7 +63,8 @@ class ReferenceRun:
         load_weights(module, weights)
         module.zero_grad()
         options = trainer.plan.config.after(trainer.step).objective
-        terms = reference.reference_terms(options, module, self._chunk_size())
+        tokenizer = trainer.plan.inputs.tokenizer
+        terms = reference.reference_terms(options, module, self._chunk_size(), tokenizer)
         chunks = self._chunks(samples)
         is_exact = trainer.hardware.precision == "fp64"
         rounded = None if is_exact else self._in_run_precision(terms, chunks)
@@ -118,7 +119,8 @@ class ReferenceRun:
         """It is small to save memory. It is never the micro-batch size, because a mean in place of
         a sum shows only if the trainer and the reference cut the batch differently."""
         step = self.trainer.plan.step(self.trainer.step)
-        logits_per_row = step.max_length * self.trainer.model_config.vocab_size
+        configs = [self.trainer.model_config, *(n.config for n in self.module.frozen_networks())]
+        logits_per_row = step.max_length * max(config.vocab_size for config in configs)
         half = min(step.sampler.micro_batch_size, step.batch_size) // 2
         return max(1, min(half, _LOGITS_PER_CHUNK // logits_per_row)) if half else 2
 

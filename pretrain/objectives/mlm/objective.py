@@ -19,10 +19,11 @@ from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Vocabulary
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import ARCHITECTURES, architecture_of, type_name
+from pretrain.models.encoder import vocabulary_head_of
 from pretrain.models.head import at_least_float32, with_copied_head
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, Outcome, ratio
-from pretrain.objectives.masked import MaskedObjective, losses_by_head, masked_pass
+from pretrain.objectives.masked import MaskedObjective, masked_pass, states_by_head
 from pretrain.objectives.masking import choose_positions, masked_batch, next_token_batch
 from pretrain.objectives.mlm.options import INTERCHANGEABLE, MlmOptions
 
@@ -90,6 +91,9 @@ class MaskedLanguageModel(MaskedObjective):
     def extra_heads(self) -> list[Any]:
         return list(self.mix_heads.values())
 
+    def models_by_term(self) -> dict[str, Any]:
+        return {"mlm": self.model, **self.mix_heads}
+
     def make_batch(self, rows: Rows) -> Batch:
         if rows.scheduled.get("name", self.token_term) == "clm":
             return next_token_batch(rows)
@@ -119,8 +123,9 @@ class MaskedLanguageModel(MaskedObjective):
 
     def forward(self, batch: Batch) -> Outcome:
         if "head_id" in batch.inputs:
-            models = dict(zip(self.mix, [self.model, *self.extra_heads()], strict=True))
-            return Outcome(losses_by_head(models, batch))
+            models, loss = self.models_by_term(), vocabulary_head_of(self.model).summed_loss
+            parts = states_by_head(models, batch).items()
+            return Outcome({term: loss(models[term], *part)[0] for term, part in parts})
         masked = masked_pass(self.model, batch)
         outcome = Outcome({str(self.token_term): masked.loss}, masked.outputs)
         if self.task:

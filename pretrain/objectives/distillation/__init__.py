@@ -1,0 +1,1 @@
+"""The objectives in which a student learns from a teacher."""
