@@ -4,7 +4,7 @@ import pytest
 
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
-from support.published import starting_from
+from support.published import publish, starting_from
 from support.reference import relative_error
 from support.sentence_models import publish_dense_model
 from support.workspace import (
@@ -13,6 +13,7 @@ from support.workspace import (
     ELECTRA,
     MODERNBERT,
     SEGMENTS,
+    VOCABULARY,
     read_metrics,
     read_weights,
 )
@@ -39,6 +40,24 @@ RECIPES = {
     "records-idle-worker": ["pairs.jsonl", *CONTRASTIVE, *ROBERTA, "train.batch_size=4"],
     "spans": ["documents.txt", *CONTRASTIVE, *MODERN, "objective.pooling=cls"],
     "sentence-model": ["pairs.jsonl", *CONTRASTIVE, "data.max_length=20"],
+    "distill_mlm": [
+        "documents.txt",
+        "objective={name: distill_mlm, teacher: ROOT/masked-model}",
+        "objective.mask_mix=[{mask_prob: 0.5, share: 0.5}, {mask_prob: 0.2, share: 0.5}]",
+        "data.layout=packed",
+        *MODERN,
+    ],
+    "distill_embeddings": [
+        "train.txt",
+        "objective={name: distill_embeddings, teacher: ROOT/sentence-model}",
+        "model.config.hidden_size=8",
+    ],
+    "smaller": [
+        "eval.txt",
+        *starting_from("ROOT/masked-model"),
+        "model={keep_layers: 1, trim_vocabulary: true}",
+        "objective={name: distill_mlm, teacher: ROOT/masked-model}",
+    ],
     "dna": [
         "genome.fasta",
         "tokenizer.train.algorithm=character",
@@ -55,7 +74,7 @@ RECIPES = {
 
 
 def settings(workspace, recipe):
-    corpus, *options = RECIPES[recipe]
+    corpus, *options = (word.replace("ROOT", str(workspace.root)) for word in RECIPES[recipe])
     if recipe == "sentence-model":
         options += [*starting_from(workspace.root / recipe), *DROPOUT]
     base = ["optimizer={name: adamw, lr: 0.01}", "train.steps=5", "data.eval_max_examples=13"]
@@ -69,6 +88,8 @@ MODES = {"floats": "execution.precision=fp64", "bitwise": "execution.bitwise=tru
 def results(shared_workspace):
     workspace, jobs = shared_workspace, {}
     publish_dense_model(workspace.root / "sentence-model")
+    tokens = [*VOCABULARY[:5], "zo", *VOCABULARY[5:]]
+    publish(workspace.root / "masked-model", vocabulary=tokens, vocab_size=len(tokens))
     for recipe in RECIPES:
         options = settings(workspace, recipe)
         for mode, setting in MODES.items():
