@@ -22,7 +22,8 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
     },
     "model": {
         **dict.fromkeys(["new_vocabulary", "accept_differences", "neighbor_init"], False),
-        **dict.fromkeys(["trust_code_from", "size"]),
+        **dict.fromkeys(["trust_code_from", "size", "keep_layers"]),
+        "trim_vocabulary": False,
     },
     "tokenizer": {"add_tokens": None, "learn_tokens": None, "min_count": 1},
     "data": {

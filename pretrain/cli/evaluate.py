@@ -302,7 +302,7 @@ def load_model(
     elif is_named:
         # It is scored as the run's export would be, and need not suit the run's earlier objectives.
         config = config.with_values({"objective.name": config.last_objective})
-        config = _without_vocabulary_changes(config).without_objective_phases()
+        config = _without_model_changes(config).without_objective_phases()
     # The run's own evaluation of these weights had the model's fields and the rows of their step.
     if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
         stored, length = run.config, run.config.after(run.step).data.max_length
@@ -321,7 +321,8 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
 
     name, values = str(config.model.init_from), dict[str, object]()
     fields = {k: v for k, v in config.model.config.items() if k != "max_position_embeddings"}
-    as_it_is = config.model.with_values({"config": fields})  # A phase may have added positions.
+    # A phase may have added positions.
+    as_it_is = config.model.with_values({"config": fields, "keep_layers": None})
     if checkpoint := checkpoint_at(name):
         trained = checkpoint.config.objective
         if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
@@ -336,14 +337,17 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
     return config.with_values(values)
 
 
-def _without_vocabulary_changes(config: Config) -> Config:
-    """A named model is evaluated as it is. The run's own export has the new words already."""
+def _without_model_changes(config: Config) -> Config:
+    """A named model is evaluated as it is. The run's own export has the changes already."""
     tokenizer = config.tokenizer
-    if config.model.new_vocabulary and not config.data.prepared:
+    if (config.model.new_vocabulary or config.model.trim_vocabulary) and not config.data.prepared:
         tokenizer = TokenizerConfig()  # Only the model's own tokenizer is sure to fit its weights.
     if not (tokenizer.source or tokenizer.train or config.data.prepared):
         tokenizer = tokenizer.model_copy(update={"add_tokens": None, "learn_tokens": None})
-    return config.with_values({"model.new_vocabulary": False, "tokenizer": tokenizer})
+    unchanged = {"new_vocabulary": False, "trim_vocabulary": False, "keep_layers": None}
+    return config.with_values(
+        {"model": config.model.with_values(unchanged), "tokenizer": tokenizer}
+    )
 
 
 def _check_same_objective(config: Config, checkpoint: Checkpoint) -> None:

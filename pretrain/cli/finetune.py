@@ -99,6 +99,11 @@ def _models(config: Config, names: Sequence[str]) -> list[Model]:
         checkpoint = checkpoint_at(name)
         return Model(name, str(checkpoint.exported.model_folder) if checkpoint else name)
 
+    def as_started(model: Model) -> Model:
+        if not (layers := config.model.keep_layers):
+            return model
+        return Model(f"{model.name} (keep_layers {layers})", model.source, keep_layers=layers)
+
     if names:
         return list(map(named, names))
     export, start = Path(config.output_dir, EXPORT_FOLDER), config.model.init_from
@@ -109,7 +114,7 @@ def _models(config: Config, names: Sequence[str]) -> list[Model]:
         result = named(_short(export))
     elif start:
         log.info("%s has no run yet, so only model.init_from is fine-tuned.", config.output_dir)
-        return [named(start)]
+        return [as_started(named(start))]
     else:
         raise SettingError(
             "output_dir", f"{config.output_dir} has no model. Train first, or add --model NAME."
@@ -117,10 +122,8 @@ def _models(config: Config, names: Sequence[str]) -> list[Model]:
     if not start:
         return [result, Model("untrained", result.source, is_untrained=True)]
     commit = checkpoint and checkpoint.state.hub_commits.get("model.init_from")
-    return [
-        result,
-        Model(_short(start), f"{start.partition('@')[0]}@{commit}" if commit else start),
-    ]
+    pinned = f"{start.partition('@')[0]}@{commit}" if commit else start
+    return [result, as_started(Model(_short(start), pinned))]
 
 
 def _short(name: Path | str) -> str:

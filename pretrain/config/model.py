@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from pretrain.config import registry
 from pretrain.config.phases import TransformersFields
 from pretrain.config.values import (
+    Count,
+    CountOrZero,
     HubNameOrPath,
     Integer,
     Section,
     Text,
 )
 from pretrain.errors import SettingError
+
+CountOrList = Annotated[
+    Annotated[Count, Tag("<count>")] | Annotated[list[CountOrZero], Tag("<list>")],
+    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<count>"),
+]
 
 
 class ModelConfig(Section):
@@ -33,6 +40,12 @@ class ModelConfig(Section):
     """The Hugging Face Hub name or the folder of a model to start from. It supplies the weights,
     the architecture, its config and the default tokenizer. The optimizer and schedule are new.
     A hub name may end in a branch, tag or commit, as in `NAME@REVISION`."""
+    keep_layers: CountOrList | None = None
+    """[Keep only this many layers](small-models.md#drop-layers) of `model.init_from`, evenly
+    spaced from its first to its last. A list such as `[0, 2, 5]` names them, counting from 0."""
+    trim_vocabulary: bool = False
+    """[Keep only the tokens](small-models.md#trim-the-vocabulary) of `model.init_from` that
+    `data.train` needs. Other text is then cut into shorter tokens."""
     new_vocabulary: bool = False
     """Keep the layers of `model.init_from` under the
     [other vocabulary](adapting.md#replace-the-vocabulary) that `tokenizer` gives. Shared tokens
@@ -63,12 +76,19 @@ class ModelConfig(Section):
                 "model.architecture",
                 "the code in model.trust_code_from defines the model. Set this key to null.",
             )
-        if self.new_vocabulary and not self.init_from:
+        layers = self.keep_layers
+        if isinstance(layers, list) and (not layers or layers != sorted(set(layers))):
             raise SettingError(
-                "model.new_vocabulary",
-                "there is no trained model whose layers it could keep. Set model.init_from, or "
-                "remove this key.",
+                "model.keep_layers",
+                f"it is {layers}. List at least one layer, each once and in rising order.",
             )
+        for key in ("new_vocabulary", "keep_layers", "trim_vocabulary"):
+            if getattr(self, key) and not self.init_from:
+                raise SettingError(
+                    f"model.{key}",
+                    "there is no trained model whose layers it could keep. Set model.init_from, or "
+                    "remove this key.",
+                )
         if not self.trust_code_from and self.architecture not in (None, *registry.ARCHITECTURES):
             cause = registry.why_unsupported(str(self.architecture))
             raise SettingError("model.architecture", cause)

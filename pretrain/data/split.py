@@ -27,10 +27,12 @@ from pretrain.data.tokenizer.extension import Extension, check_prepared_words, e
 from pretrain.data.tokenizer.loading import (
     check_matches_model,
     load_tokenizer,
+    tokenizer_of_model,
     with_lowercasing,
 )
-from pretrain.data.tokenizer.sample import WeightedFiles
+from pretrain.data.tokenizer.sample import WeightedFiles, sample_identity, texts_of
 from pretrain.data.tokenizer.training import train_on_corpora
+from pretrain.data.tokenizer.trimming import trim_tokenizer, untrimmed
 from pretrain.errors import SettingError
 
 __all__ = ["RunData", "Split", "Tokenizer"]
@@ -112,7 +114,7 @@ class RunData:
         cache = cache_dir(self.data)
         key = "tokenizer.train" if config.train else "tokenizer.source"
         if self.prepared:
-            tokenizer = self._prepared_tokenizer(self.prepared, config)
+            tokenizer = self._prepared_tokenizer(self.prepared, config, model_folder)
         elif config.train:
             corpora = self._tokenizer_corpora(as_pairs)
             tokenizer = train_on_corpora(config, corpora, cache, model_lowercases)
@@ -132,16 +134,54 @@ class RunData:
         is_token = self.data.special_tokens == "token"
         return Tokenizer(tokenizer.folder, reads_special_tokens=True) if is_token else tokenizer
 
-    def _prepared_tokenizer(self, prepared: PreparedFolder, config: TokenizerConfig) -> Tokenizer:
-        source = None
+    def _prepared_tokenizer(
+        self, prepared: PreparedFolder, config: TokenizerConfig, model_folder: Path | None
+    ) -> Tokenizer:
+        """If it was trimmed, this is the whole one, unless the model has been trimmed alike."""
+        source, cache = None, cache_dir(self.data)
         if config.source and Path(config.source).exists():
-            source = load_tokenizer(config, config.source, "tokenizer.source", cache_dir(self.data))
-            if not config.adds_words:
-                prepared.check_tokenizer(source)
-        tokenizer = prepared.tokenizer(config)
-        if extension := Extension.of(tokenizer):
+            source = load_tokenizer(config, config.source, "tokenizer.source", cache)
+        whole = untrimmed(stored := prepared.tokenizer(config))
+        if source and not config.adds_words and source.token_ids != whole.token_ids:
+            prepared.check_tokenizer(source)
+        if extension := Extension.of(whole):
             check_prepared_words(extension, config, source)
-        return tokenizer
+        trained = whole is not stored and model_folder and tokenizer_of_model(model_folder, cache)
+        return stored if trained and trained.token_ids == stored.token_ids else whole
+
+    def trim_tokenizer(
+        self,
+        whole: Tokenizer,
+        config: TokenizerConfig,
+        as_pairs: bool | None,
+        prompts: Sequence[str],
+        labelled_texts: Iterator[str] | None,
+    ) -> Tokenizer:
+        """Keep what the training text of all phases needs. Labelled files have another reader."""
+        if self.prepared:
+            trimmed = self.prepared.tokenizer(config)
+            if untrimmed(trimmed) is trimmed:
+                raise SettingError(
+                    "data.prepared",
+                    "it was prepared without model.trim_vocabulary. Prepare it again from this "
+                    "config: pretrain prepare CONFIG --out DIR",
+                )
+        else:
+            files: list[InputFile] = []
+            changes = (phase.changes("data").get("train") for phase in self.phases)
+            for train in (self.data.train, *later_corpora(self.data.train, changes)):
+                data = self.data.with_values({"train": train})
+                corpora = self.corpora("train", data).values()
+                pairs = self._detect_pairs(corpora) if as_pairs is None else as_pairs
+                found = (file for corpus in corpora for file in corpus.recognized_files())
+                files += (replace(file, is_pairs=pairs and file.has_fields) for file in found)
+            # The layout decides whether a kept line break is encoded with the line after it.
+            files += [replace(file, joins_lines=True) for file in files if file.keeps_newlines]
+            cache = cache_dir(self.data)
+            identity = [sample_identity([(files, 1.0)], cache), labelled_texts is None]
+            texts = labelled_texts or texts_of(files)
+            trimmed = trim_tokenizer(whole, texts, prompts, identity, cache)
+        return Tokenizer(trimmed.folder, True) if whole.reads_special_tokens else trimmed
 
     def _tokenizer_corpora(self, as_pairs: bool | None) -> WeightedFiles:
         """Each training corpus and its fraction of the weight. Held-out documents are excluded."""

@@ -36,6 +36,7 @@ class Model(NamedTuple):
     name: str  # As the results show it.
     source: str  # A hub name or a folder.
     is_untrained: bool = False  # Only the source's sizes and tokenizer are used.
+    keep_layers: int | list[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +142,7 @@ def _load_entry(
     assert issubclass(objective_class, SupervisedObjective)
     files = [source.folder / "config.json", *weight_files(source.folder) * (not model.is_untrained)]
     digests = [content_digest(path, cache_dir(config.data)) for path in files]
+    digests += map(str, source.kept_layers)
     source = replace(source, folder=None) if model.is_untrained else source
     labels = objective_class.labels_for(source, probe.task.labels)
     examples = {}
@@ -178,6 +180,7 @@ def _trial_config(config: Config, model: Model, probe: Probe, example_count: int
         {
             "output_dir": config.output_dir,
             "model.init_from": model.source,
+            "model.keep_layers": model.keep_layers,
             "model.accept_differences": config.model.accept_differences,
             **_missing_parts(config, model.source),
             "data.cache_dir": data.cache_dir,

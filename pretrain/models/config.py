@@ -321,12 +321,16 @@ def apply_to_trained(config: Any, model: ModelConfig, folder: Path, key: str) ->
         stored = next(
             (getattr(config, field, None) for field in field_names_for(config, name)), None
         )
-        if stored not in (None, value):
-            raise SettingError(
-                f"model.config.{name}",
-                f"it is {value}, but the weights in {folder} have {stored}. Remove this key, or "
-                "all of them with model.config=null.",
-            )
+        if stored in (None, value):
+            continue
+        cause = f"the weights in {folder} have {stored}"
+        remedy = "Remove this key, or all of them with model.config=null."
+        if _bert_name(config, name) == "num_hidden_layers":
+            if model.keep_layers:
+                cause = f"model.keep_layers keeps {stored}"
+            elif value in range(1, stored) and not architecture_of(config).why_all_layers_stay:
+                remedy += f" To drop the other layers, set model.keep_layers={value}."
+        raise SettingError(f"model.config.{name}", f"it is {value}, but {cause}. {remedy}")
     _set_fields(config, model.config)
     _check_requirements(config, model.config, key)
     with _blaming_model_config():

@@ -6,6 +6,7 @@ which tensors have a row for each token: they are those whose shape follows `voc
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from pathlib import Path
@@ -29,6 +30,7 @@ from pretrain.models.architectures.registry import (
     reserved_positions,
     usable_positions,
 )
+from pretrain.models.depth import tensors_of_layers
 
 log = logging.getLogger(__name__)
 
@@ -139,11 +141,7 @@ def vocabulary_change_for(
     if model.new_vocabulary:
         former = require_model_tokenizer(folder, cache)
         origins = origins_in_other_vocabulary(tokenizer, former, row_count)
-        ids = {
-            name: getattr(tokenizer.vocabulary, role)
-            for name, role in (*SPECIAL_IDS, *architecture_of(config).special_ids)
-            if getattr(config, name, None) is not None
-        }
+        ids = _special_ids(config, tokenizer)
     elif extension or size > row_count:
         # Some tables have spare rows after their tokenizer's last id, which were never trained.
         if trained := tokenizer_of_model(folder, cache):
@@ -157,12 +155,7 @@ def vocabulary_change_for(
         return None
 
     fields = {"vocab_size": len(origins.old_ids), **ids}
-    for name, value in fields.items():
-        if model.config.get(name, value) != value:
-            raise SettingError(
-                f"model.config.{name}",
-                f"it is {model.config[name]}, but this tokenizer needs {value}. Remove this key.",
-            )
+    _check_given_fields(fields, model)
     without_pieces = origins.old_ids.count([])
     log.info(
         "Of the %s tokens, %s keep their trained embeddings, and %s start from those of their "
@@ -176,13 +169,53 @@ def vocabulary_change_for(
     return VocabularyChange(row_count, fields, origins.old_ids)
 
 
-def copy_resized(trained: Any, model: Any, change: VocabularyChange | None) -> None:
-    """Give `model` the weights of `trained`, which has other positions or another vocabulary."""
+def change_for_trimming(
+    whole: Tokenizer,
+    trimmed: Tokenizer,
+    config: Any,
+    earlier: VocabularyChange | None,
+    model: ModelConfig,
+) -> VocabularyChange:
+    """`config` has the rows of `whole`, which the weights get through `earlier` if it is set."""
+    new_ids = {whole.token_ids[token]: id_ for token, id_ in trimmed.token_ids.items()}
+    fields = {"vocab_size": len(new_ids), **_special_ids(config, trimmed)}
+    for name in fields.keys() - {"vocab_size"}:
+        if isinstance(id_ := getattr(config, name), int) and id_ in new_ids:
+            fields[name] = new_ids[id_]  # A config may give a role to another token than usual.
+    _check_given_fields(fields, model)
+    rows = sorted(new_ids, key=new_ids.__getitem__)
+    if earlier:
+        return VocabularyChange(earlier.old_size, fields, [earlier.old_ids[row] for row in rows])
+    return VocabularyChange(config.vocab_size, fields, [[row] for row in rows])
+
+
+def _special_ids(config: Any, tokenizer: Tokenizer) -> dict[str, int]:
+    return {
+        name: getattr(tokenizer.vocabulary, role)
+        for name, role in (*SPECIAL_IDS, *architecture_of(config).special_ids)
+        if getattr(config, name, None) is not None
+    }
+
+
+def _check_given_fields(fields: dict[str, int], model: ModelConfig) -> None:
+    for name, value in fields.items():
+        if model.config.get(name, value) != value:
+            raise SettingError(
+                f"model.config.{name}",
+                f"it is {model.config[name]}, but this tokenizer needs {value}. Remove this key.",
+            )
+
+
+def copy_resized(
+    trained: Any, model: Any, change: VocabularyChange | None, layers: Sequence[int]
+) -> None:
+    """Give `model` the weights of `trained`, which has other positions, tokens or layers."""
     old, new = trained.config, model.config
     old_reserved, growth = reserved_positions(old), usable_positions(new) - usable_positions(old)
     moves_positions = growth or position_count(new) != position_count(old)
     axes = vocabulary_axes(type(model), new) if change else {}
-    tensors, wanted = trained.state_dict(), model.state_dict()
+    tensors = tensors_of_layers(trained, layers) if layers else trained.state_dict()
+    wanted = model.state_dict()
     for name, tensor in tensors.items():
         if change and name in axes:
             tensors[name] = change.new_rows(tensor, axes[name])

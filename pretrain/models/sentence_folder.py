@@ -6,6 +6,7 @@ from typing import TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pretrain.errors import InputError
+from pretrain.models.weights import weight_files
 
 MODULES_FILE = "modules.json"
 
@@ -64,6 +65,16 @@ def modules_folder(transformer: Path) -> Path:
     if not has_list and transformer_folder(transformer.parent) == transformer:
         return transformer.parent
     return transformer
+
+
+def sentence_files(transformer: Path) -> list[Path]:
+    """The files with the list of modules, their settings and weights, and the prompts."""
+    folder = modules_folder(transformer)
+    files = [folder / MODULES_FILE, folder / "config_sentence_transformers.json"]
+    files += sorted(transformer.glob("sentence_*_config.json"))
+    for module in readable_modules(folder)[1:]:
+        files += [folder / module.path / "config.json", *weight_files(folder / module.path)]
+    return [path for path in files if path.is_file()]
 
 
 def read_document(path: Path, kind: type[Document], if_missing: str | None = None) -> Document:

@@ -10,7 +10,7 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from pretrain.config.model import ModelConfig
 from pretrain.config.tokenizer import TokenizerConfig
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import tokenizer_of_model
+from pretrain.data.tokenizer.trimming import untrimmed
 from pretrain.errors import InputError, SettingError
 from pretrain.hub import SMALL_FILES, download
 from pretrain.models.architectures.registry import architecture_of, position_count
@@ -30,14 +31,17 @@ from pretrain.models.config import (
     INIT_FROM,
     apply_to_trained,
     difference,
+    parameter_count,
     read_config,
     read_config_like,
     read_fields,
 )
 from pretrain.models.custom_code import CustomCode, check_is_exact, keep_saved_classes
+from pretrain.models.depth import FIELDS_OF_EACH_LAYER, config_with_layers, layers_to_keep
 from pretrain.models.neighbors import attend_to_neighbors
 from pretrain.models.resize import (
     VocabularyChange,
+    change_for_trimming,
     copy_resized,
     updated_config,
     vocabulary_change_for,
@@ -73,7 +77,8 @@ _PLACEHOLDER_TOKEN = re.compile(r"[\[<]unused_?\d+[\]>]")  # Users rename these 
 class ModelSource:
     """A transformers config and, unless the model is new, the folder with its weights.
 
-    The config may have other positions or another vocabulary than those weights.
+    The config may have other positions, another vocabulary or fewer layers than those weights. The
+    folder of a hub model may have only its small files until `fetch_weights` is called.
     """
 
     config: Any
@@ -85,6 +90,7 @@ class ModelSource:
     replaced: str = ""  # This one matches those that are drawn anew, such as another task's head.
     code: CustomCode | None = None
     vocabulary_change: VocabularyChange | None = None
+    kept_layers: Sequence[int] = ()  # If it is empty, all layers stay.
     key: str = INIT_FROM  # The config key that named the model. Errors name it.
     hub_name: str | None = None
     accepts_differences: bool = False
@@ -107,6 +113,12 @@ class ModelSource:
             check_is_exact(model.eval(), has_head=auto_class is AutoModelForMaskedLM)
         return model
 
+    def fetch_weights(self) -> None:
+        """Download a hub model's weights. This is put off, so that a refusal costs no download."""
+        if self.hub_name:
+            folder = _download_model(self.hub_name, self.key)
+            _check_complete(transformer_folder(folder), self.hub_name, self.key)
+
     def load(self, name: str | Path, key: str) -> ModelSource:
         """A second model, from a hub name or a folder, with the config that it was saved with.
 
@@ -126,8 +138,19 @@ class ModelSource:
     def for_tokenizer(self, tokenizer: Tokenizer, model: ModelConfig, cache: Path) -> ModelSource:
         """The same trained model, with a row for every token of the run's tokenizer."""
         assert self.folder is not None
-        change = vocabulary_change_for(tokenizer, self.config, self.folder, model, cache)
+        whole = untrimmed(tokenizer) if model.trim_vocabulary else tokenizer
+        change = vocabulary_change_for(whole, self.config, self.folder, model, cache)
         source = self.with_vocabulary(change)
+        if model.trim_vocabulary:
+            before = source.config
+            source = self.with_vocabulary(
+                change_for_trimming(whole, tokenizer, before, change, model)
+            )
+            sizes = f"from {whole.vocabulary.size:,} to {tokenizer.vocabulary.size:,} tokens"
+            if not self.code:
+                old, new = map(parameter_count, (before, source.config))
+                sizes += f", and the model from {old:,} to {new:,} parameters"
+            log.info("Trimmed the vocabulary %s.", sizes, extra={"workers_repeat_it": True})
         if "max_position_embeddings" in model.config:  # It holds even if the padding id moves.
             source.config.max_position_embeddings = self.config.max_position_embeddings
         return source
@@ -197,10 +220,13 @@ class ModelSource:
 
     def _trained(self, auto_class: Any, folder: Path) -> Any:
         """The weights are loaded in the shape that they were saved in, and then resized."""
+        self.fetch_weights()
         stored, change = read_config_like(self.config, folder, self.key), self.vocabulary_change
         resized_fields = [*change.fields] if change else []
         if position_count(self.config) != position_count(stored):
             resized_fields.append("max_position_embeddings")
+        if self.kept_layers:
+            resized_fields += ["num_hidden_layers", *FIELDS_OF_EACH_LAYER]
         loader = WeightLoader(
             folder,
             self.key,
@@ -215,7 +241,7 @@ class ModelSource:
         if not resized_fields:
             return trained
         model = self._new(auto_class, _taking(self.config, WEIGHT_FIELDS, trained.config))
-        copy_resized(trained, model, change)
+        copy_resized(trained, model, change, self.kept_layers)
         model.build_record = record_of(trained)
         return model
 
@@ -238,16 +264,23 @@ def open_source(
     `model` is the config's section. Its fields are applied, and refused if the weights do not fit.
     """
     code = CustomCode.fetch(model.trust_code_from) if model.trust_code_from else None
+    wanted = None if is_checkpoint else model.keep_layers  # A checkpoint has only the kept ones.
 
     def config_in(folder: Path) -> Any:
-        if code:
-            return apply_to_trained(code.read_config(folder), model, folder, INIT_FROM)
-        config = read_config(folder, INIT_FROM, model.architecture)
+        config = (
+            code.read_config(folder) if code else read_config(folder, INIT_FROM, model.architecture)
+        )
         if architecture_of(config).can_be_causal:
             vars(config).pop("is_causal", None)  # The run's objective decides that.
+        if wanted:
+            config = config_with_layers(config, layers_to_keep(wanted, config))
         return apply_to_trained(config, model, folder, INIT_FROM)
 
     source = _open(name, INIT_FROM, config_in, dtype, is_checkpoint)
+    if wanted and source.folder:
+        layers = layers_to_keep(wanted, read_config_like(source.config, source.folder, INIT_FROM))
+        source = replace(source, kept_layers=layers)
+        log.info("Keeping the layers %s of %s.", layers, name, extra={"workers_repeat_it": True})
     accepts = model.accept_differences or is_checkpoint  # A run was checked when it began.
     return _checked(replace(source, code=code, accepts_differences=accepts), model.config)
 
@@ -262,8 +295,10 @@ def _open(
     folder, hub_name = Path(name), None
     if not is_checkpoint:  # A checkpoint's files have been checked against their digests.
         if not folder.exists():
-            folder = _download_model(hub_name := str(name), key, config_in)
-        _check_complete(folder := transformer_folder(folder), str(name), key)
+            folder = _download_small_files(hub_name := str(name), key, config_in)
+        folder = transformer_folder(folder)
+        if not (hub_name and _has_config(folder)):
+            _check_complete(folder, str(name), key)
     return ModelSource(config_in(folder), folder, dtype, is_checkpoint, key=key, hub_name=hub_name)
 
 
@@ -289,12 +324,16 @@ def _is_complete(folder: Path) -> bool:
     return _has_config(folder) and any(any(folder.glob(w)) for w in _WEIGHTS)
 
 
-def _download_model(name: str, key: str, check_config: Callable[[Path], object]) -> Path:
-    """`check_config` can refuse the model before any weights are downloaded."""
+def _download_small_files(name: str, key: str, check_config: Callable[[Path], object]) -> Path:
+    """`check_config` can refuse the model before its tokenizer is downloaded."""
     folder = download(name, key, ["config.json", MODULES_FILE], _has_config)
     # The config.json of an early sentence-transformers model is not its transformer's.
     if _has_config(folder) and not any(first.path for first in readable_modules(folder)[:1]):
         check_config(folder)
+    return download(name, key, SMALL_FILES, _is_complete)
+
+
+def _download_model(name: str, key: str) -> Path:
     for weights in _WEIGHTS:
         folder = download(name, key, [*SMALL_FILES, weights], _is_complete)
         if any(folder.glob(weights)):

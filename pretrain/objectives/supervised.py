@@ -126,6 +126,12 @@ class SupervisedObjective(Objective):
         return cls.encode(records, options.labels or [], split.tokenizer, split.data, key)
 
     @classmethod
+    def texts_of(cls, split: Split) -> Iterator[str]:
+        """No file is read until the first text is asked for."""
+        for record in cls._records_of(split):
+            yield from record.texts
+
+    @classmethod
     def _records_of(cls, split: Split) -> list[Labelled]:
         files = LabelledFiles.of_data(split.corpora(), split.data)
         parts = zip(files.parts.values(), cls.read(files, *files.parts), strict=True)

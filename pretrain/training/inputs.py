@@ -1,6 +1,6 @@
 """Loads everything that a run needs except the weights. Bad input is refused here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from pretrain.data.sampler.order import MixComponent, evaluation_draws
 from pretrain.data.split import RunData
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.extension import report_extension
+from pretrain.data.tokenizer.folders import files_in
 from pretrain.data.tokenizer.loading import has_tokenizer, lowercases, tokenizer_of_model
 from pretrain.data.tokenizer.word_lists import digest_of_word_file
 from pretrain.errors import SettingError
@@ -28,10 +29,13 @@ from pretrain.models.architectures.registry import type_name, usable_positions
 from pretrain.models.config import check_fits_memory, check_model_fits, chosen_fields, new_config
 from pretrain.models.neighbors import check_has_biases
 from pretrain.models.resize import require_model_tokenizer
+from pretrain.models.sentence_folder import sentence_files
 from pretrain.models.shape import fields_for_size
 from pretrain.models.source import ModelSource, open_source
 from pretrain.objectives.base import CoupledObjective, Objective
 from pretrain.objectives.registry import find_objective
+from pretrain.objectives.sentence_model import read_sentence_model
+from pretrain.objectives.supervised import SupervisedObjective
 from pretrain.randomness import torch_seed
 from pretrain.resources import collect_as_usual
 from pretrain.training import recipe
@@ -228,13 +232,16 @@ def _new_inputs(config: Config) -> RunInputs:
     report_extension(tokenizer, config.tokenizer)
     if folder and not config.model.new_vocabulary:
         _check_tokenizer(config, source, tokenizer, objective_class.lowercases(options, source))
+    if config.model.trim_vocabulary:
+        tokenizer = _trimmed(tokenizer, config, source, run_data)
     if (size := config.model.size) and not folder:
         shape = fields_for_size(size, type_name(source.config), given_fields, tokenizer.vocabulary)
         config = recipe.with_model_settings(config, shape)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
     objective_class.check_second_models(options, source, config, tokenizer)
-    digests = _load_extra_models(objective_class, options, source)
+    source.fetch_weights()
+    digests = _load_extra_models(objective_class, options, source, {})
     digests |= digest_of_word_file(config.tokenizer.add_tokens)
     names = {
         f"objective.{key}": name for key, name in objective_class.extra_models(options).items()
@@ -247,6 +254,18 @@ def _new_inputs(config: Config) -> RunInputs:
     return RunInputs(
         config, objective_class, options, tokenizer, source, None, run_data, commits, digests
     )
+
+
+def _trimmed(whole: Tokenizer, config: Config, source: ModelSource, run_data: RunData) -> Tokenizer:
+    objective_class, options = _checked_objective(config)
+    prompts = {*dict(getattr(options, "prompts", None) or {}).values()}
+    if model := read_sentence_model(source):
+        prompts.update(model.settings.prompts.values())
+    texts: Iterator[str] | None = None
+    if issubclass(objective_class, SupervisedObjective):
+        texts = objective_class.texts_of(run_data.split("train", config.data, whole))
+    as_pairs, listed = objective_class.reads_pairs(options), sorted(filter(None, prompts))
+    return run_data.trim_tokenizer(whole, config.tokenizer, as_pairs, listed, texts)
 
 
 def _continues_uncased(config: Config, folder: Path | None) -> bool:
@@ -271,7 +290,7 @@ def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> 
     words = settings.add_tokens
     if isinstance(words, str) and isinstance(stored.tokenizer.add_tokens, str):  # It may move.
         settings = settings.with_values({"add_tokens": stored.tokenizer.add_tokens})
-    if settings == stored.tokenizer:
+    if settings == stored.tokenizer or stored.model.trim_vocabulary:
         tokenizer = Tokenizer(weights.model_folder, config.data.special_tokens == "token")
     else:
         settings = config.tokenizer
@@ -283,7 +302,7 @@ def _stored_inputs(config: Config, checkpoint: Checkpoint, weights: Weights) -> 
         tokenizer = run_data.choose_tokenizer(settings, weights.model_folder, as_pairs, is_uncased)
     source = _fit_source(config, source, tokenizer)
     objective_class.check(options, source)
-    digests = _load_extra_models(objective_class, options, source)
+    digests = _load_extra_models(objective_class, options, source, checkpoint.state.digests)
     if digest := checkpoint.state.digests.get("tokenizer.add_tokens"):  # The file may be gone.
         digests |= {"tokenizer.add_tokens": digest} | digest_of_word_file(words)
     return RunInputs(
@@ -385,18 +404,25 @@ def _check_tokenizer(
 
 
 def _load_extra_models(
-    objective_class: type[Objective], options: Any, source: ModelSource
+    objective_class: type[Objective], options: Any, source: ModelSource, stored: Mapping[str, str]
 ) -> dict[str, str]:
     """Download them before any worker starts. Returns a digest of each frozen one's files."""
     digests = {}
-    for key, name in objective_class.extra_models(options).items():
-        if key in objective_class.frozen_models:
-            folder = source.load(name, f"objective.{key}").folder
-            assert folder is not None
-            files = sorted([*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin"))
-            digests[f"objective.{key}"] = value_digest(
-                [*map(file_digest, [folder / "config.json", *files])]
-            )
-        elif not source.is_checkpoint:  # A resume has the other models in its checkpoint.
-            source.load(name, f"objective.{key}")
+    for option, name in objective_class.extra_models(options).items():
+        key, is_frozen = f"objective.{option}", option in objective_class.frozen_models
+        if is_frozen or not source.is_checkpoint:  # A resume has the others in its checkpoint.
+            second = source.load(name, key)
+            second.fetch_weights()
+            if is_frozen and second.folder:
+                digests[key] = _frozen_digest(second.folder, stored.get(key))
     return digests
+
+
+def _frozen_digest(folder: Path, stored: str | None) -> str:
+    """It covers the network, its tokenizer and its sentence-transformers modules."""
+    weights = sorted([*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin"))
+    of_network = value_digest([*map(file_digest, [folder / "config.json", *weights])])
+    if of_network == stored:  # The run began under a release that recorded only this.
+        return of_network
+    others = [*files_in(folder).values(), *sentence_files(folder)]
+    return value_digest([of_network, *map(file_digest, others)])

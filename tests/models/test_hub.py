@@ -23,7 +23,7 @@ from support.custom_model import publish_custom_model, write_code
 from support.hub import running_hub
 from support.published import edit_config, publish, starting_from, tensors_in
 from support.sentence_models import publish_dense_model, to_early_layout
-from support.workspace import CONTRASTIVE, assert_refused
+from support.workspace import CONTRASTIVE, VOCABULARY, assert_refused
 
 NAME = "someone/tiny"
 
@@ -56,7 +56,9 @@ def publish_newer(workspace, hub, revision="main"):
 
 
 def fetched(name):
-    return open_source(name, ModelConfig()).folder
+    source = open_source(name, ModelConfig())
+    source.fetch_weights()
+    return source.folder
 
 
 def inputs_for(workspace, name=NAME):
@@ -228,3 +230,25 @@ def test_code_from_the_hub_runs_only_at_a_named_commit(workspace, hub, private_m
     assert not any(path.endswith((".py", ".safetensors")) for _, path in hub.requests)
     workspace.train("out", *options, f"model.trust_code_from=someone/custom@{commit}")
     assert [path.name for path in workspace.root.glob("*ran")] == ["ran"]
+
+
+def test_frozen_model_that_does_not_fit_is_refused_before_any_weights(workspace, hub):
+    backwards = [*VOCABULARY[:5], *reversed(VOCABULARY[5:])]
+    hub.publish("someone/unfit", publish(workspace.root / "unfit", vocabulary=backwards))
+    hub.publish("someone/fit", publish(workspace.root / "fit", seed=1))
+    options = [*starting_from(NAME), "objective.name=support.distillation:Distill"]
+
+    def repositories_of_weights():
+        return {path.split("/")[2] for _, path in hub.requests if path.endswith(".safetensors")}
+
+    result = workspace.run("prepare", *options, "objective.teacher=someone/unfit")
+    assert_refused(result, "objective.teacher", "to other tokens")
+    assert not repositories_of_weights()
+    load_inputs(workspace.config(*options, "objective.teacher=someone/fit"))
+    assert repositories_of_weights() == {"tiny", "fit"}
+
+
+def test_repository_without_weights_is_refused(workspace, hub):
+    (workspace.root / "first/model.safetensors").unlink()
+    hub.publish("someone/empty", workspace.root / "first")
+    assert_refused(workspace.run("prepare", *starting_from("someone/empty")), "or weights")

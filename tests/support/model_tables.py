@@ -28,12 +28,12 @@ def _supported_table() -> str:
             architecture.can_be_causal,
             architecture.layers is not None,
             architecture.can_add_positions,
+            not architecture.why_all_layers_stay,
             model_class.supports_gradient_checkpointing,
         )
         rows.append([f"`{name}`", *("yes" * bool(can) for can in abilities), architecture.note])
-    return _table(
-        ["type", "`rtd`", "`clm`", "fast path", "more positions", "checkpointing", "notes"], rows
-    )
+    head = ["`rtd`", "`clm`", "fast path", "more positions", "fewer layers", "checkpointing"]
+    return _table(["type", *head, "notes"], rows)
 
 
 def _refused_table() -> str:

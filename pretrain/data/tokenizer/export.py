@@ -57,9 +57,7 @@ class ExportedTokenizer:
         backend |= {"padding": None, "truncation": None}
         probe = tokenizers.Tokenizer.from_str(json.dumps(backend))
         fit_mask_token(self.tokenizer, backend)
-        class_name = type(self.tokenizer).__name__
-        if class_name not in _PORTABLE_CLASSES:
-            class_name = GENERIC_CLASS
+        class_name = portable_class(self.tokenizer)
         if not self._has_right_template(probe):
             backend["post_processor"] = self._post_processor(backend["post_processor"])
             class_name = GENERIC_CLASS
@@ -140,6 +138,11 @@ class ExportedTokenizer:
         # transformers 4 fails on a list under `extra_special_tokens`, the name that 5 writes.
         entries = named | {"additional_special_tokens": others}
         return {name: value for name, value in entries.items() if value}
+
+
+def portable_class(tokenizer: Any) -> str:
+    name = type(tokenizer).__name__
+    return name if name in _PORTABLE_CLASSES else GENERIC_CLASS
 
 
 def fit_mask_token(tokenizer: Any, backend: dict[str, Any]) -> None:

@@ -4,14 +4,16 @@ The trainers count occurrences, so they take a repeated line, or a string of rep
 frequent one. Here a token counts once for each different line that uses it.
 """
 
+import copy
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import tokenizers
 
 from pretrain.data.tokenizer.base import SPECIAL_TOKENS
+from pretrain.data.tokenizer.folders import Settings, steps_of
 from pretrain.data.tokenizer.sample import distinct_passages
 
 LONGEST_COUNTED_WORD = 20  # Longer ones seldom repeat, and would only take memory.
@@ -27,8 +29,7 @@ def without_rare_tokens(
         for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False):
             counts.update(set(encoding.ids))
     settings, ids = json.loads(tokenizer.to_str()), tokenizer.get_vocab()
-    model = settings["model"]
-    prefix = model.get("continuing_subword_prefix") or ""
+    prefix = settings["model"].get("continuing_subword_prefix") or ""
     spellings = {token: token.removeprefix(prefix) for token in sorted(ids, key=ids.__getitem__)}
     # The passages have no line breaks or indentation, and whitespace gives nothing away.
     frequent = {
@@ -40,14 +41,34 @@ def without_rare_tokens(
     kept = (
         t for t, text in spellings.items() if len(text) < 2 or text in frequent or text in joined
     )
-    new_ids = {token: id_ for id_, token in enumerate(islice(kept, vocab_size))}
+    pruned = with_tokens(settings, list(islice(kept, vocab_size)))
+    return tokenizers.Tokenizer.from_str(json.dumps(pruned))
+
+
+def with_tokens(settings: Settings, tokens: Sequence[str]) -> Settings:
+    """A tokenizer.json with only these tokens, in this order. They include its added tokens."""
+    model, old = dict(settings["model"]), dict(settings["model"]["vocab"])
+    # The library numbers an added token that its model lacks after all of the model's.
+    ids = {token: id_ for id_, token in enumerate(sorted(tokens, key=lambda t: t not in old))}
+    kept = model["vocab"] = {token: id_ for token, id_ in ids.items() if token in old}
     if model["type"] == "Unigram":
-        model["vocab"] = [entry for entry in model["vocab"] if entry[0] in new_ids]
-    else:
-        model["vocab"] = new_ids
+        model["vocab"] = [[token, old[token]] for token in kept]
+        if model["unk_id"] is not None:
+            model["unk_id"] = ids[settings["model"]["vocab"][model["unk_id"]][0]]
     if "merges" in model:
-        model["merges"] = [[a, b] for a, b in model["merges"] if {a, b, a + b} <= new_ids.keys()]
-    return tokenizers.Tokenizer.from_str(json.dumps(settings))
+        prefix = model["continuing_subword_prefix"] or ""
+        model["merges"] = [
+            [a, b] for a, b in model["merges"] if {a, b, a + b.removeprefix(prefix)} <= kept.keys()
+        ]
+    added = [token | {"id": ids[token["content"]]} for token in settings["added_tokens"]]
+    processor = copy.deepcopy(settings["post_processor"])
+    for step in steps_of(processor):
+        for role in step.keys() & {"cls", "sep"}:
+            step[role][1] = ids[step[role][0]]
+        for special in step.get("special_tokens", {}).values():
+            special["ids"] = [ids[token] for token in special["tokens"]]
+    changes = {"model": model, "added_tokens": added, "post_processor": processor}
+    return settings | changes | {"padding": None}
 
 
 def _without_common_words(passages: Iterable[str], min_count: int) -> Iterator[str]:

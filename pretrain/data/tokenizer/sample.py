@@ -46,7 +46,7 @@ class Sample:
         fraction = min(1.0, budget_bytes / max(1, sum(f.path.stat().st_size for f in files)))
         starts, sizes, weights = array("q"), array("i"), array("i")
         weight, credit = 0, 0.0
-        for text in _texts(files):
+        for text in texts_of(files):
             credit += fraction * len(text)
             if credit <= 0:
                 continue
@@ -99,7 +99,7 @@ def distinct_passages(texts: Iterable[str]) -> Iterator[str]:
                 yield passage
 
 
-def _texts(files: Sequence[InputFile]) -> Iterator[str]:
+def texts_of(files: Sequence[InputFile]) -> Iterator[str]:
     for file in files:
         reader = Reader(file, is_quiet=True)  # Tokenizing logs what is skipped.
         yield from (fragment.text for fragment in read_fragments(reader))

@@ -98,6 +98,11 @@ class Architecture:
     has_decoder: bool = False  # Whether a decoder follows the encoder, as in BART.
     has_plain_embeddings: bool = True  # Whether an embedding table returns just its rows.
     can_drop_layers: bool = True  # Whether the first layers alone are a valid model.
+    # These are the reasons for which `model.keep_layers` is refused, or must list layer 0.
+    why_all_layers_stay: str = ""
+    why_first_layer_stays: Callable[[Any], str] = lambda config: ""
+    # The linear layers whose outputs the model divides by the square root of its layer count.
+    divided_by_depth: tuple[str, ...] = ()
     note: str = ""  # For the table in docs/models.md.
     # BERT's names for fields, with this type's, where the config's `attribute_map` lacks them.
     field_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

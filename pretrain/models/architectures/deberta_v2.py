@@ -84,6 +84,9 @@ def _output_parameters(model: Any) -> tuple[Tensor, Tensor | None]:
 
 
 ARCHITECTURE = Architecture(
+    why_first_layer_stays=lambda config: (
+        "a convolution follows that one" if getattr(config, "conv_kernel_size", 0) else ""
+    ),
     undeclared_fields={
         **dict.fromkeys(("embedding_size", "attention_head_size", "position_buckets"), int),
         "conv_kernel_size": int,

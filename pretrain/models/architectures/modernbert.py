@@ -63,6 +63,7 @@ ARCHITECTURE = Architecture(
     special_ids=(*PAD_BOS_EOS, ("cls_token_id", "cls_id"), ("sep_token_id", "sep_id")),
     intermediate_ratio=1.5,
     float64_tolerance=1e-6,  # transformers always rotates the queries and keys in float32.
+    why_first_layer_stays=lambda config: "that one alone has no norm before its attention",
     transformers4_fields=_transformers4_fields,
     misread_fields=_misread_fields,
     layers=Layers(

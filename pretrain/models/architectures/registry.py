@@ -27,7 +27,11 @@ def _find(name: str) -> Architecture:
 
 
 ARCHITECTURES: dict[str, Architecture] = {name: _find(name) for name in registry.ARCHITECTURES}
-ARCHITECTURES[registry.OWN_CODE] = Architecture(float64_tolerance=1e-6, can_add_positions=False)
+ARCHITECTURES[registry.OWN_CODE] = Architecture(
+    float64_tolerance=1e-6,
+    can_add_positions=False,
+    why_all_layers_stay="its code may treat a layer by its position",
+)
 
 
 def architecture_of(config: Any) -> Architecture:

@@ -80,6 +80,7 @@ _BART = Architecture(
     },
     can_add_positions=False,
     has_decoder=True,
+    why_all_layers_stay="it has an encoder and a decoder, each with layers of its own",
     note="The decoder reads the masked text, as in transformers' fill-mask pipeline.",
 )
 _XLM = Architecture(
@@ -99,6 +100,7 @@ _XLM = Architecture(
 )
 
 TABLE = {
+    "albert": Architecture(why_all_layers_stay="its layers share their weights"),
     "bart": _BART,
     "bert": BERT,
     "big_bird": Architecture(
@@ -120,7 +122,7 @@ TABLE = {
     ),
     "electra": ELECTRA,
     "ernie": BERT,
-    "esmc": _PARTLY_FLOAT32,
+    "esmc": replace(_PARTLY_FLOAT32, divided_by_depth=("self_attn.o_proj", "mlp.down_proj")),
     "flaubert": _XLM,
     "gte": _PARTLY_FLOAT32,
     "ibert": replace(
@@ -162,6 +164,7 @@ TABLE = {
         new_fields=lambda config: {"num_key_value_heads": math.gcd(4, config.num_attention_heads)},
         undeclared_fields={"per_layer_config": dict},
         can_drop_layers=False,
+        why_all_layers_stay="its value embeddings go to its first and its last global layer",
         note="The image patch embeddings are not trained.",
     ),
     "nomic_bert": _PARTLY_FLOAT32,

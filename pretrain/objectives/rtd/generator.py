@@ -20,9 +20,11 @@ from torch import Tensor
 
 from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.tokenizer.base import Tokenizer
+from pretrain.data.tokenizer.trimming import untrimmed
 from pretrain.errors import SettingError
 from pretrain.models.architectures.registry import architecture_of, output_layer
 from pretrain.models.config import field_names_for, read_config, sizes_for_width
+from pretrain.models.depth import config_with_layers
 from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.source import ModelSource
 from pretrain.models.weights import read_weights
@@ -34,7 +36,6 @@ log = logging.getLogger(__name__)
 GENERATOR_FOLDER = "generator"
 _OTHER_TABLES = ("position_embeddings", "token_type_embeddings")
 _IN_EMBEDDINGS = re.compile(r"(\w*embeddings|embed_tokens)\..*(weight|bias)")
-_FIELDS_OF_EACH_LAYER = ("layer_types", "attention_window", "attention_windows", "rope_theta")
 _COPIED_FIELDS = (
     *DROPOUT_FIELDS,
     "max_position_embeddings",
@@ -71,6 +72,7 @@ def embeddings_of_source(discriminator: ModelSource, options: RtdOptions) -> str
 
 
 def _stored_embeddings(source: ModelSource) -> dict[str, Tensor]:
+    source.fetch_weights()
     tensors = read_weights(source.folder) if source.folder else {}
     return {m[0]: t.float() for n, t in tensors.items() if (m := _IN_EMBEDDINGS.search(n))}
 
@@ -81,17 +83,14 @@ def _fields_of_embeddings(config: Any) -> tuple[str, ...]:
 
 
 def _new_generator(discriminator: ModelSource, options: RtdOptions) -> ModelSource:
-    config = copy.deepcopy(discriminator.config)
-    depth = max(1, round(config.num_hidden_layers * options.generator_depth))
-    config.num_hidden_layers = depth
-    for name in _FIELDS_OF_EACH_LAYER:
-        if isinstance(values := getattr(config, name, None), list | tuple):
-            setattr(config, name, values[:depth])
+    depth = max(1, round(discriminator.config.num_hidden_layers * options.generator_depth))
+    config = config_with_layers(discriminator.config, range(depth))
     width = max(1, round(config.hidden_size * options.generator_width))
     if config.model_type != "electra" and width == config.hidden_size:
         # If the discriminator is pretrained, the generator starts as a copy of its embeddings,
         # first layers and masked-LM head. Random layers would pull those embeddings anywhere.
-        return replace(discriminator, config=config, used_elsewhere=".*")
+        layers = discriminator.kept_layers[:depth]
+        return replace(discriminator, config=config, kept_layers=layers, used_elsewhere=".*")
     if config.model_type != "electra" and options.embeddings != "untied":
         raise SettingError(
             "objective.generator_width",
@@ -158,7 +157,8 @@ def check_generator(
     if not (generator := _saved_generator(discriminator, options)):
         return
     if not config.model.new_vocabulary:
-        generator.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
+        whole = untrimmed(tokenizer) if config.model.trim_vocabulary else tokenizer
+        generator.check_tokenizer(whole, config.tokenizer, cache_dir(config.data))
     # What model.config changes in a discriminator also holds for a generator that was like it.
     folder, wanted = discriminator.folder, discriminator.config
     stored = read_config(folder, discriminator.key, wanted.model_type) if folder else wanted

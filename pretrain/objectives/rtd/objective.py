@@ -93,7 +93,7 @@ class ReplacedTokenDetection(MaskedObjective):
                 f"rtd cannot train a {source.config.model_type} model: {reason}. Set this key to "
                 "mlm, or choose another model.",
             )
-        generator_source(source, options)  # This downloads it, and refuses a mismatched one.
+        generator_source(source, options)  # This refuses a mismatched one.
 
     @classmethod
     def extra_models(cls, options: RtdOptions) -> dict[str, str]:
