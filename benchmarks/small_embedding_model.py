@@ -53,14 +53,17 @@ def training_text(data: Path) -> str:
     wiki = re.sub(r" @(.)@ | ([,.;:)%]|'s)|<unk> ?", lambda m: m[1] or m[2] or "", wiki)
     found = [s.strip() for s in re.split(r"\n|(?<=[a-z)]\.) (?=[A-Z])", wiki) if len(s) > 40]
     held_out = set(map(letters, sentences("dev") + sentences("test")))
-    kept = (text for text in dict.fromkeys(sentences("train") + found) if letters(text) not in held_out)
+    kept = (
+        text for text in dict.fromkeys(sentences("train") + found) if letters(text) not in held_out
+    )
     return "".join(f"{text}\n" for text in kept if not text.startswith("="))
 
 
 def stsb_score(model: SentenceTransformer, data: Path) -> float:
     pairs = records(data / "stsb/test.jsonl")
-    columns = ([pair[field] for pair in pairs] for field in ("sentence1", "sentence2", "score"))
-    return float(evaluation.EmbeddingSimilarityEvaluator(*columns)(model)["spearman_cosine"])
+    firsts, seconds, labels = ([p[f] for p in pairs] for f in ("sentence1", "sentence2", "score"))
+    evaluator = evaluation.EmbeddingSimilarityEvaluator(firsts, seconds, labels)
+    return float(evaluator(model)["spearman_cosine"])
 
 
 def scifact_score(model: SentenceTransformer, data: Path) -> float:
@@ -69,7 +72,7 @@ def scifact_score(model: SentenceTransformer, data: Path) -> float:
         relevant.setdefault(line.split()[0], set()).add(line.split()[1])
     queries = {each["_id"]: each["text"] for each in records(data / "scifact/queries.jsonl")}
     documents = records(data / "scifact/corpus.jsonl.gz")
-    corpus = {each["_id"]: f"{each['title']} {each['text']}" for each in documents}
+    corpus: dict[str, Any] = {each["_id"]: f"{each['title']} {each['text']}" for each in documents}
     evaluator = evaluation.InformationRetrievalEvaluator(queries, corpus, relevant, batch_size=8)
     return float(evaluator(model)["cosine_ndcg@10"])
 
@@ -85,8 +88,8 @@ def timed(words: Sequence[object]) -> dict[str, float]:
     """The seconds and the peak memory of a Python command that has one process."""
     # A child would inherit this process's peak, so a small process in between starts it.
     starter = (
-        "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2); "
-        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        "import resource as r, subprocess, sys; "
+        "subprocess.run(sys.argv[1:], check=True, stdout=2); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     )
     started, command = time.perf_counter(), [sys.executable, "-m", *map(str, words)]
     done = subprocess.run([sys.executable, "-c", starter, *command], capture_output=True, text=True)
@@ -106,10 +109,18 @@ def train_and_score(who: str, steps: int, out: Path, given: argparse.Namespace) 
     shutil.rmtree(out, ignore_errors=True)
     if who == "ours":
         words = ["pretrain", "train", "small-embeddings", f"output_dir={out}", f"data.train={text}"]
-        words += [f"data.cache_dir={out}/cache", f"model.keep_layers={count}", f"train.steps={steps}"]
+        words += [
+            f"data.cache_dir={out}/cache",
+            f"model.keep_layers={count}",
+            f"train.steps={steps}",
+        ]
     else:
-        words = ["benchmarks.contenders.embedding_distillation", TEACHER, text, out]
-        words += [f"--steps={steps}", "--layers", *map(str, layers_to_keep(count, AutoConfig.from_pretrained(TEACHER)))]
+        words = ["benchmarks.contenders.embedding_distillation", TEACHER, str(text), str(out)]
+        words += [
+            f"--steps={steps}",
+            "--layers",
+            *map(str, layers_to_keep(count, AutoConfig.from_pretrained(TEACHER))),
+        ]
         words += ["--bf16"] * HAS_BF16 + ["--tuned"] * (who == "tuned")
     return timed(words) | scores(out / "export", given.data, not given.without_retrieval)
 
@@ -135,7 +146,9 @@ def main() -> None:
             out = given.folder / f"{who}-{given.layers}-{steps}"
             row = kept(out.with_suffix(".json"), partial(train_and_score, who, steps, out, given))
             cells = [who, steps, f"{row['seconds']:.0f}", f"{row['peak MB']:,.0f}"]
-            cells += [f"{row[n]:.4f} ({row[n] / v:.1%})" if n in row else "" for n, v in teacher.items()]
+            cells += [
+                f"{row[n]:.4f} ({row[n] / v:.1%})" if n in row else "" for n, v in teacher.items()
+            ]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

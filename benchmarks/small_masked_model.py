@@ -25,24 +25,34 @@ TRIAL_STEPS = 12
 
 def write_config(objective: str, given: argparse.Namespace) -> Path:
     entities = {part: f"{given.data}/wnut17/{part}.conll" for part in ("train", "dev", "test")}
-    words = {"train": f"{given.data}/ud-ewt/dev.conllu.gz", "test": f"{given.data}/ud-ewt/test.conllu.gz"}
+    words = {
+        "train": f"{given.data}/ud-ewt/dev.conllu.gz",
+        "test": f"{given.data}/ud-ewt/test.conllu.gz",
+    }
     config = {
         "output_dir": str(given.folder / objective),
         "model": {"init_from": given.teacher, "keep_layers": given.layers},
         "data": {"train": str(given.train)},
-        "objective": {"name": objective} | ({} if objective == "mlm" else {"teacher": given.teacher}),
+        "objective": {"name": objective}
+        | ({} if objective == "mlm" else {"teacher": given.teacher}),
         "train": {"batch_size": 16},
         "execution": {"threads": 1, "log_every": 1},
     }
-    (path := given.folder / f"{objective}.yaml").write_text(json.dumps(config))
-    config["probes"] = {"POS": {"kind": "tagging"} | words, "entities": {"kind": "tagging"} | entities}
+    (path := Path(given.folder, f"{objective}.yaml")).write_text(json.dumps(config))
+    config["probes"] = {
+        "POS": {"kind": "tagging"} | words,
+        "entities": {"kind": "tagging"} | entities,
+    }
     config["finetune"] = {"rates": [2e-4], "seeds": given.seeds, "epochs": 2}
     (given.folder / f"{objective}-tasks.yaml").write_text(json.dumps(config))
     return path
 
 
 def train(objective: str, given: argparse.Namespace) -> dict[str, float]:
-    words, trial = ["pretrain", "train", write_config(objective, given)], given.folder / f"{objective}-trial"
+    words, trial = (
+        ["pretrain", "train", write_config(objective, given)],
+        given.folder / f"{objective}-trial",
+    )
     timed([*words, f"train.steps={TRIAL_STEPS}", f"output_dir={trial}"])
     rows = list(map(json.loads, (trial / "metrics.jsonl").read_text().splitlines()))
     step_seconds = (rows[-1]["seconds"] - rows[1]["seconds"]) / (TRIAL_STEPS - 2)

@@ -82,7 +82,9 @@ class Teacher(Callback):
             trainer.group,
             self.run.stop.interrupt_evaluation,
         )
-        scores = score_probes(new, encoder, SimilarityFunction(objective.teacher.similarity_function))
+        scores = score_probes(
+            new, encoder, SimilarityFunction(objective.teacher.similarity_function)
+        )
         self.state.scores |= scores_by_digest(new, scores)
         return metrics_of_tasks(probes, self.state.scores, TEACHER_PREFIX)
 

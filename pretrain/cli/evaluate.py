@@ -327,10 +327,13 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
         trained = checkpoint.config.objective
         if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
             return config.with_values({"objective": trained, "phases": []})
-    elif not (model := read_sentence_model(open_source(name, as_it_is))):
-        return config
-    elif for_probes and "max_length" not in config.data.model_fields_set:
-        values["data.max_length"] = model.max_length
+    else:
+        if for_probes and (plain := config.objective.for_probes()) is not config.objective:
+            config = config.with_values({"objective": plain, "phases": []})
+        if not (model := read_sentence_model(open_source(name, as_it_is))):
+            return config
+        if for_probes and "max_length" not in config.data.model_fields_set:
+            values["data.max_length"] = model.max_length
     for key in (f"objective.{option}" for option in config.objective.embedding_keys):
         if not source.settings.places.get(key, "").startswith("override"):
             values[key] = None

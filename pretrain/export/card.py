@@ -45,7 +45,9 @@ def write_model_card(folder: Path, weights: Weights) -> None:
     history = _logged_history(weights.output_dir, weights.state)
     sections = _history_sections(history, weights.state.held_out, _write_curves(folder, history))
     code = loading_code(folder, '"path/to/this/folder"')
-    text = _render(weights, model_class_in(folder), code, note, [*_teacher_section(weights.state), *sections])
+    text = _render(
+        weights, model_class_in(folder), code, note, [*_teacher_section(weights.state), *sections]
+    )
     write_atomically(path, text + _CHECKSUM_LINE.format(value_digest(text)))
 
 
@@ -188,7 +190,13 @@ def _history_sections(
         prefixes = {"this model": METRIC_PREFIX} | BASELINES
         del prefixes["teacher"]  # A teacher has a section of its own.
         rows = [
-            [f"`{name}`", *(_cell(held_out.get(name.replace(METRIC_PREFIX, p, 1))) for p in prefixes.values())]
+            [
+                f"`{name}`",
+                *(
+                    _cell(held_out.get(name.replace(METRIC_PREFIX, p, 1)))
+                    for p in prefixes.values()
+                ),
+            ]
             for name in scores
         ]
         yield _table([["score", *prefixes], *rows])

@@ -11,7 +11,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.loading import tokenizer_of_model
 from pretrain.data.tokenizer.trimming import untrimmed
 from pretrain.errors import InputError, SettingError
+from pretrain.files import user_cache_dir
 from pretrain.hub import SMALL_FILES, download
 from pretrain.models.architectures.registry import architecture_of, position_count
 from pretrain.models.config import (
@@ -95,6 +96,7 @@ class ModelSource:
     hub_name: str | None = None
     accepts_differences: bool = False
     neighbor_init: bool = False
+    cache: Path = field(default_factory=user_cache_dir)  # The run's `data.cache_dir`.
 
     def build(self, auto_class: Any) -> Any:
         """The model with the head of `auto_class`, such as `AutoModelForMaskedLM`."""
@@ -118,6 +120,10 @@ class ModelSource:
         if self.hub_name:
             folder = _download_model(self.hub_name, self.key)
             _check_complete(transformer_folder(folder), self.hub_name, self.key)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that was saved with the weights, if there is one."""
+        return tokenizer_of_model(self.folder, self.cache) if self.folder else None
 
     def load(self, name: str | Path, key: str) -> ModelSource:
         """A second model, from a hub name or a folder, with the config that it was saved with.
@@ -208,7 +214,8 @@ class ModelSource:
                 raise SettingError(key, error.problem) from error
 
         second = _open(name, key, config_in, self.dtype, is_checkpoint)
-        return _checked(replace(second, accepts_differences=self.accepts_differences), {})
+        second = replace(second, accepts_differences=self.accepts_differences, cache=self.cache)
+        return _checked(second, {})
 
     def _new(self, auto_class: Any, config: Any) -> Any:
         new = (

@@ -59,7 +59,7 @@ class NormalizeLayer(nn.Module):
 
 class SentenceHead(nn.Module):
     def __init__(self, model: SentenceModel, transformer: Path | None, dtype: torch.dtype) -> None:
-        """`transformer` is the folder of the source's transformer. Without it, the layers are new."""
+        """`transformer` is the source's folder for it. Without one, the layers are new."""
         super().__init__()
         self.model = model
         # For each role, the number of first tokens that the pooling leaves out.

@@ -180,7 +180,8 @@ class SentenceModel:
     def has_modules_of(self, other: "SentenceModel") -> bool:
         """Whether the two have the same pooling and the same kinds and sizes of layers."""
         ours, theirs = (
-            [(type(layer), layer.to_json()) for layer in each.layers.values()] for each in (self, other)
+            [(type(layer), layer.to_json()) for layer in each.layers.values()]
+            for each in (self, other)
         )
         return (self.pooling, ours) == (other.pooling, theirs)
 

@@ -219,7 +219,9 @@ def _report(trainer: Trainer, results: dict[str, Any]) -> None:
             f"{results['teacher_seconds']:.3g} s of each step"
         )
         if cached := results["teacher_cache_bytes"]:
-            lines["teacher"] += f" in the first epoch. The cache keeps {_size(cached)} of its results"
+            lines["teacher"] += (
+                f" in the first epoch. The cache keeps {_size(cached)} of its results"
+            )
     if len(stages := results["phases"]) > 1:
         lines |= {
             "micro-batch": "The table has each phase's size, and the largest that should fit. "

@@ -364,13 +364,13 @@ def _model_source(
     config: Config, objective_class: type[Objective], folder: Path | None
 ) -> ModelSource:
     """`folder` is a checkpoint's. A new model gets its vocabulary from `_fit_source`."""
-    model = config.model
+    model, cache = config.model, cache_dir(config.data)
     dtype = torch.float64 if config.execution.precision == "fp64" else torch.float32
     if name := folder or model.init_from:
-        return open_source(name, model, dtype, is_checkpoint=folder is not None)
+        return replace(open_source(name, model, dtype, is_checkpoint=bool(folder)), cache=cache)
     architecture = model.architecture or objective_class.default_architecture
     new = new_config(architecture, chosen_fields(model, architecture))
-    return ModelSource(new, dtype=dtype, accepts_differences=model.accept_differences)
+    return ModelSource(new, dtype=dtype, accepts_differences=model.accept_differences, cache=cache)
 
 
 def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:

@@ -116,7 +116,10 @@ def _masked_tokens_with_teacher(options: Any, objective: Any, tokenizer: Any) ->
     theirs = objective.teacher_tokenizer.token_ids
     tokens = map(tokenizer.encoder.id_to_token, range(tokenizer.vocabulary.size))
     ids = [theirs.get(token, objective.teacher.vocabulary.pad_id) for token in tokens]
-    if tokenizer.token_ids == theirs and teacher.config.vocab_size == models["mlm"].config.vocab_size:
+    if (
+        tokenizer.token_ids == theirs
+        and teacher.config.vocab_size == models["mlm"].config.vocab_size
+    ):
         ids = list(range(teacher.config.vocab_size))
 
     def chosen(chunk: Chunk, head_id: int) -> Tensor:

@@ -56,7 +56,12 @@ def test_a_step_follows_the_loss_of_sentence_transformers(workspace, on_lines, k
     else:
         publish_dense_model(teacher, default_prompt_name="clustering")
         on_lines.append("objective.prompts={anchor: 'bo ', candidate: 'bo '}")
-    options = [*starting_from(start), taught_by(teacher), *on_lines, f"objective.distance={distance}"]
+    options = [
+        *starting_from(start),
+        taught_by(teacher),
+        *on_lines,
+        f"objective.distance={distance}",
+    ]
     options.append("train={steps: 1, max_grad_norm: null}")
     student = load(workspace.train("untrained", *options, "optimizer.lr=0") / "export").eval()
     out = workspace.train("out", *options)
@@ -67,15 +72,21 @@ def test_a_step_follows_the_loss_of_sentence_transformers(workspace, on_lines, k
     loss = EmbedDistillLoss(student, distance)([student.preprocess(LINES, prompt=prompt)], targets)
     loss.backward()
     assert read_metrics(out)[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    for (name, before), after in zip(student.named_parameters(), load(out / "export").parameters(), strict=True):
+    for (name, before), after in zip(
+        student.named_parameters(), load(out / "export").parameters(), strict=True
+    ):
         if "pooler" not in name:
             torch.testing.assert_close(after, before - 0.1 * before.grad)
     assert fields_in(out / "export")["hidden_dropout_prob"] == 0.1
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])
-def test_each_text_has_one_of_the_teachers_prompts_in_both_models(workspace, on_lines, include_prompt):
-    teacher = publish_dense_model(workspace.root / "teacher", pooling="mean", include_prompt=include_prompt)
+def test_each_text_has_one_of_the_teachers_prompts_in_both_models(
+    workspace, on_lines, include_prompt
+):
+    teacher = publish_dense_model(
+        workspace.root / "teacher", pooling="mean", include_prompt=include_prompt
+    )
     options = [*MODERNBERT, taught_by(teacher), *on_lines]
     out = workspace.train("out", *options)
     plan = plan_run(workspace.config(*options, f"output_dir={workspace.root / 'other'}"))
@@ -88,13 +99,22 @@ def test_each_text_has_one_of_the_teachers_prompts_in_both_models(workspace, on_
 
     student, teacher = load(out / "export"), load(teacher)
     assert student.prompts == PROMPTS
-    distances = [(embed(student, text) - embed(teacher, text)).norm() for text in texts]
-    assert read_metrics(out)[-1]["eval/loss"] == pytest.approx(sum(distances) / len(texts), rel=1e-5)
+    distances = [(embed(student, text) - embed(teacher, text)).norm().item() for text in texts]
+    assert read_metrics(out)[-1]["eval/loss"] == pytest.approx(
+        sum(distances) / len(texts), rel=1e-5
+    )
 
 
-def test_the_teacher_embeds_each_text_once_and_a_damaged_store_changes_nothing(workspace, on_lines, texts_taught):
+def test_the_teacher_embeds_each_text_once_and_a_damaged_store_changes_nothing(
+    workspace, on_lines, texts_taught
+):
     teacher = publish_dense_model(workspace.root / "teacher")
-    options = ["model.config.hidden_size=8", taught_by(teacher), *on_lines, "execution.bitwise=true"]
+    options = [
+        "model.config.hidden_size=8",
+        taught_by(teacher),
+        *on_lines,
+        "execution.bitwise=true",
+    ]
     options += ["train.batch_size=4", "optimizer={name: adamw, lr: 0.01}"]
     whole = workspace.train("whole", *options, "train.steps=7")
     assert sorted(texts_taught) == sorted(LINES)
@@ -107,11 +127,14 @@ def test_the_teacher_embeds_each_text_once_and_a_damaged_store_changes_nothing(w
     store.write_bytes(content[:-1])
     resumed = workspace.train("resumed", *options, "train.steps=7")
     assert sorted(texts_taught[len(LINES) :]) == sorted([LINES[0], LINES[-1]])
-    torch.testing.assert_close(*(read_weights(out / "export") for out in (whole, resumed)), atol=0, rtol=0)
+    torch.testing.assert_close(
+        *(read_weights(out / "export") for out in (whole, resumed)), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
-    "change", ["data.max_length=6", "objective.prompts={anchor: 'bu '}", "objective.pooling=max", "teacher"]
+    "change",
+    ["data.max_length=6", "objective.prompts={anchor: 'bu '}", "objective.pooling=max", "teacher"],
 )
 def test_stored_embeddings_are_not_used_for_another_input(workspace, on_lines, change):
     teacher = publish_sentence_model(workspace.root / "teacher")
@@ -119,7 +142,9 @@ def test_stored_embeddings_are_not_used_for_another_input(workspace, on_lines, c
     workspace.train("first", *options)
     if change == "teacher":
         publish_sentence_model(teacher, pooling="mean")
-        assert_refused(workspace.run("train", *options, "train.steps=3", name="first"), "objective.teacher")
+        assert_refused(
+            workspace.run("train", *options, "train.steps=3", name="first"), "objective.teacher"
+        )
     else:
         options.append(change)
     fresh = workspace.train("fresh", *options, f"data.cache_dir={workspace.root / 'empty'}")
@@ -137,8 +162,8 @@ def test_a_cache_that_cannot_hold_the_embeddings_costs_only_time(workspace, on_l
 
 def test_the_teacher_has_the_probe_scores_that_it_has_alone(workspace, on_lines):
     teacher, probes = publish_dense_model(workspace.root / "teacher"), write_probes(workspace.root)
-    options = ["model.config.hidden_size=8", taught_by(teacher), *on_lines, *probes]
-    result = workspace.run("train", *options)
+    options = [taught_by(teacher), *on_lines, *probes]
+    result = workspace.run("train", *options, "model.config.hidden_size=8")
     logged = read_metrics(workspace.root / "out")[-1]
     for model, prefix in ((teacher, "probe_teacher/"), (workspace.root / "out/export", "probe/")):
         alone = json.loads(workspace.run("probe", *options, f"--model={model}").stdout)
@@ -153,15 +178,23 @@ def test_the_teacher_has_the_probe_scores_that_it_has_alone(workspace, on_lines)
 def test_the_dry_run_counts_the_teacher_for_one_epoch(workspace, on_lines):
     options = [taught_by(publish_sentence_model(workspace.root / "teacher")), *on_lines]
     workspace.train("stored", *options)
-    found = json.loads(workspace.run("train", *options, "train.steps=100", "--dry-run", "--json").stdout)
+    found = json.loads(
+        workspace.run("train", *options, "train.steps=100", "--dry-run", "--json").stdout
+    )
     assert found["teacher_seconds"] > 0
-    assert found["teacher_cache_bytes"] == next(workspace.root.glob("cache/teachers/*/*")).stat().st_size
+    assert (
+        found["teacher_cache_bytes"]
+        == next(workspace.root.glob("cache/teachers/*/*")).stat().st_size
+    )
     saved = 99 * min(found["teacher_seconds"], found["step_seconds"])
     assert 3600 * found["hours"] == pytest.approx(100 * found["step_seconds"] - saved)
 
 
 def test_a_model_without_a_trained_projection_is_not_evaluated(workspace, on_lines):
-    teacher, narrow = publish_sentence_model(workspace.root / "teacher"), publish(workspace.root / "narrow", hidden_size=8)
+    teacher, narrow = (
+        publish_sentence_model(workspace.root / "teacher"),
+        publish(workspace.root / "narrow", hidden_size=8),
+    )
     result = workspace.run("evaluate", *starting_from(narrow), taught_by(teacher), *on_lines)
     assert_refused(result, "lacks a projection")
 
@@ -169,7 +202,11 @@ def test_a_model_without_a_trained_projection_is_not_evaluated(workspace, on_lin
 @pytest.mark.parametrize(
     ("fields", "option", "message"),
     [
-        ({"class_name": "BertForSequenceClassification"}, "seed=0", "is a reranker or a classifier"),
+        (
+            {"class_name": "BertForSequenceClassification"},
+            "seed=0",
+            "is a reranker or a classifier",
+        ),
         ({"vocabulary": None}, "seed=0", "holds no tokenizer"),
         ({}, "data.layout=packed", "Set this key to lines"),
         ({}, "objective.teacher=null", "objective.teacher"),

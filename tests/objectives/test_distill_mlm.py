@@ -44,21 +44,32 @@ def plain_losses(student, student_folder, teacher_folder, batch, temperature=2.0
     ours = student(batch["input_ids"], mask).logits[is_masked]
     theirs = teacher(ids[batch["input_ids"]], mask).logits[is_masked][:, ids].detach()
     divergence = F.kl_div(
-        (ours / temperature).log_softmax(1), (theirs / temperature).softmax(1), reduction="batchmean"
+        (ours / temperature).log_softmax(1),
+        (theirs / temperature).softmax(1),
+        reduction="batchmean",
     )
     labels = batch["labels"][is_masked]
-    return F.cross_entropy(ours, labels), temperature**2 * divergence, F.cross_entropy(theirs, labels)
+    return (
+        F.cross_entropy(ours, labels),
+        temperature**2 * divergence,
+        F.cross_entropy(theirs, labels),
+    )
 
 
 @pytest.mark.parametrize("chunk_size", ["null", 3])
 def test_a_step_follows_the_plain_loss_and_the_teacher_is_not_saved(workspace, teacher, chunk_size):
     start = publish(workspace.root / "student")
     options = [*starting_from(start), NO_DROPOUT, taught_by(teacher), "objective.temperature=3"]
-    options += ["train={steps: 1, max_grad_norm: null}", f"execution.vocabulary_chunk_size={chunk_size}"]
+    options += [
+        "train={steps: 1, max_grad_norm: null}",
+        f"execution.vocabulary_chunk_size={chunk_size}",
+    ]
     out = workspace.train("out", *options)
 
     student = AutoModelForMaskedLM.from_pretrained(start)
-    entropy, divergence, _ = plain_losses(student, start, teacher, first_batch(workspace, *options), 3)
+    entropy, divergence, _ = plain_losses(
+        student, start, teacher, first_batch(workspace, *options), 3
+    )
     (loss := 2 * entropy + 5 * divergence).backward()
     logged = read_metrics(out)[-1]
     assert [logged[name] for name in ("loss/mlm", "loss/distill", "loss")] == pytest.approx(
@@ -102,7 +113,9 @@ def test_with_a_mix_the_teacher_reads_only_the_rows_of_the_lowest_rate(workspace
     entropy = 2 * (0.4 * first[0] + 0.6 * second[0])
     for rates, distilled in (("lowest", 5 * 0.6 * second[1]), ("all", 5 * both[1])):
         out = workspace.train(rates, *options, f"objective.distill_rates={rates}")
-        assert read_metrics(out)[-1]["loss"] == pytest.approx((entropy + distilled).item(), rel=1e-5)
+        assert read_metrics(out)[-1]["loss"] == pytest.approx(
+            (entropy + distilled).item(), rel=1e-5
+        )
 
 
 def test_without_the_teachers_term_it_is_mlm(workspace, teacher):
@@ -111,14 +124,18 @@ def test_without_the_teachers_term_it_is_mlm(workspace, teacher):
     torch.testing.assert_close(read_weights(out / "export"), read_weights(plain / "export"))
 
 
-def test_a_new_student_gets_the_teachers_tokenizer_and_a_changed_teacher_is_refused(workspace, teacher):
+def test_a_new_student_gets_the_teachers_tokenizer_and_a_changed_teacher_is_refused(
+    workspace, teacher
+):
     options = [taught_by(teacher), "tokenizer=null"]
     out = workspace.train("out", *options)
     ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (out / "export", teacher))
     assert ours.get_vocab() == theirs.get_vocab()
     whole = workspace.train("whole", *options, "train.steps=3")
     workspace.train("out", *options, "train.steps=3")
-    torch.testing.assert_close(read_weights(out / "export"), read_weights(whole / "export"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        read_weights(out / "export"), read_weights(whole / "export"), atol=0, rtol=0
+    )
     model = AutoModelForMaskedLM.from_pretrained(teacher)
     model.cls.predictions.bias.data[0] += 1
     model.save_pretrained(teacher)
@@ -136,7 +153,11 @@ def test_the_dry_run_counts_the_teacher(workspace, teacher):
 @pytest.mark.parametrize(
     ("fields", "options", "message"),
     [
-        ({"vocabulary": [*VOCABULARY[:-1], "zo"]}, [], "lacks 1 of the student's 71 tokens, such as 'sep'"),
+        (
+            {"vocabulary": [*VOCABULARY[:-1], "zo"]},
+            [],
+            "lacks 1 of the student's 71 tokens, such as 'sep'",
+        ),
         ({"max_position_embeddings": 32}, [], "data.max_length: it is 48, but the teacher has 32"),
         ({"type_vocab_size": 1}, ["data.segments=2"], "the teacher has no second token type"),
         ({"is_causal": True}, [], "predicts the next token"),

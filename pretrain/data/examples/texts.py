@@ -41,7 +41,11 @@ class TextExamples(Examples):
     """A long line is truncated, as an embedding model would truncate it."""
 
     def __init__(
-        self, corpus: Corpus, vocabulary: Vocabulary, max_length: int, formats: Mapping[str, RowFormat]
+        self,
+        corpus: Corpus,
+        vocabulary: Vocabulary,
+        max_length: int,
+        formats: Mapping[str, RowFormat],
     ) -> None:
         """Each text gets one of the roles in `formats`, and keeps it in every epoch."""
         super().__init__(corpus, vocabulary, "lines", _ANY_LENGTH)
@@ -65,7 +69,8 @@ class TextExamples(Examples):
                 bare = assemble_rows(self.corpus, self.vocabulary, segments, draws.keys[chosen])
                 part = row_format.apply(bare, self.vocabulary, are_excerpts=False)
                 for row, length in enumerate(part.sequence_lengths()):
-                    rows[chosen[row]] = Row(part.input_ids[row, :length], part.word_starts[row, :length])
+                    word_starts = part.word_starts[row, :length].astype(np.int64)
+                    rows[chosen[row]] = Row(part.input_ids[row, :length], word_starts)
         in_order = [rows[number] for number in range(len(texts))]
         ids, mask, marks = stack_rows(in_order, self.vocabulary.pad_id, self.text_set.max_length)
         return TextRows(ids, mask, marks != 0, draws.keys, texts=texts, text_set=self.text_set)

@@ -6,9 +6,8 @@ search an index that the teacher has built.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,19 +17,19 @@ from torch import Tensor
 from transformers import AutoModel
 
 from pretrain.data.examples.labelled import stack_rows, text_rows
-from pretrain.data.examples.texts import Text, TextExamples, TextRows, TextSet
 from pretrain.data.examples.prompts import row_format
+from pretrain.data.examples.texts import Text, TextExamples, TextRows, TextSet
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import Tokenizer, Vocabulary
 from pretrain.data.tokenizer.loading import with_lowercasing
 from pretrain.errors import SettingError
 from pretrain.files import value_digest
 from pretrain.models.architectures.registry import usable_positions
+from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.layout import inputs_to_device, to_device
 from pretrain.models.resize import updated_config
-from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.source import ModelSource
 from pretrain.models.weights import record_of
 from pretrain.objectives.base import Batch, Outcome, ratio
@@ -87,9 +86,15 @@ class DistillEmbeddings(Distillation):
     def _head_like_teachers(self, source: ModelSource) -> SentenceHead:
         """A student that has the same layers already, as at a resume, keeps their weights."""
         model, own = self.teacher.head.model, read_sentence_model(source)
-        sizes = [len(model.pooling) * width_of(each) for each in (self.encoder, self.teacher.encoder)]
+        sizes = [
+            len(model.pooling) * width_of(each) for each in (self.encoder, self.teacher.encoder)
+        ]
         if needs_projection := sizes[0] != sizes[1]:
-            linear = Dense(in_features=sizes[0], out_features=sizes[1], activation_function="torch.nn.modules.linear.Identity")
+            linear = Dense(
+                in_features=sizes[0],
+                out_features=sizes[1],
+                activation_function="torch.nn.modules.linear.Identity",
+            )
             model = replace(model, layers={"projection": linear, **model.layers})
         if own and own.has_modules_of(model):
             return SentenceHead(replace(model, layers=own.layers), source.folder, source.dtype)
@@ -157,7 +162,9 @@ class DistillEmbeddings(Distillation):
         return {"": self.encoder}
 
     def export_files(self, max_length: int) -> dict[str, Any]:
-        return replace(self.head.model, max_length=max_length, query_length=None).files(self.encoder)
+        return replace(self.head.model, max_length=max_length, query_length=None).files(
+            self.encoder
+        )
 
     def export_modules(self) -> dict[str, torch.nn.Module]:
         return self.head.layers_with_weights()
@@ -174,7 +181,9 @@ class DistillEmbeddings(Distillation):
         roles = (text.role for text in rows.texts)
         pooled = torch.cat(list(map(self.head.pooled_tokens, mask.split(1), roles)))
         inputs, counts = {"input_ids": ids, "attention_mask": mask}, {"distill": len(ids)}
-        return TextBatch(inputs, counts, {"pooled": pooled}, texts=rows.texts, text_set=rows.text_set)
+        return TextBatch(
+            inputs, counts, {"pooled": pooled}, texts=rows.texts, text_set=rows.text_set
+        )
 
     def forward(self, batch: Batch) -> Outcome:
         assert isinstance(batch, TextBatch)
@@ -200,8 +209,12 @@ class DistillEmbeddings(Distillation):
         if not self._store_folder:
             return self._run_teacher(texts, max_length)
         if digest not in self._stores:
-            name = value_digest([digest, self.options.pooling, self.options.prompts and dict(self.options.prompts)])
-            self._stores[digest] = EmbeddingStore(self._store_folder / name, size, self.stored_bytes())
+            name = value_digest(
+                [digest, self.options.pooling, self.options.prompts and dict(self.options.prompts)]
+            )
+            self._stores[digest] = EmbeddingStore(
+                self._store_folder / name, size, self.stored_bytes()
+            )
         store, reader = self._stores[digest], self.teacher_tokenizer.encoder_digest
         inputs = [f"{reader} {max_length} {text.content}".encode() for text in texts]
         found = list(map(store.read, (text.example for text in texts), inputs))
@@ -220,7 +233,9 @@ class DistillEmbeddings(Distillation):
         max_length = min(max_length, head.model.max_length)
         prompted = [[head.model.prompt_of(text.role) + text.content] for text in texts]
         rows, _ = text_rows(prompted, tokenizer, max_length)
-        ids, mask, _ = map(torch.from_numpy, stack_rows(rows, tokenizer.vocabulary.pad_id, max_length))
+        ids, mask, _ = map(
+            torch.from_numpy, stack_rows(rows, tokenizer.vocabulary.pad_id, max_length)
+        )
         pooled = torch.cat(list(map(head.pooled_tokens, mask.split(1), (t.role for t in texts))))
         inputs = {"input_ids": ids, "attention_mask": mask, "pooled": pooled}
         inputs = inputs_to_device(inputs, self.encoder.device)

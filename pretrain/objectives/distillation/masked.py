@@ -154,7 +154,9 @@ class DistillMlm(Distillation, MaskedLanguageModel):
         return values
 
     def step_flops(self, lengths: NDArray[np.int64], scheduled: Mapping[str, Any]) -> float:
-        rates = [(self.mix[t].mask_prob, self.mix[t].share) for t in self.mix if t in self.distilled]
+        rates = [
+            (self.mix[t].mask_prob, self.mix[t].share) for t in self.mix if t in self.distilled
+        ]
         training = sum(
             share * training_flops(self.teacher.model, lengths, rate)
             for rate, share in rates or [(final_value(scheduled["mask_prob"]), 1.0)]
@@ -202,8 +204,8 @@ def _check_has_tokens(teacher: Tokenizer, student: Tokenizer) -> None:
         example = min(missing, key=student.token_ids.__getitem__)
         raise SettingError(
             TEACHER_KEY,
-            f"it lacks {len(missing):,} of the student's {len(student.token_ids):,} tokens, such as "
-            f"{example!r}, so it cannot predict them. Name a teacher with the student's "
+            f"it lacks {len(missing):,} of the student's {len(student.token_ids):,} tokens, such "
+            f"as {example!r}, so it cannot predict them. Name a teacher with the student's "
             "vocabulary. Or name the teacher in tokenizer.source too, with "
             "model.new_vocabulary=true if the student is a trained model.",
         )
@@ -212,7 +214,9 @@ def _check_has_tokens(teacher: Tokenizer, student: Tokenizer) -> None:
 def _check_reads_rows(teacher: Any, config: Any, tokenizer: Tokenizer) -> None:
     for key, length in config.row_lengths().items():
         if length > (most := usable_positions(teacher)):
-            raise SettingError(key, f"it is {length}, but the teacher has {most} positions. Lower it.")
+            raise SettingError(
+                key, f"it is {length}, but the teacher has {most} positions. Lower it."
+            )
     if config.data.segments == 2 and getattr(teacher, "type_vocab_size", 1) < 2:
         raise SettingError("data.segments", "the teacher has no second token type. Set this to 1.")
     if tokenizer.vocabulary.size > teacher.vocab_size:

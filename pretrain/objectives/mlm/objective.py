@@ -29,7 +29,7 @@ from pretrain.objectives.mlm.options import INTERCHANGEABLE, MlmOptions
 
 
 class MaskedLanguageModel(MaskedObjective):
-    Options = MlmOptions
+    Options: type[Any] = MlmOptions
     prefetches_batches = handles_packed_rows = allows_sparse_gradients = True
 
     def __init__(self, options: MlmOptions, source: ModelSource, vocabulary: Vocabulary) -> None:
