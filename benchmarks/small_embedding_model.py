@@ -89,7 +89,8 @@ def timed(words: Sequence[object]) -> dict[str, float]:
     # A child would inherit this process's peak, so a small process in between starts it.
     starter = (
         "import resource as r, subprocess, sys; "
-        "subprocess.run(sys.argv[1:], check=True, stdout=2); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        "subprocess.run(sys.argv[1:], check=True, stdout=2); "
+        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     )
     started, command = time.perf_counter(), [sys.executable, "-m", *map(str, words)]
     done = subprocess.run([sys.executable, "-c", starter, *command], capture_output=True, text=True)

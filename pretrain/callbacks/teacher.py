@@ -4,6 +4,7 @@ import logging
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 
@@ -23,7 +24,7 @@ from pretrain.training.hardware import describe_arithmetic
 log = logging.getLogger(__name__)
 
 TIMED_ROWS, TIMED_LENGTH = 16, 32
-MOST_TIMED_PASSES, SECONDS_TO_TIME = 10, 0.5
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_TO_TIME = 3, 8, 0.5
 
 
 class Teacher(Callback):
@@ -54,7 +55,11 @@ class Teacher(Callback):
     def _compare(self, student: Distillation) -> Comparison:
         models, hardware = (student, student.teacher), self.trainer.hardware
         length = min(TIMED_LENGTH, *(usable_positions(m.networks()[""].config) for m in models))
-        student_costs, teacher_costs = (_costs(model, length) for model in models)
+        # The models take turns, so that other work on the machine slows both alike.
+        rounds: list[list[float]] = []
+        while len(rounds) < (MOST_ROUNDS if np.sum(rounds) < SECONDS_TO_TIME else FEWEST_ROUNDS):
+            rounds.append([_time_pass(model, length) for model in models])
+        student_costs, teacher_costs = map(_costs, models, np.min(rounds, axis=0))
         return Comparison(
             student=student_costs,
             teacher=teacher_costs,
@@ -95,15 +100,9 @@ class Teacher(Callback):
             log.info("\nThe student beside its teacher:\n%s\n%s", table, comparison.method)
 
 
-def _costs(model: Objective, length: int) -> Costs:
-    network = model.networks()[""]
-    parts = (network, *model.export_modules().values())
+def _costs(model: Objective, seconds: float) -> Costs:
+    parts = (model.networks()[""], *model.export_modules().values())
     parameters = [parameter for part in parts for parameter in part.parameters()]
-    ordinary_ids = torch.from_numpy(model.vocabulary.ordinary_ids[-TIMED_ROWS * length :])
-    ids = ordinary_ids[torch.arange(TIMED_ROWS * length) % len(ordinary_ids)]
-    was_training = network.training
-    seconds = _fastest_pass(network.eval().base_model, ids.view(-1, length).to(network.device))
-    network.train(was_training)
     return Costs(
         parameters=sum(parameter.numel() for parameter in parameters),
         megabytes=sum(parameter.nbytes for parameter in parameters) / 1e6,
@@ -112,11 +111,14 @@ def _costs(model: Objective, length: int) -> Costs:
 
 
 @torch.no_grad()
-def _fastest_pass(encoder: Any, input_ids: torch.Tensor) -> float:
+def _time_pass(model: Objective, length: int) -> float:
     """An export is run by transformers, so this bypasses the trainer's own forward pass."""
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < MOST_TIMED_PASSES and sum(times) < SECONDS_TO_TIME):
-        started = time.perf_counter()
-        type(encoder).forward(encoder, input_ids=input_ids)[0].sum().item()  # This waits for a GPU.
-        times.append(time.perf_counter() - started)
-    return min(times)
+    encoder, was_training = model.networks()[""].base_model, model.training
+    ids = np.resize(model.vocabulary.ordinary_ids, (TIMED_ROWS, length))
+    input_ids = torch.from_numpy(ids).to(encoder.device)
+    model.eval()
+    started = time.perf_counter()
+    type(encoder).forward(encoder, input_ids=input_ids)[0].sum().item()  # This waits for a GPU.
+    seconds = time.perf_counter() - started
+    model.train(was_training)
+    return seconds

@@ -126,6 +126,7 @@ class DistillEmbeddings(Distillation):
             "optimizer.lr": _default_rate(getattr(source.config, "hidden_size", 768)),
             "train.batch_size": BATCH_SIZE,
             "data.layout": "lines",
+            "data.document": "record",  # So a held-out fraction takes single lines of plain text.
             "data.max_length": min(model.max_length, usable_positions(source.config)),
             "objective.prompts": model.settings.training_prompts,
             "objective.dropout": any("dropout" in name for name in config.model.config),

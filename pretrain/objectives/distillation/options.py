@@ -76,7 +76,10 @@ class DistillEmbeddingsOptions(ObjectiveOptions):
     """Whether the student trains with its dropout. By default it does only if `model.config` sets a
     rate. The export keeps the rates either way."""
 
-    keys_from_model = ("objective.prompts", "objective.dropout", "data.max_length", "data.layout")
+    keys_from_model = (
+        *("objective.prompts", "objective.dropout"),
+        *("data.max_length", "data.layout", "data.document"),
+    )
     structural_keys = ("pooling",)
     specific_keys = ("teacher",)
 
