@@ -44,6 +44,9 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "contrastive": {
         **dict.fromkeys(["max_negatives", "matryoshka_dims", "prompts", "anchor_max_length"]),
         "mask_duplicates": False,
+        "contrastive_weight": 1.0,
+        "distill_weight": 0.0,
+        "distill_temperature": 1.0,
     },
     "optimizer": {"averaging": None},
     "muon": {"includes_head": False},

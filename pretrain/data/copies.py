@@ -31,7 +31,7 @@ from pretrain.files import value_digest
 AT_ONCE = 1 << 16  # This many tokens or fingerprints are handled together.
 # A shorter line, such as a heading, is shared by chance unless most of its document is a copy.
 LEAST_BYTES = 24
-_RECOUNTED = ("tokens", "lines", "documents", "unknown_tokens", "other_positives")
+_RECOUNTED = ("tokens", "lines", "documents", "unknown_tokens", "other_positives", "scored_records")
 _LINE_END = b"\0"
 
 # A fingerprint, its first line, and that line's size, or 0 if it stands for the whole document.
@@ -170,9 +170,17 @@ def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: P
     bounds = shard.lines_between(0, len(documents))
     kept = np.delete(np.arange(len(documents)), lines)
     places = shard.places.read(0, len(documents)) if shard.places else np.zeros_like(documents)
+    scores = shard.scores.read(0, len(documents)) if shard.scores else np.zeros(len(documents))
+
+    def fragment_of(line: int) -> Fragment:
+        text = shard.text_of(line) if shard.texts else ""
+        return Fragment(text, line, documents[line], places[line], score=scores[line])
+
     counts = Counter({name: n for name, n in shard.counts.items() if name not in _RECOUNTED})
     with ExitStack() as stack:
-        writer = ShardWriter(folder, stack, tokenizer, counts, bool(shard.texts))
+        writer = ShardWriter(
+            folder, stack, tokenizer, counts, bool(shard.texts), bool(shard.scores)
+        )
         for _, group in groupby(kept.tolist(), key=lambda line: bounds[line, 0] // AT_ONCE):
             starts, ends = bounds[some := list(group)].T
             chosen = np.repeat(starts - starts[0], ends - starts) + positions_in_groups(
@@ -181,10 +189,7 @@ def _write_without(shard: Shard, lines: Indices, tokenizer: Tokenizer, folder: P
             tokens, flags = (
                 read(starts[0], ends[-1]) for read in (shard.tokens, shard.word_starts)
             )
-            fragments = [
-                Fragment(shard.text_of(n) if shard.texts else "", n, documents[n], places[n])
-                for n in some
-            ]
+            fragments = list(map(fragment_of, some))
             writer.add(fragments, Encoded(tokens[chosen], flags[chosen], ends - starts))
         if others := shard.other_positives:
             writer.add_other_positives(others.read(0, others.length)[np.unique(documents[kept])])

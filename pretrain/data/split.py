@@ -15,9 +15,16 @@ from pretrain.data.coverage import check_coverage, check_encodes_newlines
 from pretrain.data.examples.base import Examples, ExampleSet
 from pretrain.data.examples.packing import PackedExamples
 from pretrain.data.examples.segments import SegmentPairs
-from pretrain.data.readers.discovery import CorpusFiles, cache_dir, corpora_of, has_text
+from pretrain.data.readers.discovery import (
+    CorpusFiles,
+    cache_dir,
+    corpora_of,
+    has_text,
+    score_fields_of,
+)
 from pretrain.data.readers.input_file import InputFile
 from pretrain.data.readers.pair_layouts import check_is_plain_text, holds_pairs
+from pretrain.data.readers.scores import ScoreFields
 from pretrain.data.store.cache import shards_of
 from pretrain.data.store.corpus import Corpus
 from pretrain.data.store.prepared import PreparedFolder, portable_path
@@ -46,6 +53,7 @@ class Mode(NamedTuple):
     as_pairs: bool
     rows_span_lines: bool = False
     with_texts: bool = False
+    with_scores: bool = False
 
 
 class RunData:
@@ -190,11 +198,24 @@ class RunData:
             self._held_out[mode] = groups
         return self._held_out[mode]
 
-    def _trained_on(self, split: "Split") -> Iterator[Shard]:
-        """The training text of every phase. An evaluation alone does not require it to be here."""
+    def _data_of_phases(self) -> Iterator[DataConfig]:
         changes = (phase.changes("data").get("train") for phase in self.phases)
         for train in (self.data.train, *later_corpora(self.data.train, changes)):
-            data = self.data.with_values({"train": train})
+            yield self.data.with_values({"train": train})
+
+    def score_fields(self) -> list[ScoreFields]:
+        """An entry for each training file, of any phase, that has a reranker's scores."""
+        if self.prepared:  # The range of its scores was accepted when it was prepared.
+            return [ScoreFields(exceed_one=True)] * self.prepared.has_training_scores()
+        corpora = (
+            c for data in self._data_of_phases() for c in self.corpora("train", data).values()
+        )
+        found = (score_fields_of(file, c.cache) for c in corpora for file in c.input_files())
+        return [fields for fields in found if fields.names]
+
+    def _trained_on(self, split: "Split") -> Iterator[Shard]:
+        """The training text of every phase. An evaluation alone does not require it to be here."""
+        for data in self._data_of_phases():
             try:
                 for corpus in () if self.prepared else self.corpora("train", data).values():
                     corpus.input_files()
@@ -250,14 +271,18 @@ class Split:
         return list(self._run_data.corpora(self.name, self.data, self.only).values())
 
     def corpus(
-        self, as_pairs: bool = False, rows_span_lines: bool = False, with_texts: bool = False
+        self,
+        as_pairs: bool = False,
+        rows_span_lines: bool = False,
+        with_texts: bool = False,
+        with_scores: bool = False,
     ) -> Corpus:
         """Tokenize the files that are not cached. With `as_pairs`, they must all hold pairs.
 
         `with_texts` is for rows of one line. It makes `Shard.text_of` work, and reads each text of
-        a pair as a line.
+        a pair as a line. `with_scores` stores a reranker's scores, of the pairs that have some.
         """
-        run_data, mode = self._run_data, Mode(as_pairs, rows_span_lines, with_texts)
+        run_data, mode = self._run_data, Mode(as_pairs, rows_span_lines, with_texts, with_scores)
         groups = [
             run_data.held_out(self, mode)[corpus.key]
             if self.name == "eval"
@@ -288,7 +313,7 @@ class Split:
 
 
 def _tokenize(corpus: CorpusFiles, tokenizer: Tokenizer, mode: Mode) -> list[Shard]:
-    as_pairs, rows_span_lines, with_texts = mode
+    as_pairs, rows_span_lines, with_texts, with_scores = mode
     # A vocabulary such as ProtBert's knows a residue only as a word of its own.
     joined, spaced = (each.ids for each in tokenizer.encode_batch(["ACGT", "A C G T"]))
     spaces = tokenizer.unknown_id in joined and tokenizer.unknown_id not in spaced
@@ -299,6 +324,7 @@ def _tokenize(corpus: CorpusFiles, tokenizer: Tokenizer, mode: Mode) -> list[Sha
             joins_lines=not rows_span_lines,
             spaces_letters=spaces,
             with_texts=with_texts,
+            score_fields=score_fields_of(file, corpus.cache).names if with_scores else (),
         )
         for file in corpus.recognized_files()
     ]

@@ -5,7 +5,8 @@ It shares no counting, normalizing, reducing or clipping code with the trainer, 
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ def reference_terms(options: Any, objective: Any, rows_at_once: int) -> dict[str
             "rtd": _replaced_tokens(networks[""], options.rtd_weight),
         }
     if options.name == "contrastive":
-        return {"contrastive": _info_nce(objective, options, rows_at_once)}
+        return _pair_terms(objective, options, rows_at_once)
     if options.name in ("classification", "regression", "tagging"):
         return {options.name: _labels(networks[""], options.name == "regression")}
     return {name: _custom_term(objective, name) for name in objective.term_weights}
@@ -182,7 +183,7 @@ def _with_detection_head(encoder: Any) -> Callable[..., tuple[Tensor]]:
     return run
 
 
-def _info_nce(objective: Any, options: Any, rows_at_once: int) -> Term:
+def _pair_terms(objective: Any, options: Any, rows_at_once: int) -> dict[str, Term]:
     """The whole batch is one chunk and one graph. Activation checkpointing keeps that small."""
     encoder, temperature = objective.encoder, objective.temperature
 
@@ -199,25 +200,51 @@ def _info_nce(objective: Any, options: Any, rows_at_once: int) -> Term:
         parts = zip(ids, real, strict=True)
         return torch.cat([checkpoint(pool, *rows, view, use_reentrant=False) for rows in parts])
 
-    def summed_loss(chunk: Chunk) -> Tensor:
+    def scores_by_size(chunk: Chunk) -> Iterator[Tensor]:
         anchors, candidates = embed(chunk, "anchor"), embed(chunk, "candidate")
-        positives = chunk.inputs["labels"]
-        # The two directions leave out the same entries of the table of scores.
-        left_out = _repeated_pairs(chunk) if options.mask_duplicates else []
-        loss = anchors.new_zeros(())
         for size in options.matryoshka_dims or [anchors.shape[1]]:
             left, right = anchors[:, :size], candidates[:, :size]
             with torch.autocast(anchors.device.type, enabled=False):
                 cosines = left @ right.T / torch.outer(left.norm(dim=1), right.norm(dim=1))
                 scores = cosines / temperature()
+            yield scores
+
+    def info_nce(chunk: Chunk) -> Tensor:
+        positives, terms = chunk.inputs["labels"], []
+        # The two directions leave out the same entries of the table of scores.
+        left_out = _repeated_pairs(chunk) if options.mask_duplicates else []
+        for scores in scores_by_size(chunk):
             scores[[row for row, _ in left_out], [column for _, column in left_out]] = -torch.inf
             term = -scores.log_softmax(dim=1)[:, positives].trace()
             if options.symmetric:
                 term = (term - scores[:, positives].log_softmax(dim=0).trace()) / 2
-            loss = loss + term
-        return loss
+            terms.append(term)
+        return torch.stack(terms).sum()
 
-    return Term(1.0, _labelled("labels"), summed_loss)
+    def divergence(chunk: Chunk) -> Tensor:
+        softening, terms = options.distill_temperature, []
+        for scores in scores_by_size(chunk):
+            for row, columns in _scored_candidates(chunk):
+                teacher = (chunk.inputs["candidate_scores"][columns] / softening).log_softmax(dim=0)
+                student = (scores[row, columns] / softening).log_softmax(dim=0)
+                terms.append(softening**2 * (teacher.exp() * (teacher - student)).sum())
+        return torch.stack(terms).sum()
+
+    terms = {"contrastive": Term(options.contrastive_weight, _labelled("labels"), info_nce)}
+    if weight := options.distill_weight:
+        terms["distill"] = Term(weight, lambda chunk: len(_scored_candidates(chunk)), divergence)
+    return terms
+
+
+def _scored_candidates(chunk: Chunk) -> list[tuple[int, slice]]:
+    """Each anchor that has scores for at least two candidates, with the rows of those."""
+    scores = chunk.inputs["candidate_scores"].tolist()
+    bounds = pairwise([*chunk.inputs["labels"].tolist(), len(scores)])
+    return [
+        (row, slice(first, end))
+        for row, (first, end) in enumerate(bounds)
+        if end - first >= 2 and not math.isnan(scores[first])
+    ]
 
 
 def _repeated_pairs(chunk: Chunk) -> list[tuple[int, int]]:

@@ -88,6 +88,24 @@ def with_several_positives(workspace):
     return [*CONTRASTIVE, workspace.data("several.jsonl"), *ALL_OPTIONS, "train.batch_size=7"]
 
 
+def with_scored_records(workspace):
+    """They have up to three negatives and two positives, and every fourth has no scores."""
+    records = [
+        {
+            "query": TEXTS[n],
+            "pos": TEXTS[10 + n : 11 + n + n % 2],
+            "neg": TEXTS[n + 1 :][: n % 5 % 4],
+        }
+        for n in range(9)
+    ]
+    for n, record in enumerate(records):
+        count = len(record["pos"] + record["neg"])
+        record["scores"] = [4.5 - 0.3 * n - 1.7 * k for k in range(count)] if n % 4 < 3 else None
+    workspace.write("scored.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+    options = ["objective={max_negatives: 2, contrastive_weight: 0.5}", "train.batch_size=7"]
+    return [*CONTRASTIVE, workspace.data("scored.jsonl"), *options]
+
+
 def test_positives_that_were_not_drawn_are_masked_too(workspace):
     last = read_metrics(workspace.train("out", *with_several_positives(workspace)))[-1]
     assert (last["loss"], last["grad_norm"], last["eval/loss"]) == (0, 0, 0)
@@ -112,7 +130,9 @@ def on_three_workers(shared_workspace):
     everything = with_records(workspace, *ALL_OPTIONS)
     bitwise = [*DROPOUT, "execution={bitwise: true, micro_batch_size: 2}"]
     dropout = [*CONTRASTIVE, *ALL_OPTIONS, "objective.pairs=dropout", workspace.with_eval]
+    scored = [*with_scored_records(workspace), *ALL_OPTIONS, "objective.distill_temperature=2"]
     runs = {
+        "scores": [*scored, *bitwise],
         "records": [*everything, *bitwise],
         "dropout": [*dropout, *bitwise, "train.batch_size=4"],  # One worker has no micro-batch.
     }
@@ -121,6 +141,7 @@ def on_three_workers(shared_workspace):
         for name, options in runs.items()
     }
     jobs["verify"] = ["faults.verify_with", None, workspace.config_file, everything]
+    jobs["verify scores"] = ["faults.verify_with", None, workspace.config_file, scored]
     several = [*with_several_positives(workspace), "data.eval=null"]
     with (workspace.root / "several.jsonl").open("a") as file:
         file.write(json.dumps({"query": TEXTS[8], "pos": TEXTS[14:17], "neg": TEXTS[9:11]}) + "\n")
@@ -130,7 +151,7 @@ def on_three_workers(shared_workspace):
     return runs, run_jobs(3, jobs, workspace.root / "jobs")
 
 
-@pytest.mark.parametrize("name", ["records", "dropout"])
+@pytest.mark.parametrize("name", ["records", "dropout", "scores"])
 def test_all_options_give_the_same_bits_and_metrics_on_one_and_three_workers(
     shared_workspace, on_three_workers, name
 ):
@@ -142,7 +163,7 @@ def test_all_options_give_the_same_bits_and_metrics_on_one_and_three_workers(
         assert row == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize("job", ["verify", "verify several"])
+@pytest.mark.parametrize("job", ["verify", "verify several", "verify scores"])
 def test_all_options_pass_verify(on_three_workers, job):
     result = on_three_workers[1][job][0]
     assert result["passed"], render_table(result)

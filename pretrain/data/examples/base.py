@@ -77,6 +77,7 @@ class PairRows:
     positive_rows: Indices  # This is the row of each anchor's positive in `candidates`.
     # On request: every positive of the records, drawn or not, and the row of each one's anchor.
     all_positives: tuple[Rows, Indices] | None = None
+    scores: NDArray[np.float64] | None = None  # A reranker's score of each candidate, or NaN.
 
 
 class ExampleSet(Protocol):

@@ -55,6 +55,9 @@ class Pairs(ABC):
             self._assemble(anchors, draws.keys, anchor_format),
             self._assemble(candidates, draws.keys.repeat(counts), candidate_format),
             np.cumsum(counts) - counts,
+            scores=self.corpus.scores_of(candidates)
+            if self.corpus.counts["scored_records"]
+            else None,
         )
 
     def _assemble(self, texts: list[Bounds], keys: Keys, row_format: RowFormat | None) -> Rows:
@@ -89,6 +92,7 @@ class RecordPairs(Pairs):
         notes = {
             "further positives to draw from": other_positives,
             "hard negatives": self.corpus.counts["lines"] - 2 * len(self) - other_positives,
+            "records with scores": self.corpus.counts["scored_records"],
         }
         if not self.formats:
             return notes | {"texts cut to data.max_length": self.records.split_line_count}

@@ -103,6 +103,7 @@ def _columns_to_read(schema: Any, reader: Reader) -> list[str]:
         return found
     outer_names = {name.partition(".")[0] for name in wanted}
     outer_names.add(str(reader.options.label_field).casefold().partition(".")[0])
+    outer_names.update(reader.file.score_fields)
     useful = [
         field.name
         for field in schema

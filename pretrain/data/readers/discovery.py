@@ -21,6 +21,7 @@ from pretrain.data.readers.documents import read_fragments
 from pretrain.data.readers.formats import as_input_file, inner_suffix, recognize_format
 from pretrain.data.readers.input_file import HoldOut, InputFile, Reader
 from pretrain.data.readers.python_docs import builtin_file
+from pretrain.data.readers.scores import ScoreFields, find_score_fields
 from pretrain.errors import SettingError, did_you_mean
 from pretrain.files import file_digest, value_digest
 
@@ -271,6 +272,19 @@ def has_text(file: InputFile, cache: Path) -> bool:
 
     note = cache / "notes" / value_digest([_stamp(file.path), file.cache_key()])
     return _remembered(look, file.path, note, "True|False") == "True"
+
+
+def score_fields_of(file: InputFile, cache: Path) -> ScoreFields:
+    def look(_: Path) -> str:
+        names, exceed_one = find_score_fields(file)
+        return " ".join([*names, str(exceed_one)])
+
+    if not file.has_fields:
+        return ScoreFields()
+    file = replace(file, hold_out=None)
+    note = cache / "notes" / value_digest([_stamp(file.path), file.cache_key(), "scores"])
+    *names, exceed_one = _remembered(look, file.path, note, "([a-z_]+ ){0,2}(True|False)").split()
+    return ScoreFields(tuple(names), exceed_one == "True")
 
 
 def _stamp(path: Path) -> str:

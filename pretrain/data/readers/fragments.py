@@ -1,6 +1,7 @@
 """Cutting text into fragments of bounded size for the tokenizer, and numbering its documents."""
 
 import hashlib
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,7 @@ class Fragment(NamedTuple):
     # If the text has line breaks: the offset and the place of each line after the first.
     later_places: Sequence[tuple[int, int]] = ()
     is_positive: bool = False  # A record of pairs may have several positives.
+    score: float = math.nan  # This is a reranker's. The anchor of a record with scores has 0.
 
 
 def cut_lines(chunks: Iterable[Chunk], document_rule: str, reader: Reader) -> Iterator[Fragment]:

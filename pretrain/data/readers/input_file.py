@@ -66,6 +66,7 @@ class InputFile:
     joins_lines: bool = False  # A record's lines are joined, so the `lines` layout makes one row.
     spaces_letters: bool = False  # The tokenizer needs a space between the letters of FASTA.
     with_texts: bool = False  # The shard keeps each line's text beside its tokens.
+    score_fields: tuple[str, ...] = ()  # These fields of pairs are read as a reranker's scores.
     # A remedy names the reading keys of this config section. A list of words has no such keys.
     section: str | None = "data"
 
@@ -87,7 +88,7 @@ class InputFile:
         """The settings that affect the text."""
         joins_lines = self.joins_lines and (self.format != "text" or self.keeps_newlines)
         options = self.options.model_dump(exclude_none=True)
-        extras = ["texts"] * self.with_texts
+        extras = [*self.score_fields, *["texts"] * self.with_texts]
         return [self.format, options, self.hold_out, self.is_pairs, joins_lines, *extras]
 
 

@@ -74,7 +74,7 @@ def is_among(label: str, wanted: Sequence[str]) -> bool:
     )
 
 
-def _labels_in(value: object) -> list[object]:
+def labels_in(value: object) -> list[object]:
     """A table's cell may hold a list as JSON, Python or NumPy prints it."""
     if isinstance(value, str) and value.startswith("["):
         return list(re.findall(r"""[^\s,'"\[\]]+""", value))
@@ -82,7 +82,7 @@ def _labels_in(value: object) -> list[object]:
 
 
 def _distinct(value: object) -> set[str]:
-    return {str(label).strip() for label in _labels_in(value) if not is_blank(label)}
+    return {str(label).strip() for label in labels_in(value) if not is_blank(label)}
 
 
 class PairLabels:
@@ -92,6 +92,7 @@ class PairLabels:
         self.section, self.wanted = file.section, file.options.match_labels
         self.are_ignored, self.has_negatives = self.wanted == ["all"], has_negatives
         self.field = None if self.are_ignored else file.options.label_field
+        self.is_first_the_match = False  # A list with a reranker's scores starts with its positive.
         # A field that only might hold labels does no harm until it has shown a second value.
         self.doubtful: dict[str, set[str]] = {}
 
@@ -107,9 +108,19 @@ class PairLabels:
             # Beside negatives, a score is a teacher's, and changes no text's role.
             if not labels or (self.has_negatives and not (is_binary or self.wanted)):
                 continue
+            has_decimals = any(number % 1 for number in numbers)
+            are_lists = any(len(labels_in(value)) > 1 for value in values)
+            if (
+                name.lower() in ("score", "scores")
+                and are_lists
+                and has_decimals
+                and not self.wanted
+            ):
+                self.is_first_the_match = True
+                continue
             is_like = bool(LIKE_LABEL.fullmatch(name) or (name.isdecimal() and is_tag(values)))
             # Whole numbers above 1 are usually counts, unless their column has no name or decimals.
-            has_scale = name.isdecimal() or any(number % 1 for number in numbers)
+            has_scale = name.isdecimal() or has_decimals
             are_like = [
                 VERDICT.fullmatch(n) or (has_scale and 0 <= number_in(n) <= 10) for n in labels
             ]
@@ -136,9 +147,9 @@ class PairLabels:
                     f"and name the labels of matches in {key}. If all pairs match, set {key}=all."
                 )
         if not self.field:
-            return [True] * count
+            return [True] + [not self.is_first_the_match] * (count - 1)
         value = required_field(record, self.field, f"If all pairs match, set {key}=all.")
-        labels = [as_label(self.field, label) for label in _labels_in(value)]
+        labels = [as_label(self.field, label) for label in labels_in(value)]
         for label in () if self.wanted else labels:
             if number_in(label) not in (-1, 0, 1):
                 raise InputError(

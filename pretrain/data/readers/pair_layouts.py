@@ -156,14 +156,14 @@ class Layout:
         return f"Name the anchor, the positive and any negatives {example}."
 
 
-def _layout_of(file: InputFile) -> Layout:
+def layout_of(file: InputFile) -> Layout:
     return Layout(Reader(replace(file, is_pairs=True), is_quiet=True))
 
 
 def holds_pairs(file: InputFile) -> bool:
     if not file.has_fields:
         return False
-    layout = _layout_of(file)
+    layout = layout_of(file)
     if layout.asked:
         return len(layout.asked) > 1
     if file.format == "jsonl" and len(layout.sample) == 1 and "3" in layout.columns:
@@ -176,7 +176,7 @@ def has_several_texts(file: InputFile) -> bool:
     """Whether the records are pairs, or have several fields of text and none is the obvious one."""
     if file.options.text_field or not file.has_fields:
         return False
-    layout = _layout_of(file)
+    layout = layout_of(file)
     is_unclear = len(layout.texts) > 1 and not first_present(["text"], layout.columns)
     return bool(layout.texts) and (is_unclear or bool(layout.pair_fields()))
 
@@ -201,7 +201,7 @@ def check_is_plain_text(file: InputFile) -> None:
         _check_lines(file)
     if not file.has_fields or file.options.text_field:
         return
-    layout = _layout_of(file)
+    layout = layout_of(file)
     texts, text, key = layout.texts, first_present(["text"], layout.columns), layout.key
     if len(texts) > 1 and texts[:2] != ["0", "1"]:
         problem = (

@@ -3,6 +3,7 @@
 For training, a pair is a document whose lines are the anchor, the positives, and the negatives.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -28,6 +29,7 @@ from pretrain.data.readers.fragments import Fragment
 from pretrain.data.readers.input_file import Place, Reader, Record
 from pretrain.data.readers.labels import PairLabels
 from pretrain.data.readers.pair_layouts import BOOKKEEPING, NEGATIVES, NO_PART, Layout, listed
+from pretrain.data.readers.scores import scores_of
 from pretrain.errors import InputError, SettingError
 
 MAX_UNUSED_FIELDS_NOTED = 100
@@ -40,6 +42,7 @@ class FieldRoles(BaseModel):
     positive: str
     negatives: list[str] = []
     label: str | None = None
+    scores: list[str] = []
     unused: list[str] = []
     labels: list[str] = []  # Releases that read no labels noted here the fields that had some.
 
@@ -47,6 +50,7 @@ class FieldRoles(BaseModel):
         parts = [f"anchor from {listed([self.anchor])}, positive from {listed([self.positive])}"]
         parts += [f", negatives from {listed(self.negatives)}"] * bool(self.negatives)
         parts += [f", labels from {listed([self.label])}"] if self.label else []
+        parts += [f", scores from {listed(self.scores)}"] * bool(self.scores)
         parts += [f"; not used: {listed(self.unused)}"] * bool(self.unused)
         return "".join(parts)
 
@@ -56,6 +60,7 @@ class Pair(NamedTuple):
     anchor: str
     positives: list[str]
     negatives: list[str]
+    scores: list[float]  # If the record has any, they are those of the positives and the negatives.
 
 
 class PairReader:
@@ -67,7 +72,9 @@ class PairReader:
             raise SettingError(layout.key, "pairs need two or more fields, as in [query, answer].")
         # Without a known layout, each record is reported as bad.
         anchor, positive = names or ("anchor", "positive")
-        self.roles = FieldRoles(anchor=anchor, positive=positive)
+        self.roles = FieldRoles(
+            anchor=anchor, positive=positive, scores=[*reader.file.score_fields]
+        )
         self.remedy = "Add it." if names else layout.advice()
         self.noted: set[str] = set()
         negatives = self._negative_fields(layout.columns)
@@ -107,9 +114,12 @@ class PairReader:
                 yield pair
             else:
                 self.reader.counts["non_matches"] += 1
-        self.roles.label = self.labels.field
-        self.roles.unused = [name for name in self.roles.unused if name != self.labels.field]
-        self.reader.field_roles = self.roles.model_dump()
+        roles = self.roles
+        roles.label = self.labels.field
+        roles.unused = [
+            n for n in roles.unused if n != roles.label and n.lower() not in roles.scores
+        ]
+        self.reader.field_roles = roles.model_dump(exclude=None if roles.scores else {"scores"})
 
     def _pair_of(self, place: Place, fields: object) -> Pair:
         if not isinstance(fields, dict):
@@ -124,13 +134,17 @@ class PairReader:
             raise ValueError(f"'{positive}' is empty, and a pair needs a positive.")
         names = self._negative_fields(record)
         self._check_no_other_negatives(record, names)
-        negatives = [text for name in names for text in self._texts(name, field_of(record, name))]
+        texts, is_filled = list(candidates), [True] * len(candidates)
+        for name in names:
+            texts += (negatives := self._texts(name, value := field_of(record, name)))
+            is_filled += [False] if is_blank(value) else [True] * len(negatives)
         if not (self.noted.issuperset(record) and self.noted.issuperset(names)):
             self._note_roles({name: [value] for name, value in record.items()}, names)
         matches = self.labels.matches(place, record, len(candidates))
-        positives = [text for n, text in enumerate(candidates) if matches[n]]
-        non_matches = [text for n, text in enumerate(candidates) if not matches[n]]
-        return Pair(place, anchor_text, positives, non_matches + negatives)
+        scores = scores_of(record, self.roles.scores, len(candidates), is_filled)
+        order = sorted(range(len(texts)), key=lambda n: not (n < len(matches) and matches[n]))
+        texts, scores = [texts[n] for n in order], [scores[n] for n in order if scores]
+        return Pair(place, anchor_text, texts[: sum(matches)], texts[sum(matches) :], scores)
 
     def _texts(self, name: str, value: object) -> list[str]:
         return [_text(name, item) for item in items_of(value, self.layout.is_table)]
@@ -183,7 +197,8 @@ def _text(name: str, item: object) -> str:
 
 def read_pairs(reader: Reader) -> Iterator[Fragment]:
     line_numbers = count()
-    for number, (place, anchor, positives, negatives) in enumerate(PairReader(reader)):
+    for number, (place, anchor, positives, negatives, scores) in enumerate(PairReader(reader)):
         for index, text in enumerate([anchor, *positives, *negatives]):
             is_positive = 1 <= index <= len(positives)
-            yield Fragment(text, next(line_numbers), number, place.number, (), is_positive)
+            score = (scores[index - 1] if index else 0.0) if scores else math.nan
+            yield Fragment(text, next(line_numbers), number, place.number, (), is_positive, score)

@@ -101,6 +101,16 @@ class Corpus:
             raise shard.line_bounds.error("a document has no line, or one outside the tokens")
         return [(offset + start, offset + end) for start, end in lines]
 
+    def scores_of(self, texts: Sequence[Bounds]) -> NDArray[np.float64]:
+        """A reranker's score of each of these texts of pairs, or NaN."""
+        scores = np.full(len(texts), np.nan)
+        for row, (start, end) in enumerate(texts):
+            ((shard, _, (position, _)),) = self.overlaps(start, end)
+            if shard.scores:
+                line = shard.line_at(position)
+                scores[row] = shard.scores.read(line, line + 1).item()
+        return scores
+
     def record_of(self, document: int) -> PairRecord:
         """The texts of a document that was read from a file of pairs."""
         anchor, *candidates = self.lines_of(document)

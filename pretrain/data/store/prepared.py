@@ -239,6 +239,14 @@ class PreparedFolder:
         corpora = self.manifest["corpora"]
         return any(corpora[key]["settings"]["pairs"] for key in keys if key in corpora)
 
+    def has_training_scores(self) -> bool:
+        return any(
+            f"shards/{name}/{shard_format.SCORES_FILE}" in self.manifest["sizes"]
+            for key, corpus in self.manifest["corpora"].items()
+            if key.startswith("data.train")
+            for name in corpus["shards"]
+        )
+
     def shards(self, key: str, settings: dict[str, Any]) -> list[Shard]:
         corpora = self.manifest["corpora"]
         if key not in corpora:

@@ -10,6 +10,8 @@ A shard is a folder of flat little-endian arrays:
     positives.bin     int64: each pair's positives after its first; only if any pair has several
     texts.bin         the UTF-8 text of every line; only if the objective asks for the texts
     text_starts.bin   int64: where each line starts in texts.bin
+    scores.bin        float64: a reranker's score of each line, 0 for an anchor, and NaN in a record
+                      without scores; only if the file has scores and the objective reads them
     checksums.bin     a checksum of each block of those arrays, as `arrays.py` describes
     shard.json        format version, token type, counts, a digest of the arrays, and for a file
                       of pairs what became of its fields
@@ -17,7 +19,7 @@ A shard is a folder of flat little-endian arrays:
 Nothing in it depends on the row length, so one shard serves every run. The places are optional and
 outside the digest, because the same text in another layout on disk is still the same corpus.
 Format 1 has the same digest, but no places and no checksums. Its checksums are computed once, and
-kept in the cache. A shard with texts has format 3, and any other has format 2.
+kept in the cache. A shard with texts or scores has format 3, and any other has format 2.
 """
 
 import copy
@@ -45,6 +47,7 @@ HEADER_FILE = "shard.json"
 ARRAY_FILES = ("tokens.bin", "word_starts.bin", "lines.bin", "documents.bin")
 PLACES_FILE = "places.bin"
 POSITIVES_FILE = "positives.bin"
+SCORES_FILE = "scores.bin"
 TEXTS_FILE, TEXT_STARTS_FILE = TEXT_FILES = ("texts.bin", "text_starts.bin")
 Size = Annotated[int, Field(ge=0, lt=2**60)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -59,7 +62,9 @@ class _Header(BaseModel):
 
 
 def digest_of_arrays(folder: Path) -> str:
-    optional = [name for name in (POSITIVES_FILE, *TEXT_FILES) if (folder / name).exists()]
+    optional = [
+        name for name in (POSITIVES_FILE, SCORES_FILE, *TEXT_FILES) if (folder / name).exists()
+    ]
     return value_digest([file_digest(folder / name) for name in (*ARRAY_FILES, *optional)])
 
 
@@ -76,6 +81,8 @@ def _read_header(folder: Path) -> Header:
         expected[PLACES_FILE] = 8 * lines
     if header["counts"].get("other_positives"):
         expected[POSITIVES_FILE] = 8 * documents
+    if SCORES_FILE in header["sizes"]:
+        expected[SCORES_FILE] = 8 * lines
     if TEXTS_FILE in header["sizes"]:
         expected |= {TEXTS_FILE: header["sizes"][TEXTS_FILE], TEXT_STARTS_FILE: 8 * lines}
     are_ordered = tokens >= lines >= documents >= min(1, tokens)
@@ -131,6 +138,7 @@ class Shard:
         self.document_array = Array(self.arrays, "documents.bin", "<i8")
         self.places = self._optional(PLACES_FILE, "<i8")
         self.other_positives = self._optional(POSITIVES_FILE, "<i8")
+        self.scores = self._optional(SCORES_FILE, "<f8")
         self.texts = self._optional(TEXTS_FILE, "u1")
         self._text_starts = self._optional(TEXT_STARTS_FILE, "<i8")
         roles = header.get("field_roles")
@@ -163,7 +171,8 @@ class Shard:
         texts, starts = self.texts, self._text_starts
         if not (texts and starts):
             raise ValueError("This shard has no texts. Open its corpus with with_texts=True.")
-        start, end, *_ = *starts.read(line, min(line + 2, starts.length)).tolist(), texts.length
+        start = starts.read(line, line + 1).item()
+        end = starts.read(line + 1, line + 2).item() if line + 1 < starts.length else texts.length
         return texts.read(start, end).tobytes().decode(errors="replace")
 
     def tokens(self, start: int, end: int) -> NDArray[np.int64]:

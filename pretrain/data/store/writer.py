@@ -24,6 +24,7 @@ from pretrain.data.store.shard import (
     HEADER_FILE,
     PLACES_FILE,
     POSITIVES_FILE,
+    SCORES_FILE,
     TEXT_FILES,
     TEXT_STARTS_FILE,
     TEXTS_FILE,
@@ -58,7 +59,8 @@ def write_shard(
     if file.format == "fasta":
         tokenizer = tokenizer.without_words()
     with ExitStack() as stack:
-        writer = ShardWriter(folder, stack, tokenizer, counts, file.with_texts)
+        extras = file.with_texts, bool(file.score_fields)
+        writer = ShardWriter(folder, stack, tokenizer, counts, *extras)
         coverage = CoverageCounter(tokenizer, counts)
         for batch, encodings in _encode_batches(_in_batches(fragments, file.is_pairs), tokenizer):
             if file.is_pairs:
@@ -210,9 +212,10 @@ class ShardWriter:
         tokenizer: Tokenizer,
         counts: Counter[str],
         with_texts: bool,
+        with_scores: bool,
     ) -> None:
         self.folder = folder
-        extras = TEXT_FILES * with_texts
+        extras = (SCORES_FILE,) * with_scores + TEXT_FILES * with_texts
         self.version = NEWEST_FORMAT if extras else FORMAT_VERSION
         names = (*ARRAY_FILES, PLACES_FILE, POSITIVES_FILE, *extras)
         self.files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
@@ -239,6 +242,10 @@ class ShardWriter:
         lines, documents, lengths = (a[has_tokens] for a in (lines, documents, encoded.lengths))
         starts_line = np.diff(lines, prepend=self.last_line) != 0
         follows_separator = np.diff(documents, prepend=self.last_document) != 0
+        if SCORES_FILE in self.files:  # Each text of a pair is one fragment, and has a token.
+            scores = np.array([fragment.score for fragment in fragments])
+            self._write(SCORES_FILE, scores, "<f8")
+            self.counts["scored_records"] += int(np.isfinite(scores[follows_separator]).sum())
         follows_separator[0] &= self.position > 0
         offsets = np.cumsum(lengths) - lengths
         starts = self.position + offsets + np.cumsum(follows_separator)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,6 +23,7 @@ from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.source import ModelSource
 from pretrain.objectives.base import Batch, CoupledObjective, Outcome, ratio, real_tokens
+from pretrain.objectives.contrastive import distillation
 from pretrain.objectives.contrastive.duplicates import HASH_NAMES, are_paired, hash_texts
 from pretrain.objectives.contrastive.options import ContrastiveOptions
 from pretrain.objectives.sentence_head import SentenceHead, Tokenize
@@ -42,7 +44,9 @@ class Contrastive(CoupledObjective):
         self, options: ContrastiveOptions, source: ModelSource, vocabulary: Vocabulary
     ) -> None:
         super().__init__(options, source, vocabulary)
-        self.term_weights = {"contrastive": 1.0}
+        self.term_weights = {"contrastive": options.contrastive_weight}
+        if options.distill_weight:
+            self.term_weights["distill"] = options.distill_weight
         self.gathered_extras = HASH_NAMES if options.mask_duplicates else ()
         self.embedding_sizes = options.matryoshka_dims or ()
         self.evaluates_with_dropout = options.pairs == "dropout"
@@ -58,13 +62,15 @@ class Contrastive(CoupledObjective):
     def resolve(
         cls, options: ContrastiveOptions, source: ModelSource, config: Any
     ) -> dict[str, Any]:
-        layout = {"data.layout": "lines"} if options.pairs == "dropout" else {}
+        defaults: dict[str, Any] = {"data.layout": "lines"} if options.pairs == "dropout" else {}
+        if not source.is_checkpoint:
+            defaults["objective.distill_weight"] = distillation.default_weight(options, config)
         if not (model := _whole_model(options, source)):
-            return layout | {"objective.pooling": "mean"}
+            return defaults | {"objective.pooling": "mean"}
         lengths = config.row_lengths()
         if "max_length" not in config.data.model_fields_set:
             lengths["data.max_length"] = model.max_length
-        return layout | {
+        return defaults | {
             "data.max_length": model.max_length,
             "objective.prompts": model.settings.training_prompts,
             "objective.anchor_max_length": model.query_length
@@ -110,6 +116,12 @@ class Contrastive(CoupledObjective):
     @classmethod
     def examples(cls, options: ContrastiveOptions, split: Split) -> Pairs:
         pairs = cls._pairs(options, split)
+        if not (options.contrastive_weight or split.only or pairs.notes.get("records with scores")):
+            raise SettingError(
+                f"data.{split.name}",
+                "no record has scores, and objective.contrastive_weight is 0, so the loss would "
+                "always be 0. Add the scores, or raise that weight.",
+            )
         if options.prompts or options.anchor_max_length:
             most, formats = split.data.max_length, []
             anchor_length = min(most, options.anchor_max_length or most)
@@ -127,7 +139,7 @@ class Contrastive(CoupledObjective):
             kind = "records" if split.holds_pairs() else "spans"
         vocabulary, max_length = split.tokenizer.vocabulary, split.data.max_length
         if kind == "records":
-            corpus = split.corpus(as_pairs=True)
+            corpus = split.corpus(as_pairs=True, with_scores=bool(options.distill_weight))
             return RecordPairs(
                 corpus, vocabulary, max_length, options.max_negatives, options.mask_duplicates
             )
@@ -164,8 +176,14 @@ class Contrastive(CoupledObjective):
             "labels": rows.positive_rows,
         }
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        hashes = hash_texts(rows) if self.options.mask_duplicates else {}
-        return Batch(inputs, {"contrastive": len(rows.positive_rows)}, hashes)
+        extras = hash_texts(rows) if self.options.mask_duplicates else {}
+        counts = {"contrastive": len(rows.positive_rows)}
+        if self.options.distill_weight:
+            no_scores = np.full(len(rows.candidates.input_ids), np.nan)
+            scores = torch.from_numpy(no_scores if rows.scores is None else rows.scores)
+            extras |= distillation.teacher_targets(rows, scores, self.options.distill_temperature)
+            inputs["candidate_scores"], counts["distill"] = scores, len(extras["scored_rows"])
+        return Batch(inputs, counts, extras)
 
     def encode(self, batch: Batch, view: str) -> Tensor:
         input_ids, mask = batch.inputs[f"{view}_input_ids"], batch.inputs[f"{view}_attention_mask"]
@@ -219,7 +237,21 @@ class Contrastive(CoupledObjective):
             losses, found = map(torch.stack, zip(*ranked, strict=True))
             summed_loss = losses.sum()
             outputs |= {"loss_by_size": losses.detach(), "found_by_size": found.sum(dim=1)}
-        return Outcome({"contrastive": summed_loss}, outputs)
+        sums = {"contrastive": summed_loss}
+        if self.options.distill_weight:
+            local = anchors[rows["anchor"]], candidates[rows["candidate"]]
+            sums["distill"] = self._distill_loss(batch, *local)
+        return Outcome(sums, outputs)
+
+    def _distill_loss(self, batch: Batch, anchors: Tensor, candidates: Tensor) -> Tensor:
+        cosines = [_shorten(anchors, n) @ _shorten(candidates, n).T for n in self.embedding_sizes]
+        losses = [
+            distillation.summed_divergence(
+                each / self.temperature(), batch.extras, self.options.distill_temperature
+            )
+            for each in cosines or [anchors @ candidates.T]
+        ]
+        return torch.stack(losses).sum()
 
     def statistic_sizes(self) -> dict[str, int]:
         size_count = len(self.embedding_sizes)
@@ -264,6 +296,8 @@ class Contrastive(CoupledObjective):
         yield "anchor:   " + " ".join(real_tokens(tokenizer, inputs, row, "anchor_"))
         for candidate in range(positive, end):
             role = "positive" if candidate == positive else "negative"
+            if "candidate_scores" in inputs and inputs["candidate_scores"][candidate].isfinite():
+                role += f" (score {inputs['candidate_scores'][candidate]:g})"
             yield f"{role}: " + " ".join(real_tokens(tokenizer, inputs, candidate, "candidate_"))
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from pretrain.config.values import Count, CountOrZero, Integer, OneOrMore, Positive
+from pretrain.config.values import Count, CountOrZero, Integer, NonNegative, OneOrMore, Positive
 from pretrain.errors import SettingError
 from pretrain.objectives.options import ObjectiveOptions, PoolingMode, Prompts
 
@@ -40,17 +40,25 @@ class ContrastiveOptions(ObjectiveOptions):
     anchor_max_length: Annotated[Integer, Field(ge=3)] | None = None
     """The most tokens that an anchor can have, counting its prompt and special tokens.
     `data.max_length` applies to anchors too."""
+    contrastive_weight: NonNegative = 1.0
+    """The weight of InfoNCE. With 0, only a reranker's scores teach."""
+    distill_weight: NonNegative | None = None
+    """The weight of the loss on [a reranker's scores](models.md#learn-from-a-rerankers-scores). The
+    default is 1 if `data.train` has scores. With 0, they are not read."""
+    distill_temperature: Positive = 1.0
+    """The reranker's and the model's scores are divided by this before their softmax."""
 
     keys_from_model = (
         "objective.pooling",
         "objective.prompts",
         "objective.anchor_max_length",
+        "objective.distill_weight",
         "data.max_length",
         "data.layout",
     )
     embedding_keys = ("pooling", "prompts")
     structural_keys = ("learn_temperature",)
-    specific_keys = ("temperature",)
+    specific_keys = ("temperature", "distill_weight")
 
     @field_validator("matryoshka_dims")
     @classmethod
@@ -73,6 +81,12 @@ class ContrastiveOptions(ObjectiveOptions):
         if config.data.segments == 2:
             raise SettingError(
                 "data.segments", "a contrastive text has one segment. Set this to 1."
+            )
+        if not self.contrastive_weight and 0 in (self.distill_weight, self.max_negatives):
+            key = "distill_weight" if self.distill_weight == 0 else "max_negatives"
+            raise SettingError(
+                "objective.contrastive_weight",
+                f"it is 0 and so is objective.{key}, so nothing would be learned. Raise either.",
             )
         longest = max(config.row_lengths().values())
         if self.anchor_max_length and self.anchor_max_length > longest:
