@@ -23,6 +23,7 @@ from pretrain.verify.observation import (
     trial_weights,
     weights_after,
 )
+from pretrain.verify.reference_losses import reference_terms
 from pretrain.verify.reference_optimizer import PLAIN_OPTIMIZERS, PlainOptimizer
 
 _LOGITS_PER_CHUNK = 1 << 25
@@ -64,7 +65,7 @@ class ReferenceRun:
         module.zero_grad()
         options = trainer.plan.config.after(trainer.step).objective
         tokenizer = trainer.plan.inputs.tokenizer
-        terms = reference.reference_terms(options, module, self._chunk_size(), tokenizer)
+        terms = reference_terms(options, module, self._chunk_size(), tokenizer)
         chunks = self._chunks(samples)
         is_exact = trainer.hardware.precision == "fp64"
         rounded = None if is_exact else self._in_run_precision(terms, chunks)

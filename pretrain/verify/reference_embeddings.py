@@ -1,0 +1,174 @@
+"""The losses on the embeddings of whole texts, written plainly for the reference."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from pretrain.objectives.sentence_model import Dense, LayerNorm
+from pretrain.verify.reference import Chunk, Term
+
+
+def pair_terms(objective: Any, options: Any, rows_at_once: int) -> dict[str, Term]:
+    """The whole batch is one chunk and one graph. Activation checkpointing keeps that small."""
+    encoder, temperature = objective.encoder, objective.temperature
+
+    def pool(input_ids: Tensor, real: Tensor, view: str) -> Tensor:
+        hidden: Tensor = encoder(input_ids=input_ids, attention_mask=real).last_hidden_state
+        texts = zip(hidden, real.sum(dim=1).tolist(), strict=True)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return torch.stack([_embed_text(objective.head, h[:count], view) for h, count in texts])
+
+    def embed(chunk: Chunk, view: str) -> Tensor:
+        ids, real = (
+            chunk.inputs[f"{view}_{n}"].split(rows_at_once) for n in ("input_ids", "attention_mask")
+        )
+        parts = zip(ids, real, strict=True)
+        return torch.cat([checkpoint(pool, *rows, view, use_reentrant=False) for rows in parts])
+
+    def scores_by_size(chunk: Chunk) -> Iterator[Tensor]:
+        anchors, candidates = embed(chunk, "anchor"), embed(chunk, "candidate")
+        for size in options.matryoshka_dims or [anchors.shape[1]]:
+            left, right = anchors[:, :size], candidates[:, :size]
+            with torch.autocast(anchors.device.type, enabled=False):
+                cosines = left @ right.T / torch.outer(left.norm(dim=1), right.norm(dim=1))
+                scores = cosines / temperature()
+            yield scores
+
+    def info_nce(chunk: Chunk) -> Tensor:
+        positives, terms = chunk.inputs["labels"], []
+        # The two directions leave out the same entries of the table of scores.
+        left_out = _repeated_pairs(chunk) if options.mask_duplicates else []
+        for scores in scores_by_size(chunk):
+            scores[[row for row, _ in left_out], [column for _, column in left_out]] = -torch.inf
+            term = -scores.log_softmax(dim=1)[:, positives].trace()
+            if options.symmetric:
+                term = (term - scores[:, positives].log_softmax(dim=0).trace()) / 2
+            terms.append(term)
+        return torch.stack(terms).sum()
+
+    def divergence(chunk: Chunk) -> Tensor:
+        softening, terms = options.distill_temperature, []
+        for scores in scores_by_size(chunk):
+            for row, columns in _scored_candidates(chunk):
+                teacher = (chunk.inputs["candidate_scores"][columns] / softening).log_softmax(dim=0)
+                student = (scores[row, columns] / softening).log_softmax(dim=0)
+                terms.append(softening**2 * (teacher.exp() * (teacher - student)).sum())
+        return torch.stack(terms).sum()
+
+    terms = {
+        "contrastive": Term(
+            options.contrastive_weight, lambda chunk: len(chunk.inputs["labels"]), info_nce
+        )
+    }
+    if weight := options.distill_weight:
+        terms["distill"] = Term(weight, lambda chunk: len(_scored_candidates(chunk)), divergence)
+    return terms
+
+
+def _scored_candidates(chunk: Chunk) -> list[tuple[int, slice]]:
+    """Each anchor that has scores for at least two candidates, with the rows of those."""
+    scores = chunk.inputs["candidate_scores"].tolist()
+    bounds = pairwise([*chunk.inputs["labels"].tolist(), len(scores)])
+    return [
+        (row, slice(first, end))
+        for row, (first, end) in enumerate(bounds)
+        if end - first >= 2 and not math.isnan(scores[first])
+    ]
+
+
+def _repeated_pairs(chunk: Chunk) -> list[tuple[int, int]]:
+    """The rows of each anchor and negative that have the tokens of an anchor and its positive."""
+
+    def texts(view: str) -> list[tuple[int, ...]]:
+        ids, real = chunk.inputs[f"{view}_input_ids"], chunk.inputs[f"{view}_attention_mask"]
+        return [tuple(row[mask == 1].tolist()) for row, mask in zip(ids, real, strict=True)]
+
+    anchors, candidates = texts("anchor"), texts("candidate")
+    positives = chunk.inputs["labels"].tolist()
+    pairs = {
+        (anchor, candidates[column]) for anchor, column in zip(anchors, positives, strict=True)
+    }
+    if "positive_anchor_rows" in chunk.inputs:  # Some records have positives that were not drawn.
+        listed = zip(chunk.inputs["positive_anchor_rows"].tolist(), texts("positive"), strict=True)
+        pairs |= {(anchors[row], text) for row, text in listed}
+    return [
+        (row, column)
+        for row, anchor in enumerate(anchors)
+        for column, candidate in enumerate(candidates)
+        if column != positives[row] and (anchor, candidate) in pairs
+    ]
+
+
+def teachers_embeddings(options: Any, objective: Any) -> Term:
+    """Each text is run alone, and both of its embeddings are computed anew."""
+    teacher, tokenizer = objective.teacher, objective.teacher_tokenizer
+
+    def embed(model: Any, ids: Tensor, role: str) -> Tensor:
+        states = model.encoder(input_ids=ids[None]).last_hidden_state[0]
+        with torch.autocast(states.device.type, enabled=False):
+            return _embed_text(model.head, states, role)
+
+    def distance(chunk: Chunk, row: int) -> Tensor:
+        (_, text, role), real = chunk.texts[row], chunk.inputs["attention_mask"][row] == 1
+        prompted = getattr(options.prompts, role, "") + text
+        most = min(chunk.text_set.max_length, teacher.head.model.max_length)
+        ids = tokenizer.encoder.encode(prompted, add_special_tokens=False).ids[: most - 2]
+        ids = [tokenizer.vocabulary.cls_id, *ids, tokenizer.vocabulary.sep_id]
+        found = embed(objective, chunk.inputs["input_ids"][row, real], role)
+        wanted = embed(teacher, torch.tensor(ids, device=found.device), role)
+        if options.distance == "l2":
+            return (found - wanted).square().sum().sqrt()
+        return (found * wanted).sum().div(found.norm() * wanted.norm()).neg() + 1
+
+    return Term(
+        1.0,
+        lambda chunk: len(chunk.texts),
+        lambda chunk: torch.stack([distance(chunk, row) for row in range(len(chunk.texts))]).sum(),
+    )
+
+
+def _embed_text(head: Any, states: Tensor, view: str) -> Tensor:
+    """`states` has no padding. Only the settings and the weights of `head` are used."""
+    model = head.model
+    states = states.to(torch.promote_types(states.dtype, torch.float32))
+    first = min(head.skipped_tokens.get(view, 0), len(states) - 1)
+    vector = torch.cat([_pool(states, first, mode) for mode in model.pooling])
+    for config, layer in zip(model.layers.values(), head.layers, strict=True):
+        weights = dict(layer.named_parameters())
+        if isinstance(config, Dense):
+            vector = _dense(vector, config, weights)
+        elif isinstance(config, LayerNorm):
+            centred = vector - vector.mean()
+            scaled = centred / (centred.square().mean() + 1e-5).sqrt()
+            vector = scaled * weights["norm.weight"] + weights["norm.bias"]
+        else:
+            vector = vector / vector.norm()
+    return vector[: model.settings.truncate_dim]
+
+
+def _pool(states: Tensor, first: int, mode: str) -> Tensor:
+    """The tokens before `first` belong to a prompt that is left out."""
+    kept = states[first:]
+    if mode in ("cls", "lasttoken"):
+        return kept[0 if mode == "cls" else -1]
+    if mode == "max":
+        return kept.max(dim=0).values
+    if mode == "weightedmean":
+        positions = torch.arange(first + 1, len(states) + 1).to(kept)
+        return positions @ kept / positions.sum()
+    return kept.sum(dim=0) / (len(kept) if mode == "mean" else math.sqrt(len(kept)))
+
+
+def _dense(vector: Tensor, config: Dense, weights: dict[str, Tensor]) -> Tensor:
+    activation = getattr(torch.nn, config.activation)()
+    output: Tensor = activation(weights["linear.weight"] @ vector + weights.get("linear.bias", 0))
+    if not config.use_residual:
+        return output
+    return output + (
+        weights["residual.weight"] @ vector if "residual.weight" in weights else vector
+    )
