@@ -132,9 +132,11 @@ def test_prepared_folder_with_added_words_needs_no_text(workspace):
 
 def test_text_is_read_once_and_a_resume_keeps_the_tokenizer(workspace):
     options = [*options_for(workspace, wordpiece()), workspace.with_eval, "objective.name=rtd"]
-    logs = [workspace.run("prepare", *options).stderr for _ in range(2)]
-    assert ["Reading data.train" in log for log in logs] == [True, False]
-    export = workspace.train("out", *options, "train.steps=1") / "export"
+    results = [
+        workspace.run(command, *options, "train.steps=1") for command in ("prepare", "train")
+    ]
+    assert ["Reading data.train" in r.stdout + r.stderr for r in results] == [True, False]
+    export = workspace.root / "out/export"
     before = tokenizer_in(export).get_vocab()
     workspace.write("train.txt", "money was sent\n")
     workspace.train("out", *options, "--accept-changed-data")
