@@ -229,6 +229,10 @@ def read_request(
     is_named = bool(names) or (
         overrides_model and (is_complete or not _repeats_training_command(source))
     )
+    # Layers are dropped from a named model only if both keys are given on the command line.
+    drops_layers = source.settings.places.get("model.keep_layers", "").startswith("override")
+    if names or (is_named and not drops_layers):
+        source = source.with_overrides(["model.keep_layers=null"])
     return source if is_named else resumed_source(source), is_named
 
 
@@ -321,8 +325,7 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
 
     name, values = str(config.model.init_from), dict[str, object]()
     fields = {k: v for k, v in config.model.config.items() if k != "max_position_embeddings"}
-    # A phase may have added positions.
-    as_it_is = config.model.with_values({"config": fields, "keep_layers": None})
+    as_it_is = config.model.with_values({"config": fields})  # A phase may have added positions.
     if checkpoint := checkpoint_at(name):
         trained = checkpoint.config.objective
         if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
@@ -347,10 +350,8 @@ def _without_model_changes(config: Config) -> Config:
         tokenizer = TokenizerConfig()  # Only the model's own tokenizer is sure to fit its weights.
     if not (tokenizer.source or tokenizer.train or config.data.prepared):
         tokenizer = tokenizer.model_copy(update={"add_tokens": None, "learn_tokens": None})
-    unchanged = {"new_vocabulary": False, "trim_vocabulary": False, "keep_layers": None}
-    return config.with_values(
-        {"model": config.model.with_values(unchanged), "tokenizer": tokenizer}
-    )
+    unchanged = {"model.new_vocabulary": False, "model.trim_vocabulary": False}
+    return config.with_values({**unchanged, "tokenizer": tokenizer})
 
 
 def _check_same_objective(config: Config, checkpoint: Checkpoint) -> None:

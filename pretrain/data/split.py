@@ -184,13 +184,14 @@ class RunData:
                 )
         else:
             files: list[InputFile] = []
-            changes = (phase.changes("data").get("train") for phase in self.phases)
-            for train in (self.data.train, *later_corpora(self.data.train, changes)):
-                data = self.data.with_values({"train": train})
+            for data in self._data_of_phases():
                 corpora = self.corpora("train", data).values()
                 pairs = self._detect_pairs(corpora) if as_pairs is None else as_pairs
                 found = (file for corpus in corpora for file in corpus.recognized_files())
-                files += (replace(file, is_pairs=pairs and file.has_fields) for file in found)
+                files += (
+                    replace(file, is_pairs=pairs and file.has_fields, with_texts=not pairs)
+                    for file in found
+                )
             # The layout decides whether a kept line break is encoded with the line after it.
             files += [replace(file, joins_lines=True) for file in files if file.keeps_newlines]
             cache = cache_dir(self.data)

@@ -60,11 +60,8 @@ def pair_terms(objective: Any, options: Any, rows_at_once: int) -> dict[str, Ter
                 terms.append(softening**2 * (teacher.exp() * (teacher - student)).sum())
         return torch.stack(terms).sum()
 
-    terms = {
-        "contrastive": Term(
-            options.contrastive_weight, lambda chunk: len(chunk.inputs["labels"]), info_nce
-        )
-    }
+    weight = options.contrastive_weight
+    terms = {"contrastive": Term(weight, lambda chunk: len(chunk.inputs["labels"]), info_nce)}
     if weight := options.distill_weight:
         terms["distill"] = Term(weight, lambda chunk: len(_scored_candidates(chunk)), divergence)
     return terms

@@ -9,6 +9,7 @@ from pretrain.config.loader import load_config, shipped_configs
 from pretrain.training.dry_run import most_checkpoints
 from pretrain.training.inputs import load_inputs
 from pretrain.training.plan import plan_run
+from support.published import publish
 from support.workspace import ELECTRA, SPECIALS, assert_refused, read_metrics, run_command
 
 # Millions of parameters in the exported model, as published, and the vocabulary's size.
@@ -157,6 +158,9 @@ def test_copied_config_trains_once_it_is_made_small(workspace, monkeypatch, name
         "train={steps: 2, batch_size: 8}",
         *["model.size=20k"] * load_config(name).scaling_rules,
     ]
+    if name == "small-embeddings":
+        teacher = publish(workspace.root / "teacher")
+        small += [f"objective.teacher={teacher}", "model.keep_layers=null"]
     with counting_graphs():  # The GPU recipes are traced, and no kernels are built for them.
         result = run_command("train", f"{name}.yaml", *small)
     assert result.status == 0, result.stderr

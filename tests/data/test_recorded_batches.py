@@ -61,6 +61,10 @@ OVERRIDES = {
     "modernbert-base": OFFLINE,
     "modernbert-base-gpu": OFFLINE,
     "modernbert-base-published": [*OFFLINE, "train.batch_size={from: 48, to: 288}", SMALLER_PHASE],
+    "small-embeddings": [
+        "model={init_from: embedder, keep_layers: 1}",
+        "objective.teacher=embedder",
+    ],
     "quickstart": [*MADE_UP_TEXT, *WORDPIECE],
     "quickstart-mlm": [*MADE_UP_TEXT, *WORDPIECE],
     "quickstart-mlm of 0.3.0": [

@@ -248,6 +248,32 @@ def test_frozen_model_that_does_not_fit_is_refused_before_any_weights(workspace,
     assert repositories_of_weights() == {"tiny", "fit"}
 
 
+@pytest.mark.parametrize(
+    ("objective", "fields", "cause"),
+    [
+        ("distill_mlm", {"vocabulary": [*VOCABULARY[:-1], "zo"]}, "lacks 1 of the student's"),
+        ("distill_mlm", {"class_name": "BertModel"}, "predicts no masked tokens"),
+        ("distill_embeddings", {"class_name": "BertForSequenceClassification"}, "is a reranker"),
+    ],
+)
+def test_an_unfit_teacher_costs_no_download_of_weights(workspace, hub, objective, fields, cause):
+    hub.publish("someone/unfit", publish(workspace.root / "unfit", **fields))
+    taught = f"objective={{name: {objective}, teacher: someone/unfit}}"
+    assert_refused(workspace.run("train", *starting_from(NAME), taught), cause)
+    assert not any(path.endswith(".safetensors") for _, path in hub.requests)
+
+
+def test_a_resume_keeps_the_commit_of_its_teacher(workspace, hub):
+    options = [f"objective={{name: distill_embeddings, teacher: {NAME}}}", "train.batch_size=4"]
+    whole = workspace.train("whole", *options, "train.steps=3")
+    out = workspace.train("out", *options)
+    publish_newer(workspace, hub)
+    shutil.rmtree(workspace.root / "hub-cache")
+    workspace.train("out", *options, "train.steps=3")
+    torch.testing.assert_close(tensors_in(out / "export"), tensors_in(whole / "export"))
+    assert hub.commit in (out / "export/README.md").read_text()
+
+
 def test_repository_without_weights_is_refused(workspace, hub):
     (workspace.root / "first/model.safetensors").unlink()
     hub.publish("someone/empty", workspace.root / "first")

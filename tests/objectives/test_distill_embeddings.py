@@ -13,7 +13,14 @@ from support import vocabularies
 from support.probes import scores_in, write_probes
 from support.published import fields_in, publish, starting_from
 from support.sentence_models import PROMPTS, publish_dense_model, publish_sentence_model
-from support.workspace import MODERNBERT, assert_refused, made_up_lines, read_metrics, read_weights
+from support.workspace import (
+    MODERNBERT,
+    VOCABULARY,
+    assert_refused,
+    made_up_lines,
+    read_metrics,
+    read_weights,
+)
 
 # The student's tokenizer would lose the capitals, which the teacher reads.
 LINES = [line.capitalize() if n % 2 else line for n, line in enumerate(made_up_lines(9, seed=7))]
@@ -173,6 +180,16 @@ def test_the_teacher_has_the_probe_scores_that_it_has_alone(workspace, on_lines)
     for name, score in scores_in(logged, "probe_teacher/").items():
         assert f"| {name} | {logged[name]:.4f} | {score:.4f} |" in card
     assert "The student beside its teacher" in result.stdout
+
+
+def test_a_trimmed_student_learns_from_each_text_of_pairs(workspace, texts_taught):
+    teacher = publish(workspace.root / "teacher", vocabulary=[*VOCABULARY[:-2], "b", "##a"])
+    pairs = workspace.write("scored.csv", "sentence1,sentence2,score\nbu be,bis,2.5\nbo,bo du,0\n")
+    options = [*starting_from(teacher), "model={keep_layers: 1, trim_vocabulary: true}"]
+    out = workspace.train("out", *options, taught_by(teacher), f"data.train={pairs}")
+    assert set(texts_taught) == {"bu be", "bis", "bo", "bo du"}
+    tokens = load(out / "export").tokenizer.get_vocab()
+    assert set(VOCABULARY[:-2]) - tokens.keys() == {"ba"}  # Only this one can be spelled.
 
 
 def test_the_dry_run_counts_the_teacher_for_one_epoch(workspace, on_lines):
