@@ -1,11 +1,13 @@
 """Distils with sentence-transformers' trainer, by the settings of its layer-reduction example.
 
 It gets the same layers as our student, and its teacher embeds only the texts that the run reads.
+Tuned, it has our rate and distance, no dropout, and batches of texts with similar lengths.
 """
 
 import argparse
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -15,8 +17,17 @@ from sentence_transformers import (
     SentenceTransformerTrainingArguments,
 )
 from sentence_transformers.sentence_transformer.losses import EmbedDistillLoss
+from torch.utils.data import BatchSampler
 
 BATCH_SIZE = 64
+
+
+def by_length(dataset: Dataset, batch_size: int, **_: Any) -> Any:
+    texts = list(dataset["sentence"])
+    order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
+    batches = list(BatchSampler(order, batch_size, drop_last=False))
+    random.Random(0).shuffle(batches)
+    return BatchSampler([row for batch in batches for row in batch], batch_size, drop_last=False)
 
 
 def main() -> None:
@@ -26,7 +37,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--tuned", action="store_true", help="with our rate, loss and dropout")
+    parser.add_argument("--tuned", action="store_true", help="see the module's docstring")
     arguments = parser.parse_args()
 
     lines = Path(arguments.text).read_text().splitlines()
@@ -48,6 +59,7 @@ def main() -> None:
         output_dir=arguments.out,
         max_steps=arguments.steps,
         per_device_train_batch_size=BATCH_SIZE,
+        batch_sampler=by_length if arguments.tuned else "batch_sampler",
         learning_rate=5e-4 if arguments.tuned else 1e-4,
         warmup_steps=arguments.steps // 10,
         bf16=arguments.bf16,
