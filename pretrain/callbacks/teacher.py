@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from pretrain.monitoring.metrics import as_table
 from pretrain.objectives.base import Objective
 from pretrain.objectives.distillation.base import TEACHER_KEY, Distillation
 from pretrain.probes.similarity_function import SimilarityFunction
-from pretrain.training.hardware import describe_arithmetic
+from pretrain.training.evaluation import evaluating
+from pretrain.training.hardware import Hardware, describe_arithmetic
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class Teacher(Callback):
         # The models take turns, so that other work on the machine slows both alike.
         rounds: list[list[float]] = []
         while len(rounds) < (MOST_ROUNDS if np.sum(rounds) < SECONDS_TO_TIME else FEWEST_ROUNDS):
-            rounds.append([_time_pass(model, length) for model in models])
+            rounds.append([_time_pass(model, length, hardware) for model in models])
         student_costs, teacher_costs = map(_costs, models, np.min(rounds, axis=0))
         return Comparison(
             student=student_costs,
@@ -110,15 +112,12 @@ def _costs(model: Objective, seconds: float) -> Costs:
     )
 
 
-@torch.no_grad()
-def _time_pass(model: Objective, length: int) -> float:
+def _time_pass(model: Objective, length: int, hardware: Hardware) -> float:
     """An export is run by transformers, so this bypasses the trainer's own forward pass."""
-    encoder, was_training = model.networks()[""].base_model, model.training
+    encoder = model.networks()[""].base_model
     ids = np.resize(model.vocabulary.ordinary_ids, (TIMED_ROWS, length))
     input_ids = torch.from_numpy(ids).to(encoder.device)
-    model.eval()
-    started = time.perf_counter()
-    type(encoder).forward(encoder, input_ids=input_ids)[0].sum().item()  # This waits for a GPU.
-    seconds = time.perf_counter() - started
-    model.train(was_training)
-    return seconds
+    with evaluating(model, replace(hardware, precision="fp32")):
+        started = time.perf_counter()
+        type(encoder).forward(encoder, input_ids=input_ids)[0].sum().item()  # This waits for a GPU.
+        return time.perf_counter() - started

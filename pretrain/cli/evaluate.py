@@ -328,7 +328,9 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
     as_it_is = config.model.with_values({"config": fields})  # A phase may have added positions.
     if checkpoint := checkpoint_at(name):
         trained = checkpoint.config.objective
-        if for_probes and kind_name(trained.name) not in (CUSTOM, config.objective.name):
+        # A student's head follows its own teacher.
+        differs = trained.name != config.objective.name or trained.for_probes() is not trained
+        if for_probes and differs and kind_name(trained.name) != CUSTOM:
             return config.with_values({"objective": trained, "phases": []})
     else:
         if for_probes and (plain := config.objective.for_probes()) is not config.objective:

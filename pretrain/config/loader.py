@@ -281,7 +281,11 @@ def _fit_recipe_to(values: dict[str, Any], base: Settings) -> None:
         for key in (*DECAY_LENGTH_KEYS, "decay_shape"):
             if f"schedule.{key}" not in base.user_keys:
                 schedule.pop(key, None)
-    if any(key.partition(".")[0] == "phases" for key in base.user_keys):
+    user_sections = {key.partition(".")[0] for key in base.user_keys}
+    kind = kinds_of("objective").get(str(_value_at(values, "objective.name")))
+    if getattr(kind, "needs_default_tokenizer", False) and "tokenizer" not in user_sections:
+        base.values.pop("tokenizer", None)
+    if "phases" in user_sections:
         return
     # A recipe's phases that name an objective belong to its objective, and not to its other phases.
     phases, given = base.values.get("phases") or [], values.get("phases")

@@ -83,7 +83,8 @@ class OptimizerBase(Section):
     name: str
     lr: PerPhase[NonNegative] = 5e-4
     """The peak learning rate. With `model.init_from`, the default
-    [suits that model's size](adapting.md#continue-a-model) instead."""
+    [suits that model's size](adapting.md#continue-a-model) instead. `distill_embeddings` has
+    [its own](small-models.md#distil-an-embedding-model)."""
     averaging: Free[AveragingConfig | None] = None
     """Export an [average of the weights](training.md#averaging-the-weights) in place of the last
     ones. Training itself does not change."""

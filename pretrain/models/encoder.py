@@ -263,8 +263,8 @@ class Encoder:
         hidden = attention.arrange(embedded.to(dtype) if dtype == torch.bfloat16 else embedded)
         places = attention.find(positions)
         wanted = None if positions is None else places
-        recomputes = any(getattr(m, "gradient_checkpointing", False) for m in modules)
-        if recomputes and base.training and torch.is_grad_enabled():
+        recomputes = any(m.training and getattr(m, "gradient_checkpointing", 0) for m in modules)
+        if recomputes and torch.is_grad_enabled():
             for entry in stack:
                 arguments = [entry], hidden, attention, wanted if entry is stack[-1] else None
                 hidden = checkpoint(self._run, *arguments, use_reentrant=False)

@@ -164,6 +164,11 @@ class Objective(torch.nn.Module, ABC):
         return {}
 
     @classmethod
+    def default_rate(cls, model_config: Any) -> float | None:
+        """The default of `optimizer.lr`, if the usual one does not suit this loss."""
+        return None
+
+    @classmethod
     def reads_pairs(cls, options: Any) -> bool | None:
         """Whether the files hold pairs of texts. None lets their content decide."""
         return False

@@ -46,6 +46,7 @@ class ObjectiveOptions(Section):
     embedding_keys: ClassVar[tuple[str, ...]] = ()
     # Options that mean something else in another objective, and are not inherited from one.
     specific_keys: ClassVar[tuple[str, ...]] = ()
+    needs_default_tokenizer: ClassVar[bool] = False  # If so, a recipe's tokenizer is not inherited.
 
     def check_config(self, config: Any) -> None:
         """Raise `SettingError` if the objective cannot work with the rest of the config."""

@@ -319,6 +319,8 @@ def _checked_objective(config: Config) -> tuple[type[Objective], Any]:
 
 def _run_data(config: Config) -> RunData:
     sources = [config.model.init_from, config.tokenizer.source, config.tokenizer.add_tokens]
+    objective_class, options = find_objective(config.objective)
+    sources += objective_class.extra_models(options).values()
     reserved = reserved_paths(config.data, config.output_dir, sources, config.probes.values())
     run_data = RunData(config.data, reserved, config.phases)
     if run_data.prepared:

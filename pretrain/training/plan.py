@@ -162,12 +162,13 @@ def plan_run(
 
 def _with_default_rate(inputs: RunInputs) -> RunInputs:
     config = inputs.config
-    if not config.model.init_from or "lr" in config.optimizer.model_fields_set:
+    if "lr" in config.optimizer.model_fields_set:
         return inputs
     model, folder = inputs.source.config, inputs.source.folder
-    is_embedding_model = bool(folder and (folder / MODULES_FILE).exists())
-    rate = continuing_rate(model.num_hidden_layers, model.hidden_size, is_embedding_model)
-    return replace(inputs, config=config.with_values({"optimizer.lr": rate}))
+    if not (rate := inputs.objective_class.default_rate(model)) and folder:
+        is_embedding_model = (folder / MODULES_FILE).exists()
+        rate = continuing_rate(model.num_hidden_layers, model.hidden_size, is_embedding_model)
+    return replace(inputs, config=config.with_values({"optimizer.lr": rate})) if rate else inputs
 
 
 def plan_with(

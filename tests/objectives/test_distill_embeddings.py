@@ -7,6 +7,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import EmbedDistillLoss
 
+from pretrain.config.loader import config_from_mapping
 from pretrain.objectives.distillation.embeddings import DistillEmbeddings
 from pretrain.training.plan import plan_run
 from support import vocabularies
@@ -190,6 +191,25 @@ def test_a_trimmed_student_learns_from_each_text_of_pairs(workspace, texts_taugh
     assert set(texts_taught) == {"bu be", "bis", "bo", "bo du"}
     tokens = load(out / "export").tokenizer.get_vocab()
     assert set(VOCABULARY[:-2]) - tokens.keys() == {"ba"}  # Only this one can be spelled.
+
+
+def test_another_students_checkpoint_is_probed_with_its_own_head(workspace, on_lines):
+    first, second = publish_dense_model(workspace.root / "a"), publish(workspace.root / "b")
+    options = [*on_lines, *write_probes(workspace.root)]
+    other = workspace.train("other", taught_by(first), *options)
+    found = json.loads(
+        workspace.run("probe", taught_by(second), *options, f"--model={other}").stdout
+    )
+    assert scores_in(found) == pytest.approx(scores_in(read_metrics(other)[-1]))
+
+
+def test_the_defaults_follow_the_teacher_and_the_students_final_width(workspace):
+    teacher = publish_dense_model(workspace.root / "teacher")
+    given = {"output_dir": str(workspace.root / "out"), "model": {"size": "20k"}}
+    overrides = [taught_by(teacher), workspace.data("train.txt"), "data.eval=0.3", "train.epochs=1"]
+    config = plan_run(config_from_mapping(given, overrides).validate()).config
+    assert (config.optimizer.lr, config.train.batch_size, config.data.max_length) == (1e-3, 64, 20)
+    assert (config.objective.prompts.anchor, config.objective.dropout) == (PROMPTS["query"], False)
 
 
 def test_the_dry_run_counts_the_teacher_for_one_epoch(workspace, on_lines):

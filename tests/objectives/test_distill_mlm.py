@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from support.published import publish, starting_from, tensors_in
-from support.workspace import MODERNBERT, VOCABULARY, assert_refused, read_metrics, read_weights
+from support.workspace import (
+    MODERNBERT,
+    VOCABULARY,
+    assert_refused,
+    read_metrics,
+    read_weights,
+    run_command,
+)
 
 MIX = "objective.mask_mix=[{mask_prob: 0.5, share: 0.4}, {mask_prob: 0.2, share: 0.6}]"
 NO_DROPOUT = "model.config={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
@@ -140,6 +147,22 @@ def test_a_new_student_gets_the_teachers_tokenizer_and_a_changed_teacher_is_refu
     model.cls.predictions.bias.data[0] += 1
     model.save_pretrained(teacher)
     assert_refused(workspace.run("train", *options, "train.steps=4"), "objective.teacher")
+
+
+def test_the_recipe_encoder_takes_the_teachers_tokenizer(workspace, teacher):
+    options = [workspace.data("train.txt"), "data.eval=null", "model.size=20k", "train.steps=2"]
+    out = workspace.root / "out"
+    result = run_command("train", "encoder", *options, taught_by(teacher), f"output_dir={out}")
+    assert result.status == 0, result.stderr
+    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (out / "export", teacher))
+    assert ours.get_vocab() == theirs.get_vocab()
+
+
+def test_a_resume_cannot_outgrow_the_teachers_positions(workspace, teacher):
+    workspace.train("out", taught_by(teacher))
+    longer = "phases=[{start_step: 3, data: {max_length: 100}}]"
+    result = workspace.run("train", taught_by(teacher), longer, "train.steps=3")
+    assert_refused(result, "phases.0.data.max_length", "the teacher has 64 positions")
 
 
 def test_the_dry_run_counts_the_teacher(workspace, teacher):

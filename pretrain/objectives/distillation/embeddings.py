@@ -9,7 +9,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,9 @@ from pretrain.data.tokenizer.loading import with_lowercasing
 from pretrain.errors import SettingError
 from pretrain.files import value_digest
 from pretrain.models.architectures.registry import usable_positions
-from pretrain.models.dropout import DROPOUT_FIELDS
 from pretrain.models.encoder import hidden_states
 from pretrain.models.head import at_least_float32
 from pretrain.models.layout import inputs_to_device, to_device
-from pretrain.models.resize import updated_config
 from pretrain.models.source import ModelSource
 from pretrain.models.weights import record_of
 from pretrain.objectives.base import Batch, Outcome, ratio
@@ -49,6 +47,7 @@ from pretrain.objectives.sentence_model import (
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 64
+LONGEST_DEFAULT_ROW = 512  # A micro-batch must fit the longest rows, and would be tiny beyond this.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +68,7 @@ class DistillEmbeddings(Distillation):
     ) -> None:
         super().__init__(options, source, vocabulary)
         self.term_weights = {"distill": 1.0}
-        self.encoder = source.build(AutoModel) if options.dropout else _without_dropout(source)
+        self.encoder = source.build(AutoModel)
         if options.teacher:
             self.head = self._head_like_teachers(source)
         else:
@@ -108,6 +107,13 @@ class DistillEmbeddings(Distillation):
             layer.load_state_dict(trained.state_dict())
         return head
 
+    def train(self, mode: bool = True) -> Self:
+        """Dropout is off in eval mode, and the config keeps its rates for later fine-tuning."""
+        super().train(mode)
+        for module in () if self.options.dropout else self.encoder.modules():
+            module.training = mode and getattr(module, "gradient_checkpointing", False)
+        return self
+
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.head.use_tokenizer(tokenizer)
         if tokenizer.reads_special_tokens:
@@ -123,14 +129,21 @@ class DistillEmbeddings(Distillation):
         model = _teacher_model(options, source.load(options.teacher, TEACHER_KEY))
         assert model.max_length is not None
         return {
-            "optimizer.lr": _default_rate(getattr(source.config, "hidden_size", 768)),
-            "train.batch_size": BATCH_SIZE,
+            "train.batch_size": None if config.scaling_rules else BATCH_SIZE,
             "data.layout": "lines",
             "data.document": "record",  # So a held-out fraction takes single lines of plain text.
-            "data.max_length": min(model.max_length, usable_positions(source.config)),
+            "data.max_length": min(
+                model.max_length, usable_positions(source.config), LONGEST_DEFAULT_ROW
+            ),
             "objective.prompts": model.settings.training_prompts,
             "objective.dropout": any("dropout" in name for name in config.model.config),
         }
+
+    @classmethod
+    def default_rate(cls, model_config: Any) -> float:
+        """docs/small-models.md has the runs that this fits."""
+        width = getattr(model_config, "hidden_size", 768)
+        return float(f"{min(1e-3, 5e-4 * (384 / width) ** 2):.0e}")
 
     @classmethod
     def lowercases(cls, options: DistillEmbeddingsOptions, source: ModelSource) -> bool:
@@ -141,7 +154,8 @@ class DistillEmbeddings(Distillation):
         cls, options: Any, source: ModelSource, config: Any, tokenizer: Tokenizer
     ) -> None:
         teacher = source.load(options.teacher, TEACHER_KEY)
-        if str(teacher.config.architectures).endswith("ForSequenceClassification']"):
+        is_classifier = "ForSequenceClassification" in str(teacher.config.architectures)
+        if is_classifier and not read_sentence_model(teacher):
             teacher.refuse_difference(
                 f"{options.teacher} is a reranker or a classifier, which has no embeddings to "
                 "learn. Name an embedding model. contrastive can learn from a reranker's scores."
@@ -179,12 +193,15 @@ class DistillEmbeddings(Distillation):
 
     def make_batch(self, rows: TextRows) -> TextBatch:
         ids, mask = torch.from_numpy(rows.input_ids), torch.from_numpy(rows.attention_mask)
-        roles = (text.role for text in rows.texts)
-        pooled = torch.cat(list(map(self.head.pooled_tokens, mask.split(1), roles)))
+        pooled = self._pooled_tokens(mask, rows.texts)
         inputs, counts = {"input_ids": ids, "attention_mask": mask}, {"distill": len(ids)}
         return TextBatch(
             inputs, counts, {"pooled": pooled}, texts=rows.texts, text_set=rows.text_set
         )
+
+    def _pooled_tokens(self, mask: Tensor, texts: Sequence[Text]) -> Tensor:
+        roles = (text.role for text in texts)
+        return torch.cat(list(map(self.head.pooled_tokens, mask.split(1), roles)))
 
     def forward(self, batch: Batch) -> Outcome:
         assert isinstance(batch, TextBatch)
@@ -237,7 +254,7 @@ class DistillEmbeddings(Distillation):
         ids, mask, _ = map(
             torch.from_numpy, stack_rows(rows, tokenizer.vocabulary.pad_id, max_length)
         )
-        pooled = torch.cat(list(map(head.pooled_tokens, mask.split(1), (t.role for t in texts))))
+        pooled = self.teacher._pooled_tokens(mask, texts)
         inputs = {"input_ids": ids, "attention_mask": mask, "pooled": pooled}
         inputs = inputs_to_device(inputs, self.encoder.device)
         hidden = at_least_float32(hidden_states(self.teacher.encoder, inputs))
@@ -252,20 +269,6 @@ class DistillEmbeddings(Distillation):
 
     def metrics(self, totals: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
         return {"mean_cosine": ratio(totals["cosines"], counts["distill"])}
-
-
-def _default_rate(width: int) -> float:
-    """docs/small-models.md has the runs that this fits."""
-    return float(f"{min(1e-3, 5e-4 * (384 / width) ** 2):.0e}")
-
-
-def _without_dropout(source: ModelSource) -> Any:
-    """The modules are built without it, and the config keeps its rates for later fine-tuning."""
-    rates = {n: getattr(source.config, n) for n in DROPOUT_FIELDS if hasattr(source.config, n)}
-    config = updated_config(source.config, dict.fromkeys(rates, 0.0))
-    encoder = replace(source, config=config).build(AutoModel)
-    encoder.config.update(rates)
-    return encoder
 
 
 def _teacher_model(options: DistillEmbeddingsOptions, teacher: ModelSource) -> SentenceModel:

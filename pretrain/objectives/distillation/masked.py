@@ -70,6 +70,11 @@ class DistillMlm(Distillation, MaskedLanguageModel):
             self.teacher_ids[list(tokenizer.token_ids.values())] = torch.tensor(ids)
 
     @classmethod
+    def resolve(cls, options: Any, source: ModelSource, config: Any) -> dict[str, Any]:
+        _check_reads_rows(options, source, config)
+        return {}
+
+    @classmethod
     def check_second_models(
         cls, options: DistillMlmOptions, source: ModelSource, config: Any, tokenizer: Tokenizer
     ) -> None:
@@ -79,7 +84,19 @@ class DistillMlm(Distillation, MaskedLanguageModel):
             _check_has_tokens(theirs, tokenizer)
         else:
             super().check_second_models(options, source, config, tokenizer)
-        _check_reads_rows(teacher.config, config, theirs or tokenizer)
+        if (size := (theirs or tokenizer).vocabulary.size) > teacher.config.vocab_size:
+            raise SettingError(
+                TEACHER_KEY,
+                f"it has {teacher.config.vocab_size:,} word embeddings for {size:,} tokens. Name a "
+                "teacher with the student's vocabulary.",
+            )
+
+    @classmethod
+    def check_training(cls, inputs: Any, examples: Any) -> None:
+        super().check_training(inputs, examples)
+        _check_reads_rows(
+            inputs.options, inputs.source, inputs.config
+        )  # A rule may set the length.
 
     @property
     def held_out_weights(self) -> dict[str, float]:
@@ -211,7 +228,8 @@ def _check_has_tokens(teacher: Tokenizer, student: Tokenizer) -> None:
         )
 
 
-def _check_reads_rows(teacher: Any, config: Any, tokenizer: Tokenizer) -> None:
+def _check_reads_rows(options: DistillMlmOptions, student: ModelSource, config: Any) -> None:
+    teacher = student.load(options.teacher, TEACHER_KEY).config
     for key, length in config.row_lengths().items():
         if length > (most := usable_positions(teacher)):
             raise SettingError(
@@ -219,9 +237,3 @@ def _check_reads_rows(teacher: Any, config: Any, tokenizer: Tokenizer) -> None:
             )
     if config.data.segments == 2 and getattr(teacher, "type_vocab_size", 1) < 2:
         raise SettingError("data.segments", "the teacher has no second token type. Set this to 1.")
-    if tokenizer.vocabulary.size > teacher.vocab_size:
-        raise SettingError(
-            TEACHER_KEY,
-            f"it has {teacher.vocab_size:,} word embeddings for {tokenizer.vocabulary.size:,} "
-            "tokens. Name a teacher with the student's vocabulary.",
-        )

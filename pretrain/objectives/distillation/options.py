@@ -29,6 +29,7 @@ class DistillMlmOptions(MlmOptions):
     """With `mask_mix`, the rates whose rows the teacher reads."""
 
     specific_keys = ("teacher", "temperature", "mlm_weight", "distill_weight")
+    needs_default_tokenizer = True
 
     def default_tokenizer(self) -> str:
         return self.teacher
@@ -87,7 +88,7 @@ class DistillEmbeddingsOptions(ObjectiveOptions):
         return self.teacher
 
     def for_probes(self) -> ObjectiveOptions:
-        return ContrastiveOptions()
+        return ContrastiveOptions(pooling=self.pooling, prompts=self.prompts, distill_weight=0)
 
     def check_config(self, config: Any) -> None:
         data, needed = config.data, {"layout": "lines", "segments": 1, "short_sequence_prob": 0}
