@@ -12,7 +12,6 @@ what is missing. See docs/small-models.md.
 from __future__ import annotations
 
 import argparse
-import gzip
 import json
 import re
 import shutil
@@ -22,23 +21,17 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import evaluation
 from transformers import AutoConfig
 
+from benchmarks.embedding_scores import records, scifact_score, stsb_score
 from pretrain.models.depth import layers_to_keep
 from pretrain.training.hardware import has_bf16
 
 TEACHER = "sentence-transformers/all-MiniLM-L6-v2"
 HAS_BF16 = has_bf16(torch.device("cpu"))
-
-
-def records(path: Path) -> list[dict[str, Any]]:
-    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return list(map(json.loads, content.splitlines()))
 
 
 def training_text(data: Path) -> str:
@@ -57,24 +50,6 @@ def training_text(data: Path) -> str:
         text for text in dict.fromkeys(sentences("train") + found) if letters(text) not in held_out
     )
     return "".join(f"{text}\n" for text in kept if not text.startswith("="))
-
-
-def stsb_score(model: SentenceTransformer, data: Path) -> float:
-    pairs = records(data / "stsb/test.jsonl")
-    firsts, seconds, labels = ([p[f] for p in pairs] for f in ("sentence1", "sentence2", "score"))
-    evaluator = evaluation.EmbeddingSimilarityEvaluator(firsts, seconds, labels)
-    return float(evaluator(model)["spearman_cosine"])
-
-
-def scifact_score(model: SentenceTransformer, data: Path) -> float:
-    relevant: dict[str, set[str]] = {}
-    for line in (data / "scifact/qrels/test.tsv").read_text().splitlines()[1:]:
-        relevant.setdefault(line.split()[0], set()).add(line.split()[1])
-    queries = {each["_id"]: each["text"] for each in records(data / "scifact/queries.jsonl")}
-    documents = records(data / "scifact/corpus.jsonl.gz")
-    corpus: dict[str, Any] = {each["_id"]: f"{each['title']} {each['text']}" for each in documents}
-    evaluator = evaluation.InformationRetrievalEvaluator(queries, corpus, relevant, batch_size=8)
-    return float(evaluator(model)["cosine_ndcg@10"])
 
 
 def scores(name: str | Path, data: Path, with_retrieval: bool) -> dict[str, float]:
