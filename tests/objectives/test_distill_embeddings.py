@@ -205,7 +205,7 @@ def test_another_students_checkpoint_is_probed_with_its_own_head(workspace, on_l
 
 def test_the_defaults_follow_the_teacher_and_the_students_final_width(workspace):
     teacher = publish_dense_model(workspace.root / "teacher")
-    given = {"output_dir": str(workspace.root / "out"), "model": {"size": "20k"}}
+    given = {"output_dir": str(workspace.root / "out"), "model": {"size": "100k"}}
     overrides = [taught_by(teacher), workspace.data("train.txt"), "data.eval=0.3", "train.epochs=1"]
     config = plan_run(config_from_mapping(given, overrides).validate()).config
     assert (config.optimizer.lr, config.train.batch_size, config.data.max_length) == (1e-3, 64, 20)

@@ -150,7 +150,12 @@ def test_a_new_student_gets_the_teachers_tokenizer_and_a_changed_teacher_is_refu
 
 
 def test_the_recipe_encoder_takes_the_teachers_tokenizer(workspace, teacher):
-    options = [workspace.data("train.txt"), "data.eval=null", "model.size=20k", "train.steps=2"]
+    options = [
+        workspace.data("train.txt"),
+        "data={eval: null, max_length: 32}",
+        "model.size=20k",
+        "train.steps=2",
+    ]
     out = workspace.root / "out"
     result = run_command("train", "encoder", *options, taught_by(teacher), f"output_dir={out}")
     assert result.status == 0, result.stderr
