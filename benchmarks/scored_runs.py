@@ -23,7 +23,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+)
 
 from pretrain.config.loader import load_config
 from pretrain.files import file_digest, value_digest, write_atomically
@@ -65,8 +70,9 @@ def score_export(export: Path, held_out: Path, device: str = "cpu") -> Score:
     tokenizer = AutoTokenizer.from_pretrained(export)
     rows = held_out_rows(tokenizer, held_out.read_text(encoding="utf-8"))
     with _SCORING:
-        # With sparse_prediction, the model computes logits only where there are labels.
-        model = AutoModelForMaskedLM.from_pretrained(export, sparse_prediction=True)
+        # With sparse_prediction, a ModernBERT computes logits only where there are labels.
+        config = AutoConfig.from_pretrained(export, sparse_prediction=True)
+        model = AutoModelForMaskedLM.from_pretrained(export, config=config)
         torch.manual_seed(0)
         batch = DataCollatorForLanguageModeling(tokenizer, mlm_probability=MASK_PROB)(rows)
     model, inputs, labels = model.to(device).eval(), batch["input_ids"], batch["labels"]
