@@ -79,6 +79,8 @@ def test_a_prepared_folder_without_texts_is_refused(workspace):
             ["ba be", "bi bo", "da de"],
         ),
         ({"sentence1": "ba be", "sentence2": "bi bo", "score": 0.2}, ["ba be", "bi bo"]),
+        ({"sentence1": "ba be", "sentence2": "bi bo", "note": "da de di"}, ["ba be", "bi bo"]),
+        ({"anchor": "ba be", "positive": "bi bo", "note": "da de di"}, ["ba be", "bi bo"]),
         ({"_id": "7", "title": "ba be", "text": "bi bo"}, ["bi bo"]),
     ],
 )

@@ -173,23 +173,34 @@ def holds_pairs(file: InputFile) -> bool:
 
 
 def has_several_texts(file: InputFile) -> bool:
-    """Whether the records are pairs, or have several fields of text and none is the obvious one."""
+    """Whether the records are pairs. In any other file, the user must name the fields."""
     if file.options.text_field or not file.has_fields:
         return False
     layout = layout_of(file)
-    is_unclear = len(layout.texts) > 1 and not first_present(["text"], layout.columns)
-    return bool(layout.texts) and (is_unclear or bool(layout.pair_fields()))
+    return bool(layout.texts and (layout.pair_fields() or _numbered_alike(layout.texts)))
+
+
+def _numbered_alike(names: Sequence[str]) -> list[str]:
+    """Such as sentence1 and sentence2, or text_a and text_b."""
+    stems = [re.sub(r"[ _-]?\d$|[ _-][ab]$", "", name.lower()) for name in names]
+    return [name for name, stem in zip(names, stems, strict=True) if stems.count(stem) > 1]
 
 
 def each_text(reader: Reader) -> Iterator[Record]:
-    """A record for each distinct text of each of the file's records, whatever its role."""
+    """A record for each distinct text of each of the file's pairs, whatever its role."""
     pairs_reader = Reader(replace(reader.file, is_pairs=True), reader.is_quiet)
     pairs_reader.counts = reader.counts
     layout = Layout(pairs_reader)
+    pair = layout.pair_fields() or _numbered_alike(layout.texts)
+    names = [
+        name
+        for name in layout.texts
+        if name in pair or NEGATIVES.fullmatch(name) or name.removeprefix(layout.prefix).isdecimal()
+    ]
     for place, fields in layout.records:
         items = [fields]
         if isinstance(fields, dict):
-            values = map(layout.opened(fields).get, layout.texts)
+            values = map(layout.opened(fields).get, names)
             items = [item for value in values for item in items_of(value, layout.is_table)]
         for item in {str(item): item for item in items}.values():
             yield Record(place, {"text": item})
