@@ -29,7 +29,7 @@ def runtimes(
     plain.save(str(folder), create_model_card=False)
     onnx = SentenceTransformer(str(folder), backend="onnx")
     onnx.save(str(folder), create_model_card=False)
-    export_dynamic_quantized_onnx_model(onnx, processor, str(folder))  # type: ignore[arg-type]
+    export_dynamic_quantized_onnx_model(onnx, processor, str(folder))
     (small,) = folder.glob("onnx/model_q*.onnx")
     choice = {"file_name": f"onnx/{small.name}"}
     return {
@@ -62,9 +62,7 @@ def main() -> None:
                 started = time.perf_counter()
                 models[key][0].encode(texts[first :: len(texts) // BATCH_SIZE][:BATCH_SIZE])
                 times[key].append(time.perf_counter() - started)
-        print(
-            f"| model | runtime | MB | ms for {BATCH_SIZE} texts | STS-B | SciFact |\n|{' --- |' * 6}"
-        )
+        print(f"| model | runtime | MB | ms a batch | STS-B | SciFact |\n|{' --- |' * 6}")
         for key, (model, file) in models.items():
             costs = f"{file.stat().st_size / 1e6:.0f} | {1000 * statistics.median(times[key]):.1f}"
             scores = f"{stsb_score(model, given.data):.4f} | "
