@@ -39,7 +39,7 @@ from pretrain.data.tokenizer.loading import (
 )
 from pretrain.data.tokenizer.sample import WeightedFiles, sample_identity, texts_of
 from pretrain.data.tokenizer.training import train_on_corpora
-from pretrain.data.tokenizer.trimming import trim_tokenizer, untrimmed
+from pretrain.data.tokenizer.trimming import is_trimmed, trim_tokenizer, untrimmed
 from pretrain.errors import SettingError
 
 __all__ = ["RunData", "Split", "Tokenizer"]
@@ -157,9 +157,11 @@ class RunData:
         source, cache = None, cache_dir(self.data)
         if config.source and Path(config.source).exists():
             source = load_tokenizer(config, config.source, "tokenizer.source", cache)
+            if not (config.adds_words or is_trimmed(prepared.folder / "tokenizer")):
+                prepared.check_tokenizer(source)
         whole = untrimmed(stored := prepared.tokenizer(config))
         if source and not config.adds_words and source.token_ids != whole.token_ids:
-            prepared.check_tokenizer(source)
+            prepared.check_tokenizer(source)  # A trimmed one was made from another vocabulary.
         if extension := Extension.of(whole):
             check_prepared_words(extension, config, source)
         trained = whole is not stored and model_folder and tokenizer_of_model(model_folder, cache)
@@ -176,7 +178,7 @@ class RunData:
         """Keep what the training text of all phases needs. Labelled files have another reader."""
         if self.prepared:
             trimmed = self.prepared.tokenizer(config)
-            if untrimmed(trimmed) is trimmed:
+            if not is_trimmed(trimmed.folder):
                 raise SettingError(
                     "data.prepared",
                     "it was prepared without model.trim_vocabulary. Prepare it again from this "

@@ -6,7 +6,6 @@ from typing import TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from pretrain.errors import InputError
-from pretrain.models.weights import weight_files
 
 MODULES_FILE = "modules.json"
 
@@ -73,7 +72,9 @@ def sentence_files(transformer: Path) -> list[Path]:
     files = [folder / MODULES_FILE, folder / "config_sentence_transformers.json"]
     files += sorted(transformer.glob("sentence_*_config.json"))
     for module in readable_modules(folder)[1:]:
-        files += [folder / module.path / "config.json", *weight_files(folder / module.path)]
+        path = folder / module.path
+        weights = sorted([*path.glob("model*.safetensors")] or path.glob("pytorch_model*.bin"))
+        files += [path / "config.json", *weights]
     return [path for path in files if path.is_file()]
 
 

@@ -13,7 +13,7 @@ from pretrain.models.source import open_source
 from support.model_types import tiny_model
 from support.published import fields_in, publish, starting_from, tensors_in
 from support.sentence_models import publish_dense_model
-from support.workspace import CONTRASTIVE, assert_refused, made_up_lines
+from support.workspace import CONTRASTIVE, assert_refused, made_up_lines, read_metrics
 
 REFUSED = {"albert": "share", "neomme": "value embeddings"}
 REFUSED |= dict.fromkeys(["bart", "mbart", "mvp"], "a decoder")
@@ -115,6 +115,8 @@ def test_a_run_resumes_and_a_named_model_is_scored_whole(workspace):
 
     assert loss(*options, export) == loss(*options)
     assert loss(*options, source) == loss(*whole, source)
+    at_step_0 = read_metrics(workspace.root / "direct")[0]["eval/loss"]
+    assert loss(*options, f"output_dir={workspace.root / 'none'}") == pytest.approx(at_step_0)
 
 
 def test_generator_starts_from_the_first_kept_layers(workspace):

@@ -55,7 +55,9 @@ def load(folder):
 
 @pytest.mark.parametrize("distance", ["l2", "cosine"])
 @pytest.mark.parametrize("kind", ["byte-level", "plain", "dense"])
-def test_a_step_follows_the_loss_of_sentence_transformers(workspace, on_lines, kind, distance):
+def test_a_step_follows_the_loss_of_sentence_transformers(
+    workspace, on_lines, kind, distance, device
+):
     teacher, start = workspace.root / "teacher", publish(workspace.root / "student", hidden_size=8)
     if kind == "byte-level":
         vocabularies.save_model(teacher, vocabularies.byte_level(), "roberta", "AutoModel")
@@ -72,7 +74,7 @@ def test_a_step_follows_the_loss_of_sentence_transformers(workspace, on_lines, k
     ]
     options.append("train={steps: 1, max_grad_norm: null}")
     student = load(workspace.train("untrained", *options, "optimizer.lr=0") / "export").eval()
-    out = workspace.train("out", *options)
+    out = workspace.train("out", *options, f"execution.device={device}")
 
     (teacher := load(teacher)).max_seq_length = 20
     prompt = "bo " * (kind == "dense")

@@ -64,14 +64,16 @@ def plain_losses(student, student_folder, teacher_folder, batch, temperature=2.0
 
 
 @pytest.mark.parametrize("chunk_size", ["null", 3])
-def test_a_step_follows_the_plain_loss_and_the_teacher_is_not_saved(workspace, teacher, chunk_size):
+def test_a_step_follows_the_plain_loss_and_the_teacher_is_not_saved(
+    workspace, teacher, chunk_size, device
+):
     start = publish(workspace.root / "student")
     options = [*starting_from(start), NO_DROPOUT, taught_by(teacher), "objective.temperature=3"]
     options += [
         "train={steps: 1, max_grad_norm: null}",
         f"execution.vocabulary_chunk_size={chunk_size}",
     ]
-    out = workspace.train("out", *options)
+    out = workspace.train("out", *options, f"execution.device={device}")
 
     student = AutoModelForMaskedLM.from_pretrained(start)
     entropy, divergence, _ = plain_losses(

@@ -28,10 +28,14 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _FIRST_WORD = re.compile(r"\S+")
 
 
+def is_trimmed(folder: Path) -> bool:
+    return (folder / _WHOLE_FOLDER).is_dir()
+
+
 def untrimmed(tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer that this one was trimmed from, or else this one itself."""
-    folder = tokenizer.folder / _WHOLE_FOLDER
-    return Tokenizer(folder) if folder.is_dir() else tokenizer
+    folder = tokenizer.folder
+    return Tokenizer(folder / _WHOLE_FOLDER) if is_trimmed(folder) else tokenizer
 
 
 def trim_tokenizer(
