@@ -41,9 +41,8 @@ class Teacher(Callback):
         if not isinstance(objective := self.trainer.objective, Distillation):
             return
         execution, hardware = self.config.execution, self.trainer.hardware
-        digests = self.plan.inputs.model_digests
         identity = [
-            [digest for key, digest in sorted(digests.items()) if key.startswith(TEACHER_KEY)],
+            self.plan.inputs.model_digests[TEACHER_KEY],
             describe_arithmetic(execution, hardware) if execution.bitwise else hardware.precision,
             execution.tf32,
         ]

@@ -306,7 +306,7 @@ def load_model(
     elif is_named:
         # It is scored as the run's export would be, and need not suit the run's earlier objectives.
         config = config.with_values({"objective.name": config.last_objective})
-        config = _without_model_changes(config).without_objective_phases()
+        config = _without_vocabulary_changes(config).without_objective_phases()
     # The run's own evaluation of these weights had the model's fields and the rows of their step.
     if run := checkpoint or checkpoint_like(config.model.init_from, config.output_dir):
         stored, length = run.config, run.config.after(run.step).data.max_length
@@ -345,7 +345,7 @@ def _with_own_embeddings(config: Config, source: ConfigSource, for_probes: bool 
     return config.with_values(values)
 
 
-def _without_model_changes(config: Config) -> Config:
+def _without_vocabulary_changes(config: Config) -> Config:
     """A named model is evaluated as it is. The run's own export has the changes already."""
     tokenizer = config.tokenizer
     if (config.model.new_vocabulary or config.model.trim_vocabulary) and not config.data.prepared:

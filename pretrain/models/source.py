@@ -141,11 +141,11 @@ class ModelSource:
             _download_weights(self.hub_name, self.key, subfolder)
         return self._open_second(self.folder / subfolder, self.key, self.is_checkpoint)
 
-    def for_tokenizer(self, tokenizer: Tokenizer, model: ModelConfig, cache: Path) -> ModelSource:
+    def for_tokenizer(self, tokenizer: Tokenizer, model: ModelConfig) -> ModelSource:
         """The same trained model, with a row for every token of the run's tokenizer."""
         assert self.folder is not None
         whole = untrimmed(tokenizer) if model.trim_vocabulary else tokenizer
-        change = vocabulary_change_for(whole, self.config, self.folder, model, cache)
+        change = vocabulary_change_for(whole, self.config, self.folder, model, self.cache)
         source = self.with_vocabulary(change)
         if model.trim_vocabulary:
             before = source.config
@@ -172,11 +172,10 @@ class ModelSource:
         if not self.accepts_differences:
             raise difference(self.key, problem)
 
-    def check_tokenizer(self, tokenizer: Tokenizer, config: TokenizerConfig, cache: Path) -> None:
+    def check_tokenizer(self, tokenizer: Tokenizer, config: TokenizerConfig) -> None:
         """Refuse the run's tokenizer unless its ids mean what they did to these weights."""
-        assert self.folder is not None
         try:
-            trained = tokenizer_of_model(self.folder, cache)
+            trained = self.tokenizer()
         except InputError:  # The run does not depend on this tokenizer.
             trained = None
         if trained is None:

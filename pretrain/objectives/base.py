@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.data.examples.base import ExampleSet
-from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.split import Split
 from pretrain.data.tokenizer.base import BYTE_OF_LETTER, Tokenizer, Vocabulary
 from pretrain.errors import SettingError
@@ -195,7 +194,7 @@ class Objective(torch.nn.Module, ABC):
         for key in cls.frozen_models:
             if name := getattr(options, key):
                 frozen = source.load(name, f"objective.{key}")
-                frozen.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
+                frozen.check_tokenizer(tokenizer, config.tokenizer)
 
     @classmethod
     def examples(cls, options: Any, split: Split) -> ExampleSet:

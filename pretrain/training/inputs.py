@@ -384,7 +384,7 @@ def _fit_source(config: Config, source: ModelSource, tokenizer: Tokenizer) -> Mo
             check_has_biases(new)
         source = replace(source, config=new, neighbor_init=model.neighbor_init)
     elif not source.is_checkpoint:
-        source = source.for_tokenizer(tokenizer, model, cache_dir(data))
+        source = source.for_tokenizer(tokenizer, model)
     # Some published configs name another padding id than their tokenizers, and were trained so.
     checks_pad_id = source.folder is None or "pad_token_id" in model.config
     check_model_fits(
@@ -397,7 +397,7 @@ def _check_tokenizer(
     config: Config, source: ModelSource, tokenizer: Tokenizer, model_lowercases: bool
 ) -> None:
     if config.tokenizer.source or config.tokenizer.train or config.data.prepared:
-        source.check_tokenizer(tokenizer, config.tokenizer, cache_dir(config.data))
+        source.check_tokenizer(tokenizer, config.tokenizer)
     if model_lowercases and not lowercases(tokenizer):
         source.refuse_difference(
             f"{source.folder} lowercases its texts (do_lower_case), but the run's tokenizer does "

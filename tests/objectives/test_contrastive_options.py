@@ -14,6 +14,7 @@ from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train
 from pretrain.verify.report import render_table
 from support.launching import run_jobs
+from support.sentence_models import assert_same_first_gradient
 from support.workspace import (
     CONTRASTIVE,
     DROPOUT,
@@ -215,11 +216,7 @@ def test_loss_and_gradient_match_sentence_transformers(workspace, symmetric):
     assert last["eval/loss"] == pytest.approx(expected.item(), rel=1e-5)
     smallest = losses.MatryoshkaLoss(model, ranking, [3])(list(columns()), None)
     assert last["eval/dim_3_loss"] == pytest.approx(smallest.item(), rel=1e-5)
-    trainer.compute_step(1)
-    theirs = dict(model[0].auto_model.named_parameters())
-    for name, parameter in trainer.objective.encoder.named_parameters():
-        if theirs[name].grad is not None:
-            torch.testing.assert_close(parameter.grad, theirs[name].grad, rtol=1e-3, atol=1e-5)
+    assert_same_first_gradient(trainer, model)
 
 
 def test_evaluation_and_probes_score_each_size_with_the_prompts(workspace):

@@ -17,6 +17,7 @@ from pretrain.distributed.group import SingleWorker
 from pretrain.training.inputs import load_inputs
 from pretrain.training.run import train
 from support.corpora import saved_as
+from support.sentence_models import assert_same_first_gradient
 from support.workspace import CONTRASTIVE, VOCABULARY, assert_refused, made_up_lines, read_metrics
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -132,11 +133,7 @@ def test_loss_and_gradient_match_sentence_transformers(workspace, sizes):
     last = read_metrics(workspace.root / "out")[-1]
     found = [last["loss/distill"], last["eval/loss/distill"], last["loss"] / 3]
     assert found == pytest.approx([expected.item()] * 3, rel=1e-5)
-    trainer.compute_step(1)
-    theirs = dict(model[0].auto_model.named_parameters())
-    for name, parameter in trainer.objective.encoder.named_parameters():
-        if theirs[name].grad is not None:
-            torch.testing.assert_close(parameter.grad, theirs[name].grad, rtol=1e-3, atol=1e-5)
+    assert_same_first_gradient(trainer, model)
 
 
 def test_a_run_resumes_with_its_scores_and_inspect_shows_them(workspace):

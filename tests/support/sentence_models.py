@@ -82,3 +82,12 @@ def stock_embeddings(folder):
         "without a prompt's name": model.encode,
     }
     return {name: encode(TEXTS, convert_to_tensor=True) for name, encode in ways.items()}
+
+
+def assert_same_first_gradient(trainer, model):
+    """`model` holds the gradient of sentence-transformers' loss on the trainer's first batch."""
+    trainer.compute_step(1)
+    theirs = dict(model[0].auto_model.named_parameters())
+    for name, parameter in trainer.objective.encoder.named_parameters():
+        if theirs[name].grad is not None:
+            torch.testing.assert_close(parameter.grad, theirs[name].grad, rtol=1e-3, atol=1e-5)

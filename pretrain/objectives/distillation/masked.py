@@ -94,9 +94,8 @@ class DistillMlm(Distillation, MaskedLanguageModel):
     @classmethod
     def check_training(cls, inputs: Any, examples: Any) -> None:
         super().check_training(inputs, examples)
-        _check_reads_rows(
-            inputs.options, inputs.source, inputs.config
-        )  # A rule may set the length.
+        # A scaling rule may have set the row length since `resolve` checked it.
+        _check_reads_rows(inputs.options, inputs.source, inputs.config)
 
     @property
     def held_out_weights(self) -> dict[str, float]:

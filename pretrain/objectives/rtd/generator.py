@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.data.readers.discovery import cache_dir
 from pretrain.data.tokenizer.base import Tokenizer
 from pretrain.data.tokenizer.trimming import untrimmed
 from pretrain.errors import SettingError
@@ -158,7 +157,7 @@ def check_generator(
         return
     if not config.model.new_vocabulary:
         whole = untrimmed(tokenizer) if config.model.trim_vocabulary else tokenizer
-        generator.check_tokenizer(whole, config.tokenizer, cache_dir(config.data))
+        generator.check_tokenizer(whole, config.tokenizer)
     # What model.config changes in a discriminator also holds for a generator that was like it.
     folder, wanted = discriminator.folder, discriminator.config
     stored = read_config(folder, discriminator.key, wanted.model_type) if folder else wanted
